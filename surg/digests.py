@@ -1,0 +1,19 @@
+"""Content digests, by which data, weights and stages are known."""
+
+import hashlib
+import json
+from pathlib import Path
+
+
+def json_digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def derive_seed(*parts: object) -> int:
+    """An independent 63-bit seed for each distinct tuple of JSON values."""
+    return int(json_digest(parts)[:16], 16) >> 1

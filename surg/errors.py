@@ -1,0 +1,22 @@
+"""Errors that users can mend, and the wording that they share."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+MOST_CHOICES_SHOWN = 20
+
+
+class UserError(Exception):
+    """A mistake in a command, file or setting. The message names it, and says how to mend it."""
+
+
+def suggest(wrong: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice or, failing that, lists the choices."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    if near := get_close_matches(wrong.lower(), by_lower_case, n=1):
+        return f"Did you mean '{by_lower_case[near[0]]}'?"
+    if not by_lower_case:
+        return "There are none yet."
+    names = sorted(by_lower_case.values())
+    more = ", …" if len(names) > MOST_CHOICES_SHOWN else "."
+    return f"Choose from: {', '.join(names[:MOST_CHOICES_SHOWN])}{more}"

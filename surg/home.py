@@ -1,0 +1,48 @@
+"""Where state lives, and how files and names get there safely."""
+
+import os
+import re
+import uuid
+from pathlib import Path
+
+from surg.errors import UserError
+
+NAME_PATTERN = re.compile(r"\w[\w.-]{0,99}")
+
+
+def surg_home() -> Path:
+    if chosen := os.environ.get("SURG_HOME"):
+        return Path(chosen).expanduser().resolve()
+    from platformdirs import user_data_path
+
+    return user_data_path("surg")
+
+
+def state_folder(name: str) -> Path:
+    folder = surg_home() / name
+    try:
+        # Only the owner may enter a home that we create: it holds patient frames.
+        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(exist_ok=True)
+    except OSError as error:
+        raise UserError(
+            f"Cannot create {folder}: {error.strerror}. Point SURG_HOME at a writable folder."
+        ) from error
+    return folder
+
+
+def check_name(name: str, kind: str) -> str:
+    """Names become file names and parts of model URIs."""
+    if not NAME_PATTERN.fullmatch(name):
+        raise UserError(
+            f"'{name}' cannot name a {kind}. Use up to 100 letters, digits, '_', '-' and '.', "
+            "starting with a letter or digit."
+        )
+    return name
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Readers see the old file or the whole new one, even if the writer is killed."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    draft.write_text(text, encoding="utf-8")
+    draft.replace(path)

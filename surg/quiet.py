@@ -1,0 +1,20 @@
+"""Keep the libraries from calling home: this tool handles patient video."""
+
+import os
+
+QUIET_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "",  # Ray otherwise still reports that it is disabled
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under uv, each worker would rebuild the environment
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "MLFLOW_SKIP_PIP_REQUIREMENTS_CHECK": "true",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+}
+
+
+def silence_libraries() -> None:
+    os.environ.update(QUIET_ENVIRONMENT)
+    # Users who rely on an instance role for S3 can set this to "false".
+    os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")

@@ -1,0 +1,22 @@
+import os
+from pathlib import Path
+
+import pytest
+
+import surg  # noqa: F401  (silences the libraries before a test imports one)
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """No test sees the user's state, cluster or tracking server."""
+    monkeypatch.setenv("SURG_HOME", str(tmp_path / "home"))
+    for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "MLFLOW_TRACKING_URI"):
+        monkeypatch.delenv(name, raising=False)
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("SURG_TEST_DATA"):
+        pytest.skip("SURG_TEST_DATA does not name the folder of real frames")
+    return Path(os.environ["SURG_TEST_DATA"]).resolve()
