@@ -41,7 +41,7 @@ def decode_dataset(
     video_numbers = {key: number for number, key in enumerate(dict.fromkeys(video_keys))}
     facts = {
         "size": size,
-        "class_count": class_count,
+        "classes": dataset.classes,
         "split": dataset.splits(fold),
         "video": [video_numbers[key] for key in video_keys],
         "unlabelled": [
@@ -76,13 +76,13 @@ class Frames:
         self._table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
         facts = json.loads(self._table.schema.metadata[b"surg"])
         self.size: tuple[int, int] = (facts["size"][0], facts["size"][1])
-        self.class_count: int = facts["class_count"]
+        self.classes: list[str] = facts["classes"]
         self.split = np.array(facts["split"])
         self.video: Rows = np.array(facts["video"])  # numbered in order of first appearance
         # Frames × classes: whether the mask shows the class at this size.
         self.present = np.concatenate(self._chunks("present")).astype(bool)
         # Videos × classes: classes that may be in view there without being labelled.
-        self.unlabelled = np.zeros((len(facts["unlabelled"]), self.class_count), dtype=bool)
+        self.unlabelled = np.zeros((len(facts["unlabelled"]), len(self.classes)), dtype=bool)
         for video, classes in enumerate(facts["unlabelled"]):
             self.unlabelled[video, classes] = True
         self._images, self._masks = self._chunks("image"), self._chunks("mask")
