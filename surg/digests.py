@@ -2,7 +2,12 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def json_digest(value: object) -> str:
@@ -17,3 +22,10 @@ def file_digest(path: Path) -> str:
 def derive_seed(*parts: object) -> int:
     """An independent 63-bit seed for each distinct tuple of JSON values."""
     return int(json_digest(parts)[:16], 16) >> 1
+
+
+def tensor_digest(tensors: "Iterable[Tensor]") -> str:
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode() + tensor.numpy().tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,17 @@
+"""Fine-tuning: plain cross-entropy on the current labels. It forgets, and is the lower bound."""
+
+from torch import Tensor
+
+from surg.continual.deeplab import Output
+from surg.continual.losses import cross_entropy
+from surg.continual.method import Method
+
+
+class FineTuning(Method):
+    needs_teacher = False
+
+    def losses(self, student: Output, teacher: Output | None, labels: Tensor) -> dict[str, Tensor]:
+        return {"cross_entropy": cross_entropy(student.logits, labels)}
+
+
+METHOD = FineTuning

@@ -1,0 +1,45 @@
+"""MiB (Cermelli et al. 2020): background stands for old classes now, and for new ones before."""
+
+import math
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from surg.continual.deeplab import Output
+from surg.continual.losses import unbiased_cross_entropy, unbiased_distillation
+from surg.continual.method import Method
+from surg.settings import Settings
+
+
+@torch.no_grad()
+def share_background(classifier: nn.Conv2d, old_count: int) -> None:
+    """Split the background's probability evenly between it and the new classes."""
+    assert classifier.bias is not None
+    bias = classifier.bias[0] - math.log(classifier.out_channels - old_count + 1)
+    classifier.weight[old_count:] = classifier.weight[0]
+    classifier.bias[old_count:] = bias
+    classifier.bias[0] = bias
+
+
+class MiB(Method):
+    class Config(Settings):
+        distillation: float = Field(10.0, ge=0)
+        """Weight of the unbiased distillation."""
+
+    config: Config
+
+    def prepare(self) -> None:
+        share_background(self.lesson.student.head.classifier, self.lesson.step.old_channel_count)
+
+    def losses(self, student: Output, teacher: Output | None, labels: Tensor) -> dict[str, Tensor]:
+        assert teacher is not None
+        old_count = self.lesson.step.old_channel_count
+        distilled = unbiased_distillation(student.logits, teacher.logits)
+        return {
+            "cross_entropy": unbiased_cross_entropy(student.logits, labels, old_count),
+            "distillation": self.config.distillation * distilled,
+        }
+
+
+METHOD = MiB

@@ -1,0 +1,173 @@
+"""Training one step of the protocol, with any method."""
+
+import copy
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import Field
+from torch import Tensor, nn
+
+from surg.continual.deeplab import DeepLab
+from surg.continual.method import Lesson, Method
+from surg.continual.model import grow_classifier
+from surg.continual.protocol import Step
+from surg.continual.scoring import score, whole_model
+from surg.data.frames import Frames
+from surg.settings import Settings
+from surg.training.checkpoint import Curves
+from surg.training.learner import Batch, Learner, ParameterGroup, Session
+from surg.training.loop import fit
+from surg.training.schedule import Schedule
+from surg.training.weights import Weights
+
+NEVER = -1e4  # a logit whose probability is 0, without the NaNs that infinity breeds
+
+
+class HeadSchedule(Schedule):
+    classifier_lr_scale: float = Field(1.0, gt=0)
+    """The classifier's rate, relative to `lr`."""
+    freeze_norm: bool = False
+    """Keep batch-norm statistics as they are."""
+
+
+class StepSchedule(HeadSchedule):
+    backbone_lr_scale: float = Field(1.0, ge=0)
+    """The backbone's rate, relative to `lr`."""
+    flip: bool = True
+    """Mirror half of the frames."""
+    sampling: Literal["uniform", "balanced"] = "uniform"
+    """`balanced` draws each of the step's classes equally often."""
+    keep: Literal["last", "best"] = "last"
+    """`best` keeps the epoch with the highest validation mIoU over the classes so far."""
+
+
+def freeze_norm_statistics(module: nn.Module) -> None:
+    for layer in module.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.eval()
+
+
+def head_groups(head: nn.Module, schedule: HeadSchedule) -> list[ParameterGroup]:
+    named = list(head.named_parameters())
+    classifier = [weight for name, weight in named if name.startswith("classifier.")]
+    decoder = [weight for name, weight in named if not name.startswith("classifier.")]
+    return [ParameterGroup(decoder), ParameterGroup(classifier, schedule.classifier_lr_scale)]
+
+
+def excuse_unlabelled(logits: Tensor, unlabelled: Tensor) -> Tensor:
+    """Count as background each channel (batch × channels) that a frame's source does not label."""
+    hidden = unlabelled[:, 1:, None, None]
+    instruments = logits[:, 1:]
+    background = torch.cat([logits[:, :1], torch.where(hidden, instruments, NEVER)], 1)
+    return torch.cat(
+        [background.logsumexp(1, keepdim=True), torch.where(hidden, NEVER, instruments)], 1
+    )
+
+
+class StepLearner(Learner):
+    def __init__(
+        self,
+        *,
+        previous: DeepLab,
+        carried: Weights,
+        method: type[Method],
+        options: Settings,
+        step: Step,
+        frames: Frames,
+        schedule: StepSchedule,
+        session: Session,
+    ) -> None:
+        """At the base step, `previous` is the untrained model."""
+        super().__init__()
+        self._step, self._frames, self._schedule, self._session = step, frames, schedule, session
+        self._rows = step.training_rows(frames)
+        self.sample_count = len(self._rows)
+        self.keep_best = schedule.keep == "best"
+        self.replayable = method.replayable
+        if schedule.sampling == "balanced":
+            shown = frames.present[self._rows][:, step.new]
+            self.sample_weights = (shown / shown.sum(0)).mean(1)
+        # Old classes are background at this step anyway, and distillation must still see them.
+        self._unlabelled = frames.unlabelled[frames.video[self._rows]][:, step.channels]
+        self._unlabelled[:, : step.old_channel_count] = False
+        self.student = previous.to(session.device)
+        teacher = copy.deepcopy(previous).eval().requires_grad_(False) if step.old else None
+        grow_classifier(self.student.head, len(step.channels))
+        lesson = Lesson(
+            step=step,
+            student=self.student,
+            teacher=teacher,
+            carried={name: value.to(session.device) for name, value in carried.items()},
+            frame_count=self.sample_count,
+            read=self._read_to_device,
+            schedule=schedule,
+            session=session,
+        )
+        self.method = method(options, lesson)
+        self.method.prepare()
+
+    def _read(self, indices: NDArray[np.int64]) -> tuple[Tensor, Tensor]:
+        rows = self._rows[indices]
+        labels = self._step.training_labels(self._frames.masks(rows))
+        return torch.from_numpy(self._frames.images(rows)), torch.from_numpy(labels)
+
+    def _read_to_device(self, indices: NDArray[np.int64]) -> tuple[Tensor, Tensor]:
+        images, labels = self._read(indices)
+        return images.to(self._session.device), labels.to(self._session.device).long()
+
+    def batch(self, indices: NDArray[np.int64], rng: np.random.Generator) -> Batch:
+        images, labels = self._read(indices)
+        mirrored = self._schedule.flip & (rng.random(len(indices)) < 0.5)
+        batch = {"images": images, "labels": labels, "mirrored": torch.from_numpy(mirrored)}
+        if self._unlabelled.any():
+            batch["unlabelled"] = torch.from_numpy(self._unlabelled[indices])
+        return batch
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        mirrored = batch["mirrored"][:, None, None]
+        images = torch.where(mirrored[..., None], batch["images"].flip(2), batch["images"])
+        labels = torch.where(mirrored, batch["labels"].flip(2), batch["labels"]).long()
+        teacher = self.method.lesson.teacher
+        taught = teacher(images) if teacher is not None and self.method.needs_teacher else None
+        output = self.student(images)
+        with torch.autocast(images.device.type, enabled=False):
+            if "unlabelled" in batch:
+                output.coarse_logits = excuse_unlabelled(output.coarse_logits, batch["unlabelled"])
+            return self.method.losses(output, taught, labels)
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        backbone = list(self.student.backbone.parameters())
+        return [
+            ParameterGroup(backbone, self._schedule.backbone_lr_scale),
+            *head_groups(self.student.head, self._schedule),
+            ParameterGroup(list(self.method.parameters())),
+        ]
+
+    def after_backward(self) -> None:
+        self.method.after_backward()
+
+    def train(self, mode: bool = True) -> "StepLearner":
+        super().train(mode)
+        if self._schedule.freeze_norm:
+            freeze_norm_statistics(self.student)
+        return self
+
+    def validate(self) -> float:
+        predict = whole_model(self.student, self._frames)
+        return score(predict, self._frames, "val", self._step.channels, 0).metrics["val/miou"]
+
+
+@dataclass(frozen=True)
+class Learned:
+    model: DeepLab
+    carried: Weights
+    curves: Curves
+
+
+def learn(learner: StepLearner) -> Learned:
+    lesson = learner.method.lesson
+    curves = fit(learner, lesson.schedule, lesson.session)
+    return Learned(learner.method.finish().eval(), learner.method.carry(), curves)

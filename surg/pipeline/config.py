@@ -1,0 +1,152 @@
+"""From a pipeline's name or a YAML file, a preset and `--set` values, to a checked recipe."""
+
+from collections.abc import Iterable, Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import ValidationError
+
+from surg.errors import UserError, suggest
+from surg.pipeline.recipe import Recipe
+from surg.settings import Settings
+
+S = TypeVar("S", bound=Settings)
+Values = dict[str, Any]  # by dotted key
+
+PIPELINES = {"surgcss": "surg.pipeline.surgcss.recipe"}  # name → the module that has its RECIPE
+LARGEST_YAML_BYTES = 1_000_000
+
+
+class _StrictLoader(yaml.SafeLoader):
+    """YAML's own rule would keep the last of two equal keys, silently."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    problem = f"'{key.value}' stands twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > LARGEST_YAML_BYTES:
+            raise UserError(f"{path} is over 1 MB, which is too large for a file of settings.")
+        with path.open("rb") as file:
+            content = yaml.load(file, _StrictLoader)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    except yaml.reader.ReaderError as error:
+        raise UserError(f"{path} is not text in UTF-8. Save it in that encoding.") from error
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold lines of the form 'key: value'.")
+    return content
+
+
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> Values:
+    flat: Values = {}
+    for key, value in nested.items():
+        inner = f"{prefix}{key}"
+        flat |= flatten(value, f"{inner}.") if isinstance(value, Mapping) else {inner: value}
+    return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        *sections, name = key.split(".")
+        place = nested
+        for section in sections:
+            if not isinstance(place.get(section), dict):
+                place[section] = {}
+            place = place[section]
+        place[name] = value
+    return nested
+
+
+def parse_assignments(assignments: Iterable[str]) -> Values:
+    values: Values = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise UserError(f"--set takes key=value, such as fuse.top_k=0.2, not '{assignment}'.")
+        try:
+            values |= flatten({key.strip(): yaml.safe_load(text)})
+        except yaml.YAMLError as error:
+            raise UserError(f"--set {assignment}: the value is not valid YAML.") from error
+    return values
+
+
+def validate(kind: type[S], content: Mapping[str, Any], where: str = "") -> S:
+    """Build settings, or say in one message which keys are wrong. `where` prefixes it."""
+    try:
+        return kind.model_validate(content)
+    except ValidationError as error:
+        problems = dict.fromkeys(_explain(kind, problem) for problem in error.errors())
+        raise UserError(where + " ".join(problems)) from None
+
+
+def _explain(kind: type[Settings], problem: Mapping[str, Any]) -> str:
+    key, given = ".".join(map(str, problem["loc"])), problem["input"]
+    if problem["type"] == "extra_forbidden":
+        key = next(iter(flatten({key: given})), key)
+        return f"'{key}' is not a setting. {suggest(key, known_keys(kind))}"
+    if problem["type"] == "missing":
+        return f"'{key}' is missing."
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['ctx']['error']}".removeprefix(": ")
+    return f"{key}: {problem['msg'].replace('Input', 'the value')}, but it is {given!r}."
+
+
+def known_keys(kind: type[Settings], prefix: str = "") -> list[str]:
+    keys = []
+    for name, field in kind.model_fields.items():
+        key, inner = prefix + (field.alias or name), field.annotation
+        is_section = isinstance(inner, type) and issubclass(inner, Settings)
+        keys += known_keys(inner, f"{key}.") if is_section else [key]  # type: ignore[arg-type]
+    return keys
+
+
+def recipe_class(pipeline: str) -> type[Recipe]:
+    if pipeline not in PIPELINES:
+        raise UserError(
+            f"'{pipeline}' is neither a pipeline nor a YAML file. {suggest(pipeline, PIPELINES)}"
+        )
+    kind: type[Recipe] = import_module(PIPELINES[pipeline]).RECIPE
+    return kind
+
+
+def build_recipe(pipeline: str, values: Mapping[str, Any]) -> Recipe:
+    kind = recipe_class(pipeline)
+    defaults = flatten(kind().model_dump())  # so that a section's other fields keep theirs
+    return validate(kind, nest(defaults | dict(values)))
+
+
+def resolve_recipe(
+    source: str, *, preset: str | None, default_preset: str, overrides: Mapping[str, Any]
+) -> tuple[str, Values]:
+    """The pipeline, and the values that `build_recipe` takes: overrides, over file, over preset."""
+    written = flatten(read_yaml(Path(source))) if is_file_name(source) else {"pipeline": source}
+    pipeline = str(written.pop("pipeline", "surgcss"))
+    written_preset = str(written.pop("preset", default_preset))
+    presets, preset = recipe_class(pipeline).presets, preset or written_preset
+    if preset not in presets:
+        raise UserError(f"There is no preset '{preset}'. {suggest(preset, presets)}")
+    return pipeline, presets[preset] | written | dict(overrides)
+
+
+def is_file_name(source: str) -> bool:
+    return bool(Path(source).suffix) or len(Path(source).parts) > 1
+
+
+def recipe_yaml(recipe: Recipe) -> str:
+    """A file that `surg run` takes, with every setting spelt out."""
+    content = {"pipeline": recipe.pipeline} | recipe.model_dump(mode="json")
+    return yaml.safe_dump(content, sort_keys=False, default_flow_style=None, allow_unicode=True)

@@ -1,0 +1,111 @@
+"""A stage is its settings and a `run` that sees nothing else, so its key cannot miss an input."""
+
+from abc import abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from PIL import Image
+
+from surg.digests import json_digest
+from surg.pipeline.cache import VIEWS, Entry
+from surg.progress import Report
+from surg.settings import Settings
+from surg.training.checkpoint import Curves
+from surg.training.device import Precision, default_device
+from surg.training.features import FeatureCache, default_budget
+from surg.training.learner import Session
+
+T = TypeVar("T")
+
+OBJECTS_KEPT = 8
+
+
+class Workspace:
+    """What a process keeps warm between stages. Keys are digests, so nothing goes stale."""
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        self.device = device or default_device()
+        self.features = FeatureCache(default_budget(self.device))
+        self._objects: OrderedDict[Hashable, Any] = OrderedDict()
+
+    def keep(self, key: Hashable, load: Callable[[], T]) -> T:
+        """A shared object, which callers must not change."""
+        if key not in self._objects:
+            self._objects[key] = load()
+            if len(self._objects) > OBJECTS_KEPT:
+                self._objects.popitem(last=False)
+        self._objects.move_to_end(key)
+        kept: T = self._objects[key]
+        return kept
+
+    def clear(self) -> None:
+        self._objects.clear()
+        self.features.clear()
+
+
+@dataclass(kw_only=True)
+class Job:
+    """One computation of a stage: what it may read, and where its results go."""
+
+    name: str
+    parents: Mapping[str, Entry]  # by role
+    folder: Path
+    checkpoint: Path
+    workspace: Workspace
+    report: Report
+    metrics: dict[str, float] = field(default_factory=dict)
+    curves: Curves = field(default_factory=dict)
+
+    def session(self, seed: int, precision: Precision) -> Session:
+        return Session(
+            seed=seed,
+            device=self.workspace.device,
+            precision=precision,
+            label=self.name,
+            report=self.report,
+            checkpoint=self.checkpoint,
+        )
+
+    def view(self, name: str) -> Path:
+        """Where to write a picture or table for people. MLflow shows it."""
+        return self.folder / VIEWS / name
+
+    def show(self, name: str, picture: Image.Image) -> None:
+        picture.save(self.view(f"{name}.jpg"), quality=90)
+
+
+class Stage(Settings):
+    """Fields are the effective settings: leave out, or normalise, whatever has no effect."""
+
+    version: ClassVar[int]  # raise it when the same settings give another result
+    # A light stage is cheap and particular to a trial, and is logged within that trial's run.
+    light: ClassVar[bool] = False
+    # Outputs that MLflow keeps. Frames and cut-outs are patient pixels, and are never among them.
+    checkpoints: ClassVar[tuple[str, ...]] = ()
+
+    @abstractmethod
+    def run(self, job: Job) -> None:
+        """Write the outputs into `job.folder`."""
+
+    def key(self, parents: Mapping[str, Entry]) -> str:
+        identity = {
+            "stage": type(self).__name__,
+            "version": self.version,
+            "settings": self.model_dump(mode="json"),
+            "parents": {role: entry.digest for role, entry in parents.items()},
+        }
+        return json_digest(identity)[:40]
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    stage: Stage
+    parents: dict[str, str] = field(default_factory=dict)  # role → an earlier node's name
+
+
+Plan = list[Node]  # parents first

@@ -1,0 +1,1 @@
+"""The SurgCSS pipeline: its recipe, presets and stages."""

@@ -1,0 +1,134 @@
+"""The `base` and `incremental` stages."""
+
+from typing import Any
+
+from safetensors.torch import load_file
+
+from surg.continual.deeplab import DeepLab
+from surg.continual.methods import find_method
+from surg.continual.model import (
+    BACKBONE_FILE,
+    HEAD_FILE,
+    Architecture,
+    ModelSettings,
+    new_model,
+    save_model,
+)
+from surg.continual.protocol import Step
+from surg.continual.scoring import score, whole_model
+from surg.continual.trainer import StepLearner, StepSchedule, learn
+from surg.digests import derive_seed
+from surg.pipeline.config import validate
+from surg.pipeline.decode import frames_of
+from surg.pipeline.recipe import narrow
+from surg.pipeline.stage import Job, Node, Plan, Stage
+from surg.pipeline.surgcss.models import fresh_model, record
+from surg.settings import Source
+from surg.training.device import Precision
+from surg.training.weights import Weights, save_weights
+
+CARRIED_FILE = "carried.safetensors"
+
+
+class IncrementalSettings(StepSchedule):
+    method: str = "mib"
+    """The incremental method."""
+    options: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
+    """The method's own options."""
+
+    def method_options(self) -> dict[str, Any]:
+        config = find_method(self.method)[0].Config
+        where = f"incremental.options of {self.method}: "
+        return validate(config, self.options, where).model_dump(mode="json")
+
+
+class LearnStep(Stage):
+    checkpoints = (BACKBONE_FILE, HEAD_FILE)
+
+    step: Step
+    method: str
+    method_version: str
+    options: dict[str, Any]
+    schedule: StepSchedule
+    seed: int
+    precision: Precision
+
+    def learn_from(self, job: Job, previous: DeepLab, carried: Weights, base_count: int) -> None:
+        frames, (method, _) = frames_of(job), find_method(self.method)
+        learned = learn(
+            StepLearner(
+                previous=previous,
+                carried=carried,
+                method=method,
+                options=method.Config(**self.options),
+                step=self.step,
+                frames=frames,
+                schedule=self.schedule,
+                session=job.session(self.seed, self.precision),
+            )
+        )
+        job.curves = learned.curves
+        save_model(job.folder, learned.model)
+        save_weights(job.folder / CARRIED_FILE, learned.carried)
+        predict = whole_model(learned.model, frames)
+        record(job, score(predict, frames, "val", self.step.channels, base_count))
+
+
+class Base(LearnStep):
+    version = 1
+
+    architecture: Architecture
+    weights: Source | None
+
+    def run(self, job: Job) -> None:
+        model = new_model(self.architecture, self.weights, len(self.step.channels))
+        self.learn_from(job, model, {}, len(self.step.new))
+
+
+class Incremental(LearnStep):
+    version = 1
+
+    base_count: int
+
+    def run(self, job: Job) -> None:
+        carried = load_file(job.parents["model"].path(CARRIED_FILE))
+        self.learn_from(job, fresh_model(job), carried, self.base_count)
+
+
+def learning_plan(
+    steps: list[Step],
+    model: ModelSettings,
+    base_schedule: StepSchedule,
+    incremental: IncrementalSettings,
+    seed: int,
+    precision: Precision,
+) -> Plan:
+    name, options = incremental.method, incremental.method_options()
+    method, version = find_method(name)
+    base_method, base_version = find_method(method.base_method)
+    base = Base(
+        step=steps[0],
+        method=method.base_method,
+        method_version=base_version,
+        options=base_method.Config().model_dump(mode="json"),
+        schedule=base_schedule,
+        seed=derive_seed(seed, "base"),
+        precision=precision,
+        architecture=narrow(model, Architecture),
+        weights=model.weights_source(),
+    )
+    plan = [Node("base", base, {"data": "data"})]
+    for number, step in enumerate(steps[1:], 1):
+        stage = Incremental(
+            step=step,
+            method=name,
+            method_version=version,
+            options=options,
+            schedule=narrow(incremental, StepSchedule),
+            seed=derive_seed(seed, "incremental", number),
+            precision=precision,
+            base_count=len(steps[0].new),
+        )
+        parents = {"data": "data", "model": plan[-1].name}
+        plan.append(Node(f"incremental-{number}", stage, parents))
+    return plan

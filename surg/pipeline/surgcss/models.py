@@ -1,0 +1,58 @@
+"""Reading models, and their cached features, from a stage's parents."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from surg.continual.deeplab import DeepLab, Head
+from surg.continual.model import BACKBONE_FILE, HEAD_FILE, load_head, load_model
+from surg.continual.scoring import Predict, Score, score
+from surg.data.frames import Rows
+from surg.pipeline.decode import frames_of
+from surg.pipeline.stage import Job
+from surg.training.features import Chunk
+
+
+def fresh_model(job: Job, role: str = "model") -> DeepLab:
+    entry = job.parents[role]
+    return load_model(entry.path(BACKBONE_FILE), entry.path(HEAD_FILE), job.workspace.device)
+
+
+def shared_model(job: Job) -> DeepLab:
+    """The incremental model, whose backbone is frozen from `blend` on."""
+    return job.workspace.keep(("model", job.parents["model"].digest), lambda: fresh_model(job))
+
+
+def fresh_head(job: Job, role: str) -> Head:
+    return load_head(job.parents[role].path(HEAD_FILE), job.workspace.device)
+
+
+def head_alone(job: Job, head: Head, split: str) -> Predict:
+    """Predict from cached features. The backbone is not even loaded unless some are missing."""
+    frames, device = frames_of(job), job.workspace.device
+    owner = (job.parents["model"].outputs[BACKBONE_FILE], job.parents["data"].digest, split)
+
+    def encode(rows: Rows) -> Chunk:
+        images = torch.from_numpy(frames.images(rows)).to(device)
+        fine, *_, coarse = shared_model(job).backbone(images)
+        return fine, coarse
+
+    def predict(rows: Rows) -> Tensor:
+        stages = job.workspace.features.get((*owner, int(rows[0])), lambda: encode(rows))
+        logits: Tensor = head([maps.to(device) for maps in stages], frames.size).coarse_logits
+        return logits
+
+    return predict
+
+
+def score_head(job: Job, head: Head, split: str, channels: Sequence[int], base_count: int) -> Score:
+    return record(
+        job, score(head_alone(job, head, split), frames_of(job), split, channels, base_count)
+    )
+
+
+def record(job: Job, result: Score) -> Score:
+    job.metrics |= result.metrics
+    job.show("overlays", result.sheet)
+    return result

@@ -1,0 +1,145 @@
+"""The SurgCSS recipe, and the plan of stages that it stands for."""
+
+from collections.abc import Mapping
+from typing import Self
+
+from pydantic import model_validator
+
+from surg.continual.model import ModelSettings, check_backbone
+from surg.continual.protocol import Step, plan_steps
+from surg.continual.trainer import StepSchedule
+from surg.data.store import Dataset
+from surg.digests import derive_seed
+from surg.pipeline.cache import Entry
+from surg.pipeline.decode import DataSettings, decode_node
+from surg.pipeline.recipe import Recipe, narrow
+from surg.pipeline.stage import Node, Plan
+from surg.pipeline.surgcss.finish import Evaluate, Fuse
+from surg.pipeline.surgcss.inpaint import InpaintSettings, inpaint_plan
+from surg.pipeline.surgcss.learn import IncrementalSettings, learning_plan
+from surg.pipeline.surgcss.presets import PRESETS
+from surg.pipeline.surgcss.remember import Memory
+from surg.pipeline.surgcss.repair import Blend, Rebalance
+from surg.rebalance.blend import BlendSettings
+from surg.rebalance.dwf import FuseSettings
+from surg.rebalance.memory import CutoutSettings
+from surg.rebalance.trainer import RebalanceSchedule
+from surg.training.device import Precision
+
+SUMMARY_METRICS = ("miou", "miou_instruments", "miou_old", "miou_new")
+
+
+class TaskSettings(DataSettings):
+    task: str | None = None
+    """`x-y`: x base classes, then y per step. By default the dataset's, or half then one by one."""
+    class_order: tuple[str, ...] | None = None
+    """Instrument names in the order of learning. Classes left out count as background."""
+
+
+class RebalanceSettings(RebalanceSchedule):
+    enabled: bool = True
+    """Off, the incremental model is scored as it is."""
+
+    @model_validator(mode="after")
+    def _has_a_loss(self) -> Self:
+        if self.enabled and not (self.alpha or self.beta):
+            raise ValueError("alpha and beta are both 0, which leaves no loss.")
+        return self
+
+
+class SurgCSS(Recipe):
+    pipeline = "surgcss"
+    presets = PRESETS
+
+    data: TaskSettings = TaskSettings()
+    model: ModelSettings = ModelSettings()
+    base: StepSchedule = StepSchedule(min_updates=600, max_updates=6000)
+    incremental: IncrementalSettings = IncrementalSettings(
+        min_updates=80,
+        max_updates=2000,
+        backbone_lr_scale=0.2,
+        classifier_lr_scale=10,
+        freeze_norm=True,
+    )
+    memory: CutoutSettings = CutoutSettings()
+    inpaint: InpaintSettings = InpaintSettings()
+    blend: BlendSettings = BlendSettings()
+    rebalance: RebalanceSettings = RebalanceSettings(
+        epochs=3, min_updates=190, classifier_lr_scale=10
+    )
+    fuse: FuseSettings = FuseSettings()
+
+    def steps(self, dataset: Dataset) -> list[Step]:
+        default_task = None if self.data.class_order else dataset.default_task
+        return plan_steps(dataset.classes, self.data.task or default_task, self.data.class_order)
+
+    def plan(self, dataset: Dataset, precision: Precision) -> Plan:
+        steps = self.steps(dataset)
+        learning = learning_plan(
+            steps, self.model, self.base, self.incremental, self.seed, precision
+        )
+        plan = [decode_node(dataset, self.data), *learning]
+        model = plan[-1].name
+        if self.rebalance.enabled:
+            plan += self._rebalancing(steps, model, precision)
+        evaluate = Evaluate(split="val", channels=steps[-1].channels, base_count=len(steps[0].new))
+        parents = {"data": "data", "model": model, "head": plan[-1].name}
+        return [*plan, Node("evaluate", evaluate, parents)]
+
+    def _rebalancing(self, steps: list[Step], model: str, precision: Precision) -> Plan:
+        channels, data = steps[-1].channels, {"data": "data"}
+        memory = Memory(steps=steps, settings=self.memory, seed=derive_seed(self.seed, "memory"))
+        probes = self.blend.mode == "class_aware" and self.blend.number > 0
+        blend = Blend(
+            settings=self.blend if probes else self.blend.model_copy(update={"mode": "random"}),
+            channels=channels,
+            seed=derive_seed(self.seed, "blend"),
+            precision=precision if probes else None,
+        )
+        schedule = narrow(self.rebalance, RebalanceSchedule)
+        rebalance = Rebalance(
+            schedule=schedule if schedule.alpha else schedule.model_copy(update={"margin": 0.0}),
+            channels=channels,
+            base_count=len(steps[0].new),
+            seed=derive_seed(self.seed, "rebalance"),
+            precision=precision,
+        )
+        materials = {"memory": "memory", "inpaint": "inpaint"}
+        return [
+            Node("memory", memory, data),
+            *inpaint_plan(steps[0], self.inpaint, self.seed, precision),
+            Node("blend", blend, materials | ({"model": model} if probes else {})),
+            Node("rebalance", rebalance, data | materials | {"model": model, "blend": "blend"}),
+            Node(
+                "fuse", Fuse(settings=self.fuse.effective()), {"model": model, "head": "rebalance"}
+            ),
+        ]
+
+    def metric_names(self, dataset: Dataset) -> list[str]:
+        steps = self.steps(dataset)
+        classes = [dataset.classes[class_id] for class_id in steps[-1].channels]
+        summary = [name for name in SUMMARY_METRICS if name != "miou_new" or len(steps) > 1]
+        per_class = [f"{kind}/{name}" for kind in ("iou", "share") for name in classes]
+        earlier = [f"{name}_before_{when}" for name in summary for when in ("rebalance", "fusion")]
+        return [f"val/{name}" for name in summary + per_class + earlier * self.rebalance.enabled]
+
+    def metrics(self, entries: Mapping[str, Entry]) -> dict[str, float]:
+        metrics = super().metrics(entries)
+        if "rebalance" in entries:
+            learned = [name for name in entries if name.startswith(("base", "incremental"))][-1]
+            for stage, when in ((learned, "rebalance"), ("rebalance", "fusion")):
+                metrics |= {
+                    f"{name}_before_{when}": value
+                    for name, value in entries[stage].metrics.items()
+                    if name.removeprefix("val/") in SUMMARY_METRICS
+                }
+        return metrics
+
+    def check(self) -> None:
+        # timm takes seconds to load, and a preset's backbone is known to work.
+        known = {ModelSettings().backbone, *(p.get("model.backbone") for p in PRESETS.values())}
+        if self.model.backbone not in known:
+            check_backbone(self.model.backbone)
+
+
+RECIPE = SurgCSS

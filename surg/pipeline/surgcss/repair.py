@@ -1,0 +1,102 @@
+"""The `blend` and `rebalance` stages."""
+
+from functools import partial
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from surg.continual.model import BACKBONE_FILE, HEAD_FILE, save_head
+from surg.data.overlay import overlay, sheet
+from surg.pipeline.stage import Job, Stage
+from surg.pipeline.surgcss.inpaint import BACKGROUNDS_FILE, SHEET_COLUMNS
+from surg.pipeline.surgcss.models import fresh_head, score_head, shared_model
+from surg.pipeline.surgcss.remember import CUTOUTS_FILE
+from surg.rebalance.blend import Blender, BlendSettings, majority_classes
+from surg.rebalance.compose import Composer, Placements
+from surg.rebalance.memory import Cutouts
+from surg.rebalance.trainer import RebalanceLearner, RebalanceSchedule, encode
+from surg.training.device import Precision, autocast
+from surg.training.features import Chunk
+from surg.training.loop import fit
+from surg.training.weights import read_facts, save_weights
+
+PLACEMENTS_FILE = "placements.safetensors"
+
+
+def _materials(job: Job) -> tuple[str, str]:
+    return job.parents["memory"].digest, job.parents["inpaint"].digest
+
+
+def _composer(job: Job) -> Composer:
+    def load() -> Composer:
+        cutouts = Cutouts.from_tensors(load_file(job.parents["memory"].path(CUTOUTS_FILE)))
+        backgrounds = load_file(job.parents["inpaint"].path(BACKGROUNDS_FILE))["pixels"]
+        return Composer(cutouts, backgrounds, job.workspace.device)
+
+    return job.workspace.keep(("composer", *_materials(job)), load)
+
+
+class Blend(Stage):
+    """Class-aware blending has a `model` parent to probe; random blending has none."""
+
+    version = 1
+
+    settings: BlendSettings
+    channels: tuple[int, ...]
+    seed: int
+    precision: Precision | None
+
+    def run(self, job: Job) -> None:
+        composer = _composer(job)
+        probe = partial(self._probe, job) if "model" in job.parents else None
+        placements = Blender(composer, self.settings, self.seed).place(probe, job.report)
+        save_weights(job.folder / PLACEMENTS_FILE, placements.tensors(), self.settings.samples)
+        shown = composer.render(placements.chunks()[0])
+        images, labels = (
+            part[:SHEET_COLUMNS].cpu().numpy() for part in (shown.images, shown.labels())
+        )
+        job.show("composites", sheet([images, overlay(images, labels)]))
+
+    def _probe(self, job: Job, placements: Placements) -> Tensor:
+        def compute() -> Chunk:
+            assert self.precision is not None
+            with torch.no_grad(), autocast(job.workspace.device, self.precision):
+                model = shared_model(job)
+                return (majority_classes(model, self.channels, _composer(job), placements),)
+
+        key = (job.parents["model"].digest, *_materials(job), placements.digest(), self.precision)
+        return job.workspace.features.get(("probe", *key), compute)[0].clone()
+
+
+class Rebalance(Stage):
+    version = 1
+    checkpoints = (HEAD_FILE,)
+
+    schedule: RebalanceSchedule
+    channels: tuple[int, ...]
+    base_count: int
+    seed: int
+    precision: Precision
+
+    def run(self, job: Job) -> None:
+        path = job.parents["blend"].path(PLACEMENTS_FILE)
+        parts = Placements(**load_file(path)).chunks()
+        chunks = []
+        for part in parts:
+            chunks.append(self._encoded(job, part))
+            job.report("features", len(chunks), len(parts))
+        head = fresh_head(job, "model")
+        learner = RebalanceLearner(head, chunks, read_facts(path), self.channels, self.schedule)
+        job.curves = fit(learner, self.schedule, job.session(self.seed, self.precision))
+        save_head(job.folder / HEAD_FILE, head)
+        score_head(job, head, "val", self.channels, self.base_count)
+
+    def _encoded(self, job: Job, placements: Placements) -> Chunk:
+        def compute() -> Chunk:
+            composites = _composer(job).render(placements)
+            return encode(shared_model(job).backbone, composites, self.precision)
+
+        backbone = job.parents["model"].outputs[BACKBONE_FILE]
+        key = ("blended", backbone, *_materials(job), placements.digest(), self.precision)
+        return job.workspace.features.get(key, compute)

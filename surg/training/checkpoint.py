@@ -1,0 +1,58 @@
+"""The state of an unfinished training, as one safetensors file."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from surg.training.weights import Weights, save_weights
+
+Curves = dict[str, list[tuple[int, float]]]  # name → (update, value)
+
+
+@dataclass
+class History:
+    update: int = 0
+    curves: Curves = field(default_factory=dict)
+    best_score: float | None = None
+    best_weights: Weights = field(default_factory=dict)
+
+
+def save_checkpoint(
+    path: Path, learner: nn.Module, optimizer: torch.optim.Optimizer, history: History
+) -> None:
+    tensors = {f"learner/{name}": value for name, value in learner.state_dict().items()}
+    tensors |= {f"best/{name}": value for name, value in history.best_weights.items()}
+    for number, state in optimizer.state_dict()["state"].items():
+        tensors |= {f"optimizer/{number}/{name}": value for name, value in state.items()}
+    facts = {"update": history.update, "curves": history.curves, "best_score": history.best_score}
+    draft = path.with_suffix(".draft")
+    save_weights(draft, tensors, facts)
+    draft.replace(path)
+
+
+def load_checkpoint(path: Path, learner: nn.Module, optimizer: torch.optim.Optimizer) -> History:
+    parts: dict[str, Weights] = {"learner": {}, "best": {}, "optimizer": {}}
+    with safe_open(path, "pt") as file:
+        facts = json.loads(file.metadata()["surg"])
+        for key in file.keys():  # noqa: SIM118 (not a dict)
+            part, name = key.split("/", 1)
+            parts[part][name] = file.get_tensor(key)
+    learner.load_state_dict(parts["learner"])
+    parameters = [weight for group in optimizer.param_groups for weight in group["params"]]
+    for key, value in parts["optimizer"].items():
+        number, name = key.split("/")
+        parameter = parameters[int(number)]
+        optimizer.state[parameter][name] = _laid_out_like(parameter, value)
+    curves = {name: [tuple(point) for point in curve] for name, curve in facts["curves"].items()}
+    return History(facts["update"], curves, facts["best_score"], parts["best"])
+
+
+def _laid_out_like(parameter: Tensor, value: Tensor) -> Tensor:
+    # Fused optimisers walk raw memory, so moments must have their parameter's strides.
+    if value.shape == parameter.shape:
+        return torch.empty_like(parameter).copy_(value)
+    return value.to(parameter.device)
