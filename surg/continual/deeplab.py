@@ -49,7 +49,7 @@ class Backbone(nn.Module):
 
         super().__init__()
         self.name = name
-        self.network: Any = timm.create_model(
+        network: Any = timm.create_model(
             name,
             pretrained=weights_file is not None,
             pretrained_cfg_overlay={"file": weights_file, "custom_load": False},
@@ -57,8 +57,9 @@ class Backbone(nn.Module):
             output_stride=16,
             out_indices=(1, 2, 3, 4),
         )
-        self.channels: list[int] = self.network.feature_info.channels()
-        statistics: dict[str, Any] = self.network.pretrained_cfg
+        self.network = network
+        self.channels: list[int] = network.feature_info.channels()
+        statistics: dict[str, Any] = network.pretrained_cfg
         for key, default in (("mean", IMAGENET_MEAN), ("std", IMAGENET_STD)):
             self.register_buffer(key, 255 * torch.tensor(statistics.get(key, default)))
 
