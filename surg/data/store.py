@@ -1,30 +1,42 @@
-"""Imported datasets: encoded frames and masks in Arrow files, found by name or by id."""
+"""The store of datasets. A name points to an id, and an id to a folder that never changes."""
 
-import hashlib
 import io
 import json
+import re
 import shutil
-import tempfile
-from collections.abc import Iterable, Sequence
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import pyarrow as pa
-from numpy.typing import NDArray
+from filelock import FileLock, Timeout
 from PIL import Image
 
-from surg.digests import json_digest
+from surg.data.dataset import IGNORE, SPLITS, UNUSED, DamagedDataset, Dataset
+from surg.data.draft import Draft
+from surg.data.runs import Runs
 from surg.errors import UserError, suggest
-from surg.home import check_name, state_folder, write_atomically
+from surg.home import check_name, state_folder, surg_home, write_atomically
 
-FORMAT_VERSION = 1
-IGNORE = 255
-SPLITS = ("train", "val", "test")
-PIXELS_SCHEMA = pa.schema([("image", pa.large_binary()), ("mask", pa.large_binary())])
+__all__ = [
+    "IGNORE",
+    "SPLITS",
+    "UNUSED",
+    "Dataset",
+    "Frame",
+    "dataset_by_id",
+    "dataset_names",
+    "drafting",
+    "open_dataset",
+    "publish",
+    "remove_dataset",
+    "write_dataset",
+]
+
+ID_PATTERN = re.compile(r"[0-9a-f]{32}")
+DRAFT_PREFIX = ".draft-"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,99 +49,154 @@ class Frame:
     mask: bytes  # a PNG of class ids
 
 
-class Dataset:
-    """A stored dataset. It never changes: importing other data under its name makes a new one."""
+def _root() -> Path:
+    return state_folder("datasets")
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.manifest: dict[str, Any] = json.loads((folder / "manifest.json").read_text("utf-8"))
-        self.id: str = folder.name
-        self.digest: str = self.manifest["digest"]  # of the content, whatever it is called
-        self.classes: list[str] = self.manifest["classes"]  # in id order, background first
-        self.default_task: str | None = self.manifest["default_task"]
-        # Source → the classes that its masks leave out, though its frames may show them.
-        self.unlabelled: dict[str, list[str]] = self.manifest["unlabelled"]
 
-    @cached_property
-    def index(self) -> pa.Table:
-        """A row per frame: name, video, source, split and class_pixels."""
-        return pa.ipc.open_file(self.folder / "index.arrow").read_all()
+def _store_lock() -> FileLock:
+    return FileLock(_root() / ".lock")
 
-    @cached_property
-    def _pixels(self) -> pa.Table:
-        return pa.ipc.open_file(pa.memory_map(str(self.folder / "pixels.arrow"))).read_all()
 
-    def __len__(self) -> int:
-        return int(self.index.num_rows)
+def _draft_lock(folder: Path) -> FileLock:
+    """Held while a draft is written. The system frees it if the writer is killed."""
+    return FileLock(folder / ".lock", timeout=0)
 
-    def splits(self, fold: int | None = None) -> list[str]:
-        """Each frame's split: the stored one, or that of one of the stored folds."""
-        if fold is not None:
-            raise UserError("data.fold is set, but this dataset has no folds.")
-        return list(self.index["split"].to_pylist())
 
-    def class_pixels(self) -> NDArray[np.int64]:
-        """Frames × classes, at annotation resolution."""
-        return np.array(self.index["class_pixels"].to_pylist(), dtype=np.int64)
+def _new_draft_path() -> Path:
+    return _root() / f"{DRAFT_PREFIX}{uuid.uuid4().hex}"
 
-    def image(self, row: int) -> Image.Image:
-        return Image.open(io.BytesIO(self._pixels["image"][row].as_py())).convert("RGB")
 
-    def mask(self, row: int) -> Image.Image:
-        return Image.open(io.BytesIO(self._pixels["mask"][row].as_py()))
+@contextmanager
+def drafting(classes: Sequence[str]) -> Iterator[Draft]:
+    """A draft, of which nothing stays unless it is published."""
+    with ExitStack() as cleanup:
+        with _store_lock():
+            _free_unused()
+            folder = _new_draft_path()
+            (folder / "dataset").mkdir(parents=True)
+            cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+            cleanup.enter_context(_draft_lock(folder))
+        yield cleanup.enter_context(closing(Draft(folder / "dataset", classes)))
+
+
+def publish(name: str, draft: Draft, dataset_id: str) -> Dataset:
+    """Point the name at a finished draft, in one step."""
+    folder = _root() / dataset_id
+    with _store_lock():
+        if folder.exists() and not _is_whole(folder):
+            _delete(folder)
+        if not folder.exists():
+            draft.folder.rename(folder)
+        write_atomically(_pointer(name), json.dumps({"id": dataset_id}))
+        _free_unused()
+        return Dataset(folder)
 
 
 def write_dataset(
     name: str, classes: Sequence[str], frames: Iterable[Frame], *, default_task: str | None = None
 ) -> Dataset:
-    root = state_folder("datasets")
-    draft = Path(tempfile.mkdtemp(dir=root, prefix=".draft-"))
-    rows, content, stream = [], hashlib.sha256(), iter(frames)
-    with pa.ipc.new_file(draft / "pixels.arrow", PIXELS_SCHEMA) as writer:
-        while chunk := list(islice(stream, 64)):
-            columns = [[frame.image for frame in chunk], [frame.mask for frame in chunk]]
-            writer.write_batch(pa.record_batch(columns, schema=PIXELS_SCHEMA))
-            for frame in chunk:
-                mask = np.asarray(Image.open(io.BytesIO(frame.mask)))
-                counts = np.bincount(mask.ravel(), minlength=len(classes))[: len(classes)]
-                row = {key: getattr(frame, key) for key in ("name", "video", "source", "split")}
-                rows.append(row | {"class_pixels": counts.tolist()})
-                content.update(frame.image + mask.tobytes() + (frame.video + frame.split).encode())
-    index = pa.Table.from_pylist(rows)
-    with pa.ipc.new_file(draft / "index.arrow", index.schema) as writer:
-        writer.write_table(index)
-    digest = json_digest([content.hexdigest(), list(classes)])
-    manifest = {
-        "format": FORMAT_VERSION,
-        "digest": digest,
-        "classes": list(classes),
-        "default_task": default_task,
-        "unlabelled": {},
-    }
-    (draft / "manifest.json").write_text(json.dumps(manifest), "utf-8")
-    folder = root / digest[:32]
-    if folder.exists():
-        shutil.rmtree(draft)
-    else:
-        draft.rename(folder)
-    write_atomically(root / f"{check_name(name, 'dataset')}.json", json.dumps({"id": folder.name}))
-    return Dataset(folder)
+    """Store frames that a program made. Users' files go through `import_dataset`'s checks."""
+    check_name(name, "dataset")
+    entries, splits = [], []
+    with drafting(classes) as draft:
+        for frame in frames:
+            entry = draft.add(
+                name=frame.name,
+                video=frame.video,
+                source=frame.source,
+                encoded=frame.image,
+                pixels=np.asarray(Image.open(io.BytesIO(frame.image)).convert("RGB")),
+                mask=Runs.of(np.asarray(Image.open(io.BytesIO(frame.mask)))),
+            )
+            entries.append(entry)
+            splits.append(frame.split)
+        tasks = [default_task] if default_task else []
+        return publish(name, draft, draft.finish(entries, splits, tasks=tasks))
 
 
 def dataset_names() -> list[str]:
-    return sorted(path.stem for path in state_folder("datasets").glob("*.json"))
+    return sorted(path.stem for path in _root().glob("[!.]*.json"))
 
 
 def open_dataset(name: str) -> Dataset:
+    _check_exists(name)
+    if (dataset_id := _id_of(name)) is None:
+        raise UserError(f"{_pointer(name)} is damaged. Import '{name}' again.")
+    return dataset_by_id(dataset_id)
+
+
+def dataset_by_id(dataset_id: str) -> Dataset:
+    """Sweeps keep the id, so that a later import under the same name changes nothing for them."""
+    if not (ID_PATTERN.fullmatch(dataset_id) and (_root() / dataset_id).is_dir()):
+        raise UserError(
+            f"The dataset with id {dataset_id} is no longer in {_root()}. "
+            "Importing the same files with the same options brings it back."
+        )
+    return Dataset(_root() / dataset_id)
+
+
+def sweeps_by_dataset() -> dict[str, list[str]]:
+    """Dataset id → the sweeps that run on it."""
+    sweeps: dict[str, list[str]] = {}
+    for path in sorted(surg_home().glob("sweeps/*/dataset")):
+        sweeps.setdefault(path.read_text("utf-8").strip(), []).append(path.parent.name)
+    return sweeps
+
+
+def remove_dataset(name: str, *, force: bool = False) -> None:
+    with _store_lock():
+        _check_exists(name)
+        dataset_id = _id_of(name) or ""
+        shared = any(_id_of(other) == dataset_id for other in dataset_names() if other != name)
+        if (sweeps := sweeps_by_dataset().get(dataset_id)) and not force:
+            raise UserError(
+                f"'{name}' is the data of these sweeps: {', '.join(sweeps)}. Without it they can "
+                "be neither continued nor promoted. To remove it all the same, add --force."
+            )
+        _pointer(name).unlink()
+        if dataset_id and not shared and (_root() / dataset_id).exists():
+            _delete(_root() / dataset_id)
+        _free_unused()
+
+
+def _pointer(name: str) -> Path:
+    return _root() / f"{name}.json"
+
+
+def _check_exists(name: str) -> None:
     if name not in (names := dataset_names()):
         raise UserError(
             f"No dataset is named '{name}'. {suggest(name, names)} "
             f"To add one: surg data import SOURCE --name {name}"
         )
-    pointer = state_folder("datasets") / f"{name}.json"
-    return dataset_by_id(json.loads(pointer.read_text("utf-8"))["id"])
 
 
-def dataset_by_id(dataset_id: str) -> Dataset:
-    """Sweeps keep the id, so that a later import under the same name changes nothing for them."""
-    return Dataset(state_folder("datasets") / dataset_id)
+def _id_of(name: str) -> str | None:
+    with suppress(ValueError, KeyError, TypeError):
+        dataset_id: str = json.loads(_pointer(name).read_text("utf-8"))["id"]
+        if ID_PATTERN.fullmatch(dataset_id):
+            return dataset_id
+    return None
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return Dataset(folder).is_whole()
+    except DamagedDataset:
+        return False
+
+
+def _delete(folder: Path) -> None:
+    # Moved aside first, so that a kill leaves no half of a dataset under its id.
+    shutil.rmtree(folder.rename(_new_draft_path()))
+
+
+def _free_unused() -> None:
+    """Delete the drafts of killed imports, and versions that neither a name nor a sweep keeps."""
+    kept = {_id_of(name) for name in dataset_names()} | set(sweeps_by_dataset())
+    for folder in list(_root().iterdir()):
+        if ID_PATTERN.fullmatch(folder.name) and folder.name not in kept:
+            _delete(folder)
+        elif folder.name.startswith(DRAFT_PREFIX):
+            with suppress(Timeout, FileNotFoundError), _draft_lock(folder):
+                shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,78 @@
+"""A table of frames: `image,mask,video,split`, with `classes.csv` beside it."""
+
+from pathlib import Path
+
+from surg.data.files import Locator, Tree
+from surg.data.findings import BadFile, Findings
+from surg.data.masks import MaskFile
+from surg.data.names import clean, fold
+from surg.data.own import find_classes, own_source, split_named, tell_videos
+from surg.data.source import Importer, Options, Sample, Source
+from surg.data.tables import read_table, whole_number
+
+COLUMNS = {
+    "image": ("images", "image path", "image file", "img", "frame path", "file name"),
+    "mask": ("masks", "mask path", "mask file", "label", "label path", "annotation"),
+    "video": ("videos", "video id", "video name", "sequence", "case", "case id"),
+    "split": ("splits", "set", "subset", "partition"),
+}
+NO_VALUE = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
+
+
+def _table(tree: Tree) -> Path | None:
+    return Locator()(tree.root, "frames.csv") if tree.root.is_dir() else tree.root
+
+
+def recognises(tree: Tree) -> bool:
+    table = _table(tree)
+    return table is not None and table.suffix.lower() in (".csv", ".tsv", ".txt")
+
+
+def read(tree: Tree, options: Options, findings: Findings) -> list[Source]:
+    if (table := _table(tree)) is None:
+        raise BadFile(tree.root, "holds no frames.csv. Name the table itself.")
+    folder, locate = table.parent, Locator()
+    rows = read_table(table, COLUMNS, ["image", "mask"], findings)
+    found = []
+    for line, cells in rows:
+        cells = {name: "" if cell.lower() in NO_VALUE else cell for name, cell in cells.items()}
+        image, mask = locate(folder, cells["image"]), locate(folder, cells["mask"])
+        split = split_named(cells.get("split", ""))
+        problems = []
+        if image is None:
+            problems.append(f"no image is at {cells['image']!r}. Paths start from {folder}.")
+        if cells.get("split") and not split:
+            problems.append(f"the split {cells['split']!r} is none of train, val and test.")
+        if mask and cells.get("video") == "":
+            problems.append("the video is empty. Name the video that the frame comes from.")
+        for problem in problems:
+            findings.problem(table, f"line {line}: {problem}")
+        if image and mask:
+            found.append((image, mask, cells.get("video"), split))
+        elif image:
+            findings.unmasked.append(str(image))
+
+    classes, legend = find_classes(folder, [mask for _, mask, _, _ in found], options, findings)
+    spellings: dict[str | int, str] = {}
+    samples = [
+        Sample(
+            name=image.as_posix().removeprefix(f"{folder.as_posix()}/"),
+            video=_one_spelling(video, spellings) if video else "",
+            image=image,
+            mask=MaskFile(mask, legend),
+            split=split,
+        )
+        for image, mask, video, split in found
+    ]
+    if rows and "video" not in rows[0][1]:
+        tell_videos(samples, options, findings)
+    return [own_source(folder, classes, samples)]
+
+
+def _one_spelling(video: str, spellings: dict[str | int, str]) -> str:
+    """'Case7' and 'case7', or '07' and '7.0', are one video, which must not span two splits."""
+    number = whole_number(video)
+    return spellings.setdefault(fold(clean(video)) if number is None else number, clean(video))
+
+
+IMPORTER = Importer(name="csv", recognises=recognises, read=read, rank=0, public=False)

@@ -1,0 +1,92 @@
+"""What an importer gives: a list of frames and where their masks are, with nothing decoded yet."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from surg.data.files import Tree
+from surg.data.findings import Findings, count, examples
+from surg.data.masks import Mask
+from surg.data.pictures import Box, Size
+
+BACKGROUND = "background"
+MOST_CLASSES = 255  # with background; ids are bytes, and 255 means ignore
+
+Key = TypeVar("Key", bound=Hashable)
+Label = TypeVar("Label")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The settings of an import, as `surg data import` names them."""
+
+    formats: Sequence[str] = ()
+    classes: Path | None = None
+    class_map: str | None = None
+    unlabelled: Sequence[str] = ()
+    year: int | None = None
+    joint_ids: bool = False
+    video_pattern: str | None = None
+    test_videos: Sequence[str] = ()
+    folds: int | None = None
+    split_seed: int = 0
+
+
+@dataclass(frozen=True)
+class Crop:
+    original: Size  # frames of any other size are refused, unless they are already cropped
+    box: Box
+
+
+@dataclass(kw_only=True, slots=True)
+class Sample:
+    name: str
+    video: str
+    image: Path
+    mask: Mask
+    frame_index: int | None = None  # set where `image` is a video file
+    crop: Crop | None = None
+    split: str | None = None  # as published or as the user states it
+    fold: int | None = None  # the published fold that tests on it
+    sequel: bool = False  # an official test frame that continues a training video
+
+
+@dataclass(kw_only=True)
+class Source:
+    name: str
+    classes: Sequence[str]  # background first
+    samples: list[Sample] = field(default_factory=list)
+    fold_count: int = 0  # of published folds
+    folder: Path | None = None  # tells users' own sources apart, whose names may be alike
+
+
+@dataclass(frozen=True, kw_only=True)
+class Importer:
+    """Each module of `surg.data.importers` holds one, as `IMPORTER`."""
+
+    name: str
+    recognises: Callable[[Tree], bool]
+    read: Callable[[Tree, Options, Findings], list[Source]]
+    rank: int = 1  # the lowest rank that recognises a path gets it
+    public: bool = True  # all paths in a public layout are parts of one download
+    # Claims a path in another layout, if this layout is being imported too.
+    completed_by: Callable[[Tree], bool] | None = None
+
+
+def by_key(files: Iterable[tuple[Key, Path]], findings: Findings) -> dict[Key, Path]:
+    found: dict[Key, Path] = {}
+    for key, path in files:
+        if found.setdefault(key, path) != path:
+            findings.problem(path, f"is for the same frame as {found[key]}. Keep one of them.")
+    return found
+
+
+def pair(
+    images: dict[Key, Path], masks: dict[Key, Label], findings: Findings
+) -> Iterator[tuple[Key, Path, Label]]:
+    """Pair by name, never by position, and account for what stays single."""
+    findings.unmasked += [str(path) for key, path in images.items() if key not in masks]
+    if strays := [getattr(m, "path", m) for key, m in masks.items() if key not in images]:
+        findings.note(f"Skipped {count(len(strays), 'mask')} without a frame: {examples(strays)}.")
+    return ((key, path, masks[key]) for key, path in images.items() if key in masks)
