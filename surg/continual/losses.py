@@ -14,6 +14,11 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return masked_mean(per_pixel, labels != IGNORE)
 
 
+def one_hot(labels: Tensor, channel_count: int) -> Tensor:
+    """Batch × channels × height × width; ignored pixels are false in every channel."""
+    return labels[:, None] == torch.arange(channel_count, device=labels.device)[:, None, None]
+
+
 def unbiased_cross_entropy(logits: Tensor, labels: Tensor, old_count: int) -> Tensor:
     """Background may be any old class. Ignored pixels count as 0, as in MiB's own training loop."""
     merged = torch.cat([logits[:, :old_count].logsumexp(1, keepdim=True), logits[:, old_count:]], 1)

@@ -1,18 +1,20 @@
 """What an incremental method may decide. The loop, the data and the optimiser are shared."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from surg.continual.deeplab import DeepLab, Output
 from surg.continual.protocol import Step
+from surg.continual.schedule import StepSchedule
 from surg.settings import Settings
+from surg.training.device import autocast
 from surg.training.learner import Session
-from surg.training.schedule import Schedule
 from surg.training.weights import Weights
 
 
@@ -27,8 +29,33 @@ class Lesson:
     frame_count: int
     # Frame numbers below `frame_count` → uint8 images and int64 labels, on the device.
     read: Callable[[NDArray[np.int64]], tuple[Tensor, Tensor]]
-    schedule: Schedule
+    schedule: StepSchedule
     session: Session
+
+    @property
+    def new_share(self) -> float:
+        """The new classes' share of the student's channels."""
+        return len(self.step.new) / len(self.step.channels)
+
+    def survey(self, model: DeepLab) -> Iterator[tuple[Output, Tensor]]:
+        """A model's output, without gradients, and the labels, over the step's training frames."""
+        for start in range(0, self.frame_count, self.schedule.batch_size):
+            stop = min(start + self.schedule.batch_size, self.frame_count)
+            images, labels = self.read(np.arange(start, stop))
+            with torch.no_grad(), autocast(self.session.device, self.session.precision):
+                output = model(images)
+            yield output, labels
+            self.session.report(f"{self.session.label}: survey", stop, self.frame_count)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Course:
+    """The steps that a method takes, and how it trains the first. Equal base steps are shared."""
+
+    steps: list[Step]
+    base_schedule: StepSchedule
+    base_method: str
+    base_options: dict[str, Any] = field(default_factory=dict)  # those that bear on the base step
 
 
 class Method(nn.Module):
@@ -49,8 +76,17 @@ class Method(nn.Module):
         super().__init__()
         self.config, self.lesson = config, lesson
 
+    @classmethod
+    def course(cls, config: Any, steps: list[Step], base_schedule: StepSchedule) -> Course:
+        """What the planner makes of the task's steps and the recipe's `base` section."""
+        return Course(steps=steps, base_schedule=base_schedule, base_method=cls.base_method)
+
     def prepare(self) -> None:
         """Initialise the student, or measure the teacher, before the first update."""
+
+    def inputs(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Change a batch, on the device, before teacher and student see it."""
+        return images, labels
 
     def losses(self, student: Output, teacher: Output | None, labels: Tensor) -> dict[str, Tensor]:
         """Named, weighted terms. Labels are channel numbers, with old classes as background."""

@@ -2,46 +2,26 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import Field
 from torch import Tensor, nn
 
-from surg.continual.deeplab import DeepLab
+from surg.continual.deeplab import DeepLab, upsample
 from surg.continual.method import Lesson, Method
 from surg.continual.model import grow_classifier
 from surg.continual.protocol import Step
+from surg.continual.schedule import HeadSchedule, StepSchedule
 from surg.continual.scoring import score, whole_model
 from surg.data.frames import Frames
 from surg.settings import Settings
 from surg.training.checkpoint import Curves
 from surg.training.learner import Batch, Learner, ParameterGroup, Session
 from surg.training.loop import fit
-from surg.training.schedule import Schedule
 from surg.training.weights import Weights
 
 NEVER = -1e4  # a logit whose probability is 0, without the NaNs that infinity breeds
-
-
-class HeadSchedule(Schedule):
-    classifier_lr_scale: float = Field(1.0, gt=0)
-    """The classifier's rate, relative to `lr`."""
-    freeze_norm: bool = False
-    """Keep batch-norm statistics as they are."""
-
-
-class StepSchedule(HeadSchedule):
-    backbone_lr_scale: float = Field(1.0, ge=0)
-    """The backbone's rate, relative to `lr`."""
-    flip: bool = True
-    """Mirror half of the frames."""
-    sampling: Literal["uniform", "balanced"] = "uniform"
-    """`balanced` draws each of the step's classes equally often."""
-    keep: Literal["last", "best"] = "last"
-    """`best` keeps the epoch with the highest validation mIoU over the classes so far."""
 
 
 def freeze_norm_statistics(module: nn.Module) -> None:
@@ -130,12 +110,15 @@ class StepLearner(Learner):
         mirrored = batch["mirrored"][:, None, None]
         images = torch.where(mirrored[..., None], batch["images"].flip(2), batch["images"])
         labels = torch.where(mirrored, batch["labels"].flip(2), batch["labels"]).long()
+        images, labels = self.method.inputs(images, labels)
         teacher = self.method.lesson.teacher
         taught = teacher(images) if teacher is not None and self.method.needs_teacher else None
         output = self.student(images)
         with torch.autocast(images.device.type, enabled=False):
             if "unlabelled" in batch:
-                output.coarse_logits = excuse_unlabelled(output.coarse_logits, batch["unlabelled"])
+                # `coarse_logits` stay as they are, since some methods square them.
+                excused = excuse_unlabelled(output.coarse_logits, batch["unlabelled"])
+                output.logits = upsample(excused.contiguous(), output.size)
             return self.method.losses(output, taught, labels)
 
     def parameter_groups(self) -> list[ParameterGroup]:

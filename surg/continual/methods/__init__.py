@@ -21,6 +21,17 @@ def method_names() -> list[str]:
     return sorted({*_built_in(), *metadata.entry_points(group=ENTRY_POINT_GROUP).names})
 
 
+def _load(entry: metadata.EntryPoint) -> type[Method]:
+    where = f"incremental.method: '{entry.name}' stands for {entry.value}, which"
+    try:
+        method = entry.load()
+    except (ImportError, AttributeError) as error:
+        raise UserError(f"{where} cannot be loaded ({error}). Reinstall its package.") from error
+    if not (isinstance(method, type) and issubclass(method, Method)):
+        raise UserError(f"{where} is no subclass of Method. Point the entry point at the class.")
+    return method
+
+
 @cache
 def find_method(name: str) -> tuple[type[Method], str]:
     """The method's class, and the version that its stages' keys carry."""
@@ -28,7 +39,7 @@ def find_method(name: str) -> tuple[type[Method], str]:
         method: type[Method] = import_module(f"{__name__}.{name}").METHOD
         return method, str(method.version)
     for entry in metadata.entry_points(group=ENTRY_POINT_GROUP, name=name):
-        method = entry.load()
+        method = _load(entry)
         package = f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.value
         return method, f"{method.version} of {package}"
     raise UserError(f"incremental.method: '{name}' is unknown. {suggest(name, method_names())}")

@@ -46,6 +46,7 @@ class LearnStep(Stage):
     checkpoints = (BACKBONE_FILE, HEAD_FILE)
 
     step: Step
+    base_count: int  # how many classes the task calls Old
     method: str
     method_version: str
     options: dict[str, Any]
@@ -53,7 +54,7 @@ class LearnStep(Stage):
     seed: int
     precision: Precision
 
-    def learn_from(self, job: Job, previous: DeepLab, carried: Weights, base_count: int) -> None:
+    def learn_from(self, job: Job, previous: DeepLab, carried: Weights) -> None:
         frames, (method, _) = frames_of(job), find_method(self.method)
         learned = learn(
             StepLearner(
@@ -71,7 +72,7 @@ class LearnStep(Stage):
         save_model(job.folder, learned.model)
         save_weights(job.folder / CARRIED_FILE, learned.carried)
         predict = whole_model(learned.model, frames)
-        record(job, score(predict, frames, "val", self.step.channels, base_count))
+        record(job, score(predict, frames, "val", self.step.channels, self.base_count))
 
 
 class Base(LearnStep):
@@ -82,17 +83,15 @@ class Base(LearnStep):
 
     def run(self, job: Job) -> None:
         model = new_model(self.architecture, self.weights, len(self.step.channels))
-        self.learn_from(job, model, {}, len(self.step.new))
+        self.learn_from(job, model, {})
 
 
 class Incremental(LearnStep):
     version = 1
 
-    base_count: int
-
     def run(self, job: Job) -> None:
         carried = load_file(job.parents["model"].path(CARRIED_FILE))
-        self.learn_from(job, fresh_model(job), carried, self.base_count)
+        self.learn_from(job, fresh_model(job), carried)
 
 
 def learning_plan(
@@ -105,20 +104,23 @@ def learning_plan(
 ) -> Plan:
     name, options = incremental.method, incremental.method_options()
     method, version = find_method(name)
-    base_method, base_version = find_method(method.base_method)
+    course = method.course(method.Config(**options), steps, base_schedule)
+    base_method, base_version = find_method(course.base_method)
+    base_count = len(steps[0].new)
     base = Base(
-        step=steps[0],
-        method=method.base_method,
+        step=course.steps[0],
+        base_count=base_count,
+        method=course.base_method,
         method_version=base_version,
-        options=base_method.Config().model_dump(mode="json"),
-        schedule=base_schedule,
+        options=base_method.Config(**course.base_options).model_dump(mode="json"),
+        schedule=course.base_schedule,
         seed=derive_seed(seed, "base"),
         precision=precision,
         architecture=narrow(model, Architecture),
         weights=model.weights_source(),
     )
     plan = [Node("base", base, {"data": "data"})]
-    for number, step in enumerate(steps[1:], 1):
+    for number, step in enumerate(course.steps[1:], 1):
         stage = Incremental(
             step=step,
             method=name,
@@ -127,7 +129,7 @@ def learning_plan(
             schedule=narrow(incremental, StepSchedule),
             seed=derive_seed(seed, "incremental", number),
             precision=precision,
-            base_count=len(steps[0].new),
+            base_count=base_count,
         )
         parents = {"data": "data", "model": plan[-1].name}
         plan.append(Node(f"incremental-{number}", stage, parents))

@@ -1,0 +1,46 @@
+"""The base of methods that add to MiB or PLOP, and leave the loss to it."""
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+from torch import Tensor
+
+from surg.continual.deeplab import DeepLab, Output
+from surg.continual.method import Lesson, Method
+from surg.continual.methods.mib import MiB
+from surg.continual.methods.plop import PLOP
+from surg.settings import Settings
+
+INNER_METHODS: dict[str, type[Method]] = {"mib": MiB, "plop": PLOP}
+
+
+class Layered(Method):
+    class Config(Settings):
+        loss: Literal["mib", "plop"] = "mib"
+        """The method whose loss trains the step."""
+        mib: MiB.Config = MiB.Config()
+        """MiB's options, if `loss` names it."""
+        plop: PLOP.Config = PLOP.Config()
+        """PLOP's options, if `loss` names it."""
+
+        @model_validator(mode="after")
+        def _has_no_idle_options(self) -> Self:
+            for name, method in INNER_METHODS.items():
+                if name != self.loss and getattr(self, name) != method.Config():
+                    raise ValueError(f"'{name}' has no effect unless loss is {name}. Set loss.")
+            return self
+
+    version = MiB.version + PLOP.version  # a change to either is a change here
+
+    def __init__(self, config: Config, lesson: Lesson) -> None:
+        super().__init__(config, lesson)
+        self.inner = INNER_METHODS[config.loss](getattr(config, config.loss), lesson)
+
+    def prepare(self) -> None:
+        self.inner.prepare()
+
+    def losses(self, student: Output, teacher: Output | None, labels: Tensor) -> dict[str, Tensor]:
+        return self.inner.losses(student, teacher, labels)
+
+    def finish(self) -> DeepLab:
+        return self.inner.finish()

@@ -1,0 +1,68 @@
+"""CAT-SD (Xu et al. 2024): class-aware temperatures, and distillation of shifted strips."""
+
+from dataclasses import replace
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from surg.continual.deeplab import Output
+from surg.continual.exemplars import collect_exemplars, paste_exemplars
+from surg.continual.losses import cross_entropy, distillation
+from surg.continual.method import Course, Method
+from surg.continual.pod import HALVES, QUARTERS, Cuts, strips
+from surg.continual.protocol import Step
+from surg.continual.schedule import StepSchedule
+from surg.settings import Settings
+from surg.training.weights import Weights
+
+SHIFTED: Cuts = (3 / 14, 11 / 14)  # published for 14×14 maps
+
+
+class CatSD(Method):
+    class Config(Settings):
+        distillation: float = Field(100.0, ge=0)
+        """Weight of the distillation of logits."""
+        features: float = Field(50.0, ge=0)
+        """Weight of the mean squared errors of the last backbone map and of its strips."""
+        temperature: float = Field(4.0, gt=0)
+        """Divides both models' logits, except at pixels labelled with an old class."""
+        old_temperature: float = Field(3.0, gt=0)
+        """Divides them at those pixels, which only replay brings."""
+        replay: int = Field(0, ge=0, le=1000)
+        """Instruments kept per class, to be pasted over the frames of later steps."""
+
+    config: Config
+
+    @classmethod
+    def course(cls, config: Config, steps: list[Step], base_schedule: StepSchedule) -> Course:
+        course = super().course(config, steps, base_schedule)
+        if not config.replay:
+            return course
+        return replace(course, base_method="cat_sd", base_options={"replay": config.replay})
+
+    def inputs(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.lesson.carried:
+            return images, labels
+        return paste_exemplars(self.lesson.carried, images, labels)
+
+    def losses(self, student: Output, teacher: Output | None, labels: Tensor) -> dict[str, Tensor]:
+        losses = {"cross_entropy": cross_entropy(student.logits, labels)}
+        if teacher is None:
+            return losses
+        config = self.config
+        old = (labels > 0) & (labels < self.lesson.step.old_channel_count)
+        temperature = torch.where(old[:, None], config.old_temperature, config.temperature)
+        distilled = distillation(student.logits / temperature, teacher.logits / temperature)
+        gap = student.stages[-1].float() - teacher.stages[-1].float()
+        drift = gap.square().mean() + strips(gap, (HALVES, QUARTERS, SHIFTED)).square().mean()
+        return losses | {
+            "distillation": config.distillation * distilled,
+            "features": config.features * drift,
+        }
+
+    def carry(self) -> Weights:
+        return collect_exemplars(self.lesson, self.config.replay) if self.config.replay else {}
+
+
+METHOD = CatSD

@@ -1,0 +1,27 @@
+"""LwF (Li and Hoiem 2016): keep the teacher's softmax over the old channels."""
+
+from pydantic import Field
+from torch import Tensor
+
+from surg.continual.deeplab import Output
+from surg.continual.losses import cross_entropy, distillation
+from surg.continual.method import Method
+from surg.settings import Settings
+
+
+class LwF(Method):
+    class Config(Settings):
+        distillation: float = Field(100.0, ge=0)
+        """Weight of the distillation, which is a mean over the old channels."""
+
+    config: Config
+
+    def losses(self, student: Output, teacher: Output | None, labels: Tensor) -> dict[str, Tensor]:
+        assert teacher is not None
+        return {
+            "cross_entropy": cross_entropy(student.logits, labels),
+            "distillation": self.config.distillation * distillation(student.logits, teacher.logits),
+        }
+
+
+METHOD = LwF

@@ -1,0 +1,183 @@
+"""What every registered method must do. Registering a method enrols it here."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from pydantic import ValidationError
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from surg.continual.methods import find_method, method_names
+from surg.continual.model import BACKBONE_FILE, HEAD_FILE, load_model, save_model
+from surg.continual.trainer import learn
+from surg.data.store import IGNORE
+from surg.training import loop
+from surg.training.device import autocast
+from tests.continual.toys import SIZE, random_images, toy_plan, untrained, weights_of
+
+CPU = torch.device("cpu")
+VARIANTS = {name: (name, {}) for name in method_names()} | {
+    "cat_sd-with-replay": ("cat_sd", {"replay": 2}),
+    "ewf-on-plop": ("ewf", {"loss": "plop"}),
+    "nest-on-plop": ("nest", {"loss": "plop"}),
+}
+
+
+@pytest.fixture(params=VARIANTS)
+def plan(request):
+    return toy_plan(*VARIANTS[request.param])
+
+
+def first_batch(learner):
+    return learner.batch(np.arange(2), np.random.default_rng(0))
+
+
+def backward(learner, batch, precision="float32"):
+    learner.train().zero_grad()
+    with autocast(CPU, precision):
+        losses = learner.losses(batch)
+    sum(losses.values()).backward()
+    learner.after_backward()
+    return losses
+
+
+def assert_finite(learner, losses):
+    gradients = [weight.grad for weight in learner.parameters() if weight.requires_grad]
+    assert all(loss.shape == () and loss.dtype == torch.float32 for loss in losses.values())
+    assert all(values.isfinite().all() for values in [*losses.values(), *gradients])
+
+
+def test_the_registry_has_every_method_of_the_study():
+    names = "ft ewc lwf lwf_mc ilt mib plop ewf rcil cat_sd mbs nest offline"
+    assert set(names.split()) <= set(method_names())
+
+
+def test_gradients_are_finite_on_degenerate_batches(school, plan):
+    for stages in (plan[:1], plan[:2]):
+        learner = school.learner(stages)
+        newest = len(stages[-1].stage.step.channels) - 1
+        for label in (newest, 0, IGNORE):
+            batch = first_batch(learner)
+            batch["labels"].fill_(label)
+            assert_finite(learner, backward(learner, batch))
+
+
+@pytest.mark.parametrize(("size", "precision"), [((33, 75), "float32"), ((70, 32), "bfloat16")])
+def test_any_shape_and_precision_trains(school, plan, size, precision):
+    learner = school.learner(plan[:2], precision=precision)
+    if "images" in learner.method.lesson.carried:
+        size = SIZE  # kept frames fit those of their own dataset alone
+    batch = first_batch(learner)
+    batch["images"] = random_images(*size)
+    batch["labels"] = torch.zeros(2, *size, dtype=torch.uint8)
+    batch["labels"][:, 5:20, 3:9] = 3
+    assert_finite(learner, backward(learner, batch, precision))
+
+
+def test_the_saved_model_is_plain_and_gives_identical_logits(school, plan, tmp_path):
+    model = school.learned(plan).model
+    layers = [(name, type(layer)) for name, layer in model.named_modules()]
+    assert layers == [(name, type(layer)) for name, layer in untrained(5).named_modules()]
+    assert all(weight.requires_grad for weight in model.parameters())
+    assert not any(layer._forward_hooks or layer._forward_pre_hooks for layer in model.modules())
+    save_model(tmp_path, model)
+    reloaded = load_model(tmp_path / BACKBONE_FILE, tmp_path / HEAD_FILE, CPU)
+    images = random_images(32, 48)
+    with torch.no_grad():
+        assert torch.equal(reloaded(images).logits, model(images).logits)
+
+
+def test_no_two_methods_learn_the_same_weights(school):
+    learned = {
+        name: weights_of(school.learned(toy_plan(*variant)).model)
+        for name, variant in VARIANTS.items()
+    }
+    pairs = itertools.combinations(learned, 2)
+    assert [pair for pair in pairs if torch.allclose(*map(learned.get, pair))] == []
+
+
+def numeric_options():
+    for name in method_names():
+        for option, value in find_method(name)[0].Config().model_dump().items():
+            if isinstance(value, int | float) or value is None:
+                yield name, option
+
+
+# For options that have no effect at 0, or none on their own.
+OTHER_VALUES = {
+    ("plop", "min_threshold"): ({}, 1.0),
+    ("mbs", "confidence"): ({}, 0.01),
+    ("mbs", "features"): ({"background_floor": 0}, 0),
+    ("cat_sd", "old_temperature"): ({"replay": 2}, 1.0),
+    ("cat_sd", "replay"): ({}, 2),
+}
+
+
+@pytest.mark.parametrize(("name", "option"), list(numeric_options()))
+def test_each_term_and_option_changes_the_update(school, name, option):
+    beside, value = OTHER_VALUES.get((name, option), ({}, 0))
+    try:
+        find_method(name)[0].Config(**{option: value})
+    except ValidationError:
+        value = 0.5
+    usual, changed = (
+        weights_of(school.learned(toy_plan(name, options)[:2]).model)
+        for options in (beside, beside | {option: value})
+    )
+    assert not torch.allclose(usual, changed)
+
+
+def test_a_resumed_training_ends_where_an_unbroken_one_does(school, plan, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", -1)
+    checkpoint, seen = tmp_path / "checkpoint", []
+
+    def interrupt(label, done, total):
+        if label == "training" and done == 2:
+            raise KeyboardInterrupt
+
+    def watch(label, done, total):
+        seen.extend([done] * (label == "training"))
+
+    with pytest.raises(KeyboardInterrupt):
+        learn(school.learner(plan, checkpoint=checkpoint, report=interrupt))
+    resumed = learn(school.learner(plan, checkpoint=checkpoint, report=watch))
+    unbroken = school.learned(plan)
+    assert seen == [2, 3]
+    assert torch.equal(weights_of(resumed.model), weights_of(unbroken.model))
+    torch.testing.assert_close(resumed.carried, unbroken.carried, rtol=0, atol=0)
+
+
+class Recorder(TorchDispatchMode):
+    """Notes each operation, with all that a CUDA graph would fix: shapes and host values."""
+
+    HOST_OPERATIONS = ("local_scalar", "nonzero", "masked_select", "lift_fresh", "bincount",
+                       "unique", "equal")  # fmt: skip
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        name = operation.__name__
+        assert not any(part in name for part in self.HOST_OPERATIONS), name
+        if name.startswith(("index.", "index_put")):
+            assert all(index is None or index.dtype != torch.bool for index in args[1]), name
+        fixed = [a.shape if torch.is_tensor(a) else a for a in args if not isinstance(a, list)]
+        self.calls.append((name, fixed))
+        return operation(*args, **kwargs or {})
+
+
+def test_a_replayable_step_does_the_same_on_any_batch(school, plan):
+    learner = school.learner(plan[:2])
+    if not learner.replayable:
+        pytest.skip("the method asks to run eagerly")
+    batches = [first_batch(learner), first_batch(learner)]
+    batches[1]["labels"].fill_(0)
+    places = [values.data_ptr() for values in learner.state_dict().values()]
+    recorders = [Recorder(), Recorder()]
+    for recorder, batch in zip(recorders, batches, strict=True):
+        with recorder:
+            backward(learner, batch)
+    assert recorders[0].calls == recorders[1].calls
+    assert places == [values.data_ptr() for values in learner.state_dict().values()]

@@ -1,0 +1,109 @@
+"""A tiny dataset and model, and the steps that the planner makes of them."""
+
+import copy
+import io
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+import torch
+from PIL import Image
+
+from surg.continual.deeplab import DeepLab
+from surg.continual.methods import find_method
+from surg.continual.model import ModelSettings, new_model
+from surg.continual.protocol import plan_steps
+from surg.continual.schedule import StepSchedule
+from surg.continual.trainer import Learned, StepLearner, learn
+from surg.data.frames import Frames
+from surg.data.store import IGNORE, Frame, write_dataset
+from surg.pipeline.surgcss.learn import IncrementalSettings, learning_plan
+from surg.training.learner import Session
+
+CLASSES = ["background", "grasper", "hook", "clipper", "bipolar"]
+SIZE = (32, 48)
+MODEL = ModelSettings(backbone="test_resnet", weights="random", channels=8, aspp_rates=(1, 2))
+SCHEDULE = {"batch_size": 2, "epochs": 0, "min_updates": 3, "decay": "constant", "lr": 0.01}
+SPLITS = ["train"] * 8 + ["val"] * 2 + ["test"] * 2
+COLOURS = np.array([(150, 60, 60), (0, 255, 0), (0, 0, 255), (255, 255, 0), (0, 255, 255)])
+
+
+def toy_pixels():
+    """Images and masks. Each frame shows two of the four classes, and has an ignored corner."""
+    rng = np.random.default_rng(0)
+    masks = np.zeros((len(SPLITS), *SIZE), np.uint8)
+    for number, mask in enumerate(masks):
+        mask[4:16, 4 + number : 20 + number] = 1 + 2 * number % 4
+        mask[18:28, 24 - number : 44 - number] = 2 + 2 * ((number + number // 4) % 2)
+    images = (0.8 * COLOURS[masks] + rng.integers(0, 50, (*masks.shape, 3))).astype(np.uint8)
+    masks[:, :3, :3] = IGNORE
+    return images, masks
+
+
+def store_toy(name, images, masks):
+    def png(pixels):
+        buffer = io.BytesIO()
+        Image.fromarray(pixels).save(buffer, "png")
+        return buffer.getvalue()
+
+    frames = [
+        Frame(name=f"{n}", video=f"v{n}", source="toy", split=split, image=png(i), mask=png(m))
+        for n, (split, i, m) in enumerate(zip(SPLITS, images, masks, strict=True))
+    ]
+    return write_dataset(name, CLASSES, frames)
+
+
+@cache
+def untrained(class_count):
+    torch.manual_seed(0)
+    return new_model(MODEL, None, class_count)
+
+
+def weights_of(model):
+    return torch.cat([value.flatten().float() for value in model.state_dict().values()])
+
+
+def random_images(height, width):
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(256, (2, height, width, 3), dtype=torch.uint8, generator=generator)
+
+
+def toy_plan(method, options=None, task="2-1", base=None, **schedule):
+    incremental = IncrementalSettings(method=method, options=options or {}, **SCHEDULE | schedule)
+    base_schedule = StepSchedule(**SCHEDULE | (base or {}))
+    steps = plan_steps(CLASSES, task, None)
+    return learning_plan(steps, MODEL, base_schedule, incremental, 0, "float32")
+
+
+@dataclass
+class School:
+    """Trains the stages of a plan in memory, and each run of equal stages once."""
+
+    frames: Frames
+
+    def __post_init__(self):
+        self._learned = {}
+
+    def learner(self, plan, **session) -> StepLearner:
+        """Of the plan's last stage, after the earlier ones."""
+        stage = plan[-1].stage
+        before = self.learned(plan[:-1]) if plan[:-1] else None
+        previous: DeepLab = before.model if before else untrained(len(stage.step.channels))
+        method, _ = find_method(stage.method)
+        torch.manual_seed(stage.seed)
+        return StepLearner(
+            previous=copy.deepcopy(previous),
+            carried=before.carried if before else {},
+            method=method,
+            options=method.Config(**stage.options),
+            step=stage.step,
+            frames=self.frames,
+            schedule=stage.schedule,
+            session=replace(Session(seed=stage.seed), **session),
+        )
+
+    def learned(self, plan) -> Learned:
+        key = tuple(node.stage.model_dump_json() for node in plan)
+        if key not in self._learned:
+            self._learned[key] = learn(self.learner(plan))
+        return self._learned[key]
