@@ -1,56 +1,228 @@
-"""The `inpaint` stage."""
+"""The stages that make backgrounds: a source's trainings, `inpaint`, and `inpaint-score`."""
 
-from importlib import import_module
-from typing import Literal
+import json
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
-from pydantic import Field
+from pydantic import Field, SerializeAsAny, create_model
+from safetensors.torch import load_file
 
 from surg.continual.protocol import Step
-from surg.data.frames import Pixels
-from surg.data.overlay import sheet
 from surg.digests import derive_seed
+from surg.errors import UserError, suggest
 from surg.pipeline.decode import frames_of
 from surg.pipeline.stage import Job, Node, Plan, Stage
+from surg.rebalance.backgrounds import find_sources, quality
+from surg.rebalance.backgrounds.making import before_and_after, make_backgrounds
+from surg.rebalance.backgrounds.source import BackgroundSource, Files, Paint, Painter, Training
+from surg.rebalance.memory import across_videos
 from surg.rebalance.scenes import Scenes
-from surg.settings import Settings
+from surg.settings import Settings, Source
 from surg.training.device import Precision
-from surg.training.weights import save_weights
+from surg.training.weights import fetch_pretrained, pretrained_source, save_weights
 
 BACKGROUNDS_FILE = "backgrounds.safetensors"
+GENERATOR_FILE = "generator.safetensors"
+SCORE_NODE = "inpaint-score"
 SHEET_COLUMNS = 6
+TRAINED_ROLE = "trained/"  # followed by the training's name
+
+SOURCES = find_sources()
 
 
-class InpaintSettings(Settings):
-    source: Literal["classical", "crop"] = "classical"
-    """Where instrument-free backgrounds come from."""
+class ScoreSettings(Settings):
+    enabled: bool = False
+    """Score the backgrounds by FID, IS and PSNR."""
+    network: str = "resnet18.a1_in1k"
+    """The timm classifier behind FID and IS. Figures of different networks do not compare."""
+    weights: str | None = None
+    """A safetensors file, folder or hub name. By default timm's, for the network."""
+    frames: int = Field(100, ge=2)
+    """The most validation frames that serve as FID's reference and get PSNR's holes."""
+
+    def weights_source(self) -> Source:
+        import timm
+
+        if not timm.is_model(self.network):
+            raise UserError(
+                f"inpaint.score.network: timm has no network '{self.network}'. "
+                + suggest(self.network, timm.list_models(pretrained=True))
+            )
+        try:
+            published = timm.models.get_pretrained_cfg(self.network)
+        except RuntimeError as error:
+            tags = timm.list_pretrained(f"{self.network.partition('.')[0]}.*")
+            raise UserError(
+                f"inpaint.score.network: '{self.network}' has an unknown tag. "
+                + suggest(self.network, tags)
+            ) from error
+        if not (location := self.weights or (published and published.hf_hub_id)):
+            raise UserError(f"timm has no weights for '{self.network}'. Set inpaint.score.weights.")
+        try:
+            return pretrained_source(location)
+        except UserError as error:
+            raise UserError(f"inpaint.score.weights: {error}") from error
+
+    def metric_names(self) -> list[str]:
+        return _score_names(self.network) if self.enabled else []
+
+
+def _score_names(network: str) -> list[str]:
+    return [f"backgrounds/fid/{network}", f"backgrounds/is/{network}", "backgrounds/psnr"]
+
+
+class CommonSettings(Settings):
+    source: str = "classical"
     count: int = Field(50, ge=1, le=10_000)
     """Backgrounds kept, at most one from each frame of the base step."""
     margin: float = Field(0.03, ge=0, le=0.25)
     """Removed around each instrument, as a share of the frame's height."""
+    score: ScoreSettings = ScoreSettings()
+
+    def chosen(self) -> BackgroundSource:
+        return getattr(self, self.source, None) or SOURCES[self.source]()
 
 
-class Inpaint(Stage):
+def _with_source_sections() -> type[CommonSettings]:
+    """Each source keeps a section, so that a sweep can switch between them under one preset."""
+    fields: dict[str, Any] = {
+        name: (kind, kind()) for name, kind in SOURCES.items() if kind.model_fields
+    }
+    about = "Where instrument-free backgrounds come from."
+    fields["source"] = (Literal[tuple(SOURCES)], Field("classical", description=about))
+    return create_model("InpaintSettings", __base__=CommonSettings, __module__=__name__, **fields)
+
+
+if TYPE_CHECKING:
+    InpaintSettings = CommonSettings
+else:
+    InpaintSettings = _with_source_sections()
+
+
+def _trained_files(job: Job) -> Files:
+    return {
+        role.removeprefix(TRAINED_ROLE): entry.path(GENERATOR_FILE)
+        for role, entry in job.parents.items()
+        if role.startswith(TRAINED_ROLE)
+    }
+
+
+class TrainGenerator(Stage):
+    """A generator can reproduce the frames that it saw, so MLflow does not keep its weights."""
+
     version = 1
 
+    kind: str  # with its version
+    training: SerializeAsAny[Training]
     step: Step
-    settings: InpaintSettings
+    margin: float
     seed: int
+    precision: Precision
 
     def run(self, job: Job) -> None:
-        source = import_module(f"surg.rebalance.backgrounds.{self.settings.source}")
-        scenes = Scenes(frames_of(job), self.step, self.settings.margin)
+        scenes = Scenes(frames_of(job), self.step, self.margin)
+        session = job.session(self.seed, self.precision)
+        trained = self.training.train(scenes, _trained_files(job), session)
+        save_weights(job.folder / GENERATOR_FILE, trained.weights, trained.facts)
+        job.curves = trained.curves
+        if trained.sheet is not None:
+            job.show("before_and_after", trained.sheet)
+
+
+class Painting(Stage):
+    kind: str  # with its version
+    painter: SerializeAsAny[Painter]
+    margin: float
+    seed: int
+    precision: Precision
+
+    def load_painter(self, job: Job) -> Paint:
+        return self.painter.load(_trained_files(job), job.session(self.seed, self.precision))
+
+
+class Inpaint(Painting):
+    version = 2
+
+    step: Step
+    count: int
+
+    def run(self, job: Job) -> None:
+        scenes = Scenes(frames_of(job), self.step, self.margin)
         rng = np.random.default_rng(self.seed)
-        save_backgrounds(job, source.make_backgrounds(scenes, self.settings.count, rng))
+        made = make_backgrounds(self.load_painter(job), scenes, self.count, rng, job.report)
+        pixels = torch.from_numpy(np.stack([one.after for one in made]))
+        save_weights(job.folder / BACKGROUNDS_FILE, {"pixels": pixels})
+        job.show("before_and_after", before_and_after(made[:SHEET_COLUMNS]))
 
 
-def save_backgrounds(job: Job, backgrounds: Pixels) -> None:
-    save_weights(job.folder / BACKGROUNDS_FILE, {"pixels": torch.from_numpy(backgrounds)})
-    job.show("backgrounds", sheet([backgrounds[:SHEET_COLUMNS]]))
+class ScoreBackgrounds(Painting):
+    """The one stage here that reads validation frames. No other stage depends on it."""
+
+    version = 1
+
+    network: str
+    weights: Source
+    frames: int
+
+    def run(self, job: Job) -> None:
+        frames, rng = frames_of(job), np.random.default_rng(self.seed)
+        rows = across_videos(frames, frames.rows("val"), rng)[: self.frames]
+        backgrounds = load_file(job.parents["inpaint"].path(BACKGROUNDS_FILE))["pixels"].numpy()
+        if min(len(rows), len(backgrounds)) < 2:
+            raise UserError(
+                "FID needs at least two validation frames and two backgrounds, and there are "
+                f"{len(rows)} and {len(backgrounds)}. Set inpaint.score.enabled=false."
+            )
+        judge = quality.Judge(self.network, fetch_pretrained(self.weights), job.workspace.device)
+        real, _ = judge.features_and_logits(frames.images(rows))
+        made, logits = judge.features_and_logits(backgrounds)
+        paint = self.load_painter(job)
+        filled = quality.fill_tissue_holes(paint, frames, rows, self.margin, self.seed)
+        scores = (
+            quality.frechet_distance(real, made),
+            quality.inception_score(logits),
+            quality.hole_psnr(filled),
+        )
+        job.metrics |= dict(zip(_score_names(self.network), scores, strict=True))
+        method = {
+            "network": self.network,
+            "backgrounds": len(backgrounds),
+            "reference_frames": len(rows),
+            "frames_with_holes": len(filled),
+        }
+        job.view("scores.json").write_text(json.dumps(method | job.metrics, indent=2), "utf-8")
+        job.show("tissue_holes", before_and_after(filled[:SHEET_COLUMNS]))
 
 
 def inpaint_plan(step: Step, settings: InpaintSettings, seed: int, precision: Precision) -> Plan:
-    """Stages that end with `inpaint`, whose output is BACKGROUNDS_FILE."""
-    stage = Inpaint(step=step, settings=settings, seed=derive_seed(seed, "inpaint"))
-    return [Node("inpaint", stage, {"data": "data"})]
+    """Among these stages is `inpaint`, whose output is BACKGROUNDS_FILE."""
+    source, plan, parents = settings.chosen(), [], {"data": "data"}
+    for training in source.trainings():
+        stage = TrainGenerator(
+            kind=f"{settings.source} {training.name} {training.version}",
+            training=training,
+            step=step,
+            margin=settings.margin if training.reads_holes else 0,
+            seed=derive_seed(seed, "inpaint", training.name),
+            precision=precision,
+        )
+        plan.append(Node(f"inpaint-{training.name}", stage, dict(parents)))
+        parents[TRAINED_ROLE + training.name] = plan[-1].name
+    painter = source.painter()
+    painting: dict[str, Any] = {
+        "kind": f"{settings.source} {painter.version}",
+        "painter": painter,
+        "margin": settings.margin,
+        "seed": derive_seed(seed, "inpaint"),
+        "precision": precision if painter.needs_precision else "float32",
+    }
+    plan.append(Node("inpaint", Inpaint(step=step, count=settings.count, **painting), parents))
+    if (score := settings.score).enabled:
+        if settings.count < 2:
+            raise UserError("inpaint.score needs two backgrounds or more. Raise inpaint.count.")
+        scoring = ScoreBackgrounds(
+            network=score.network, weights=score.weights_source(), frames=score.frames, **painting
+        )
+        plan.append(Node(SCORE_NODE, scoring, parents | {"inpaint": "inpaint"}))
+    return plan

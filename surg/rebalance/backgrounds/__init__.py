@@ -1,1 +1,13 @@
-"""Instrument-free backgrounds. A module here is a source of the same name, `inpaint.source`."""
+"""Instrument-free backgrounds. A module here that has a `SOURCE` is an `inpaint.source`."""
+
+import pkgutil
+from importlib import import_module
+
+from surg.rebalance.backgrounds.source import BackgroundSource
+
+
+def find_sources() -> dict[str, type[BackgroundSource]]:
+    """Every recipe imports these modules, so they import heavy libraries only inside functions."""
+    names = sorted(module.name for module in pkgutil.iter_modules(__path__))
+    modules = {name: import_module(f"{__name__}.{name}") for name in names}
+    return {name: module.SOURCE for name, module in modules.items() if hasattr(module, "SOURCE")}

@@ -1,0 +1,1 @@
+"""What the diffusion sources share. diffusers is imported only when a network is built."""

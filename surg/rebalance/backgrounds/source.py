@@ -1,0 +1,77 @@
+"""What a background source is: some trainings, then a painter that uses their weights."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from PIL import Image
+
+from surg.data.frames import Pixels
+from surg.rebalance.scenes import Holes, Scenes
+from surg.settings import Settings
+from surg.training.checkpoint import Curves
+from surg.training.learner import Session
+from surg.training.weights import Weights
+
+Files = Mapping[str, Path]  # a training's name → the safetensors file of its result
+
+# Frames and their holes → a background for each frame, or None where it gives none.
+Paint = Callable[[Pixels, Holes, np.random.Generator], Sequence[Pixels | None]]
+
+
+@dataclass(frozen=True)
+class Trained:
+    weights: Weights
+    facts: dict[str, Any]  # JSON that rebuilds the network; `read_facts` gives it back
+    curves: Curves
+    sheet: Image.Image | None = None
+
+
+class Training(Settings):
+    """One cached stage. Its fields are its key, so they hold only what has an effect."""
+
+    name: ClassVar[str]
+    version: ClassVar[int] = 1  # raise it when the same fields give another result
+    reads_holes: ClassVar[bool] = True  # otherwise every `inpaint.margin` shares it
+
+    @abstractmethod
+    def train(self, scenes: Scenes, earlier: Files, session: Session) -> Trained: ...
+
+
+class Painter(Settings):
+    """Makes the backgrounds. Its fields are part of the `inpaint` stage's key."""
+
+    version: ClassVar[int] = 1
+    needs_precision: ClassVar[bool] = False  # whether it runs a network
+
+    @abstractmethod
+    def load(self, trained: Files, session: Session) -> Paint: ...
+
+
+class BackgroundSource(Settings):
+    """Its fields are the recipe's section `inpaint.<name of the module>`."""
+
+    def trainings(self) -> list[Training]:
+        """In order. Called while planning, so this is where a UserError belongs."""
+        return []
+
+    @abstractmethod
+    def painter(self) -> Painter: ...
+
+
+class UntrainedSource(BackgroundSource, Painter):
+    """A source that is its own painter, and takes one frame at a time."""
+
+    @abstractmethod
+    def paint(self, image: Pixels, holes: Holes, rng: np.random.Generator) -> Pixels | None: ...
+
+    def painter(self) -> Painter:
+        return self
+
+    def load(self, trained: Files, session: Session) -> Paint:
+        return lambda images, holes, rng: [
+            self.paint(image, hole, rng) for image, hole in zip(images, holes, strict=True)
+        ]
