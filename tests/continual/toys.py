@@ -2,6 +2,7 @@
 
 import copy
 import io
+import math
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -17,7 +18,11 @@ from surg.continual.schedule import StepSchedule
 from surg.continual.trainer import Learned, StepLearner, learn
 from surg.data.frames import Frames
 from surg.data.store import IGNORE, Frame, write_dataset
+from surg.pipeline.config import build_recipe
+from surg.pipeline.runner import Runner
+from surg.pipeline.stage import Workspace
 from surg.pipeline.surgcss.learn import IncrementalSettings, learning_plan
+from surg.pipeline.surgcss.recipe import SurgCSS
 from surg.training.learner import Session
 
 CLASSES = ["background", "grasper", "hook", "clipper", "bipolar"]
@@ -107,3 +112,19 @@ class School:
         if key not in self._learned:
             self._learned[key] = learn(self.learner(plan))
         return self._learned[key]
+
+
+def wave(shape, a):
+    numbers = torch.arange(math.prod(shape), dtype=torch.float64)
+    return (2 * torch.sin(a * numbers**2 / 100 + a)).view(shape)
+
+
+def run_toy(values, dataset=None):
+    """The whole recipe, through the stage cache; without rebalancing unless `values` ask."""
+    tiny = {"data.size": SIZE, "data.task": "2-1", "rebalance.enabled": False}
+    tiny |= {f"model.{key}": value for key, value in MODEL}
+    for section in ("base", "incremental", "rebalance"):
+        tiny |= {f"{section}.batch_size": 2, f"{section}.max_updates": 2}
+    recipe = build_recipe("surgcss", SurgCSS.presets["demo"] | tiny | values)
+    plan = recipe.plan(dataset or store_toy("toy", *toy_pixels()), "float32")
+    return Runner(workspace=Workspace(torch.device("cpu"))).run(plan)

@@ -1,0 +1,88 @@
+"""Sources that show a class without labelling it, in training and in scoring."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+from surg.continual.losses import cross_entropy, one_hot
+from surg.continual.methods import method_names
+from surg.continual.scoring import score
+from surg.continual.trainer import excuse_unlabelled
+from tests.continual.toys import toy_plan, wave
+
+
+def leaving_out(frames, videos, class_id):
+    frames = copy.copy(frames)
+    frames.unlabelled = frames.unlabelled.copy()
+    frames.unlabelled[videos, class_id] = True
+    return frames
+
+
+def test_an_unlabelled_classs_probability_goes_to_background():
+    logits = wave((2, 4, 3, 5), 0.7)
+    unlabelled = torch.tensor([[0, 1, 0, 1], [0, 0, 0, 0]], dtype=torch.bool)
+    expected = logits.softmax(1)
+    expected[0, 0] += expected[0, 1] + expected[0, 3]
+    expected[0, [1, 3]] = 0
+    torch.testing.assert_close(excuse_unlabelled(logits, unlabelled).softmax(1), expected)
+
+
+def test_predicting_an_unlabelled_class_on_background_costs_nothing():
+    logits, labels = torch.tensor([0.0, 30, 0]).view(1, 3, 1, 1), torch.zeros(1, 1, 1).long()
+    excused = excuse_unlabelled(logits, torch.tensor([[False, True, False]]))
+    assert cross_entropy(logits, labels) == pytest.approx(30)
+    assert cross_entropy(excused, labels) == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.parametrize("method", method_names())
+def test_excusing_changes_every_methods_loss_but_not_its_scale(school, monkeypatch, method):
+    def total_loss():
+        learner = school.learner(toy_plan(method, task="2-2")).eval()
+        batch = learner.batch(np.arange(2), np.random.default_rng(0))
+        batch["labels"][batch["labels"] == 4] = 0
+        return sum(learner.losses(batch).values()).item()
+
+    usual = total_loss()
+    monkeypatch.setattr(school, "frames", leaving_out(school.frames, slice(None), 4))
+    excused = total_loss()
+    assert excused != usual
+    assert excused < 2 * usual
+
+
+def test_old_classes_are_not_excused_since_distillation_must_see_them(school, monkeypatch):
+    plan = toy_plan("mib")[:2]
+    school.learned(plan[:1])
+    monkeypatch.setattr(school, "frames", leaving_out(school.frames, slice(None), 1))
+    assert "unlabelled" not in school.learner(plan).batch(np.arange(2), np.random.default_rng(0))
+
+
+def predicting(frames, channel_of_class):
+    def predict(rows):
+        channels = torch.tensor([*channel_of_class, *[0] * 251])[frames.masks(rows).astype(int)]
+        return one_hot(channels, max(channel_of_class) + 1).float()
+
+    return predict
+
+
+def test_future_classes_score_as_background_and_channels_follow_the_order(frames):
+    metrics = score(predicting(frames, [0, 2, 0, 1, 0]), frames, "val", (0, 3, 1), 1).metrics
+    ious = {name: value for name, value in metrics.items() if "/iou/" in name}
+    assert ious == {f"val/iou/{name}": 100 for name in ("background", "clipper", "grasper")}
+
+
+def test_an_unlabelled_class_is_neither_right_nor_wrong_in_that_video(frames):
+    # Of the two validation videos, the first shows a grasper, and the second a clipper.
+    first, second = frames.video[frames.rows("val")]
+    all_clippers = predicting(frames, [0, 3, 2, 3, 4])
+
+    def scored(frames):
+        return score(all_clippers, frames, "val", range(5), 2)
+
+    assert scored(frames).metrics["val/iou/clipper"] == 50
+    assert scored(leaving_out(frames, second, 1)).metrics["val/iou/clipper"] == 50
+    excused = scored(leaving_out(frames, first, 3))
+    assert excused.metrics["val/iou/clipper"] == 100
+    assert excused.confusion[0, 1].tolist() == [12 * 16, 0, 0, 0, 0]  # the grasper is still missed
+    assert excused.confusion.sum() == scored(frames).confusion.sum()
