@@ -1,12 +1,9 @@
 """The `surg` command. Commands import what they need when they run, so that help is instant."""
 
-import sys
-from collections.abc import Callable
-
 import typer
 
-from surg.cli import data
-from surg.errors import UserError
+from surg.cli import cluster, data, demo, models, run, score, sweep
+from surg.cli.output import run_reporting_mistakes
 
 app = typer.Typer(
     help="Hyperparameter sweeps for surgical-instrument segmentation.",
@@ -15,14 +12,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(data.app, name="data")
-
-
-def run_reporting_mistakes(command: Callable[[], object]) -> None:
-    try:
-        command()
-    except UserError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
+app.add_typer(cluster.app, name="cluster")
+app.command()(demo.demo)
+app.command()(run.run)
+app.command()(sweep.sweep)
+app.command()(sweep.status)
+app.command()(sweep.ui)
+app.command()(models.promote)
+app.command()(models.predict)
+app.command()(score.score)
 
 
 def main() -> None:
