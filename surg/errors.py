@@ -10,6 +10,10 @@ class UserError(Exception):
     """A mistake in a command, file or setting. The message names it, and says how to mend it."""
 
 
+class StoppedError(Exception):
+    """Work could not go on. What it finished is kept, and the same command continues it."""
+
+
 def suggest(wrong: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice or, failing that, lists the choices."""
     by_lower_case = {choice.lower(): choice for choice in choices}

@@ -1,10 +1,13 @@
 """What every command's output shares: `--json` on standard output, tables for people."""
 
 import json
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated
 
 import typer
+
+from surg.errors import StoppedError, UserError
 
 JsonOption = Annotated[
     bool, typer.Option("--json", help="Print one JSON object on standard output.")
@@ -29,3 +32,12 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: 
     if not console.is_terminal:
         console.width = 200
     console.print(table)
+
+
+def run_reporting_mistakes(command: Callable[[], object]) -> None:
+    """A user's mistake ends with status 2, and work that could not go on with status 1."""
+    try:
+        command()
+    except (UserError, StoppedError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UserError) else 1)

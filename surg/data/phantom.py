@@ -59,6 +59,10 @@ INSTRUMENTS = [
 CLASSES = ["background", *(instrument.name for instrument in INSTRUMENTS)]
 
 
+def default_preset(data: str) -> str:
+    return "demo" if data == NAME else "small"
+
+
 def find_dataset(name: str) -> Dataset:
     """Open a dataset by name; the phantom is generated when first asked for."""
     if name == NAME and name not in dataset_names():

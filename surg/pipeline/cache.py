@@ -41,6 +41,9 @@ class Manifest(BaseModel):
     metrics: dict[str, float]
     curves: dict[str, list[tuple[int, float]]]
     seconds: float
+    ended: float = 0.0  # Unix time
+    light: bool = False
+    checkpoints: tuple[str, ...] = ()
 
 
 class Entry:

@@ -1,6 +1,8 @@
 """From a pipeline's name or a YAML file, a preset and `--set` values, to a checked recipe."""
 
+import re
 from collections.abc import Iterable, Mapping
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,11 +11,11 @@ import yaml
 from pydantic import ValidationError
 
 from surg.errors import UserError, suggest
+from surg.pipeline.keys import Values, flatten, nest
 from surg.pipeline.recipe import Recipe
 from surg.settings import Settings
 
 S = TypeVar("S", bound=Settings)
-Values = dict[str, Any]  # by dotted key
 
 PIPELINES = {"surgcss": "surg.pipeline.surgcss.recipe"}  # name → the module that has its RECIPE
 LARGEST_YAML_BYTES = 1_000_000
@@ -33,6 +35,12 @@ class _StrictLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+# YAML 1.1 takes 1e-3 for text, and researchers write rates that way.
+_StrictLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > LARGEST_YAML_BYTES:
@@ -50,27 +58,6 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return content
 
 
-def flatten(nested: Mapping[str, Any], prefix: str = "") -> Values:
-    flat: Values = {}
-    for key, value in nested.items():
-        inner = f"{prefix}{key}"
-        flat |= flatten(value, f"{inner}.") if isinstance(value, Mapping) else {inner: value}
-    return flat
-
-
-def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
-    nested: dict[str, Any] = {}
-    for key, value in flat.items():
-        *sections, name = key.split(".")
-        place = nested
-        for section in sections:
-            if not isinstance(place.get(section), dict):
-                place[section] = {}
-            place = place[section]
-        place[name] = value
-    return nested
-
-
 def parse_assignments(assignments: Iterable[str]) -> Values:
     values: Values = {}
     for assignment in assignments:
@@ -78,7 +65,7 @@ def parse_assignments(assignments: Iterable[str]) -> Values:
         if not equals:
             raise UserError(f"--set takes key=value, such as fuse.top_k=0.2, not '{assignment}'.")
         try:
-            values |= flatten({key.strip(): yaml.safe_load(text)})
+            values |= flatten({key.strip(): yaml.load(text, _StrictLoader)})
         except yaml.YAMLError as error:
             raise UserError(f"--set {assignment}: the value is not valid YAML.") from error
     return values
@@ -125,8 +112,13 @@ def recipe_class(pipeline: str) -> type[Recipe]:
 
 def build_recipe(pipeline: str, values: Mapping[str, Any]) -> Recipe:
     kind = recipe_class(pipeline)
-    defaults = flatten(kind().model_dump())  # so that a section's other fields keep theirs
-    return validate(kind, nest(defaults | dict(values)))
+    return validate(kind, nest(_defaults(kind) | dict(values)))
+
+
+@cache
+def _defaults(kind: type[Recipe]) -> Values:
+    """A recipe's own defaults for a section, which differ from those of the section's class."""
+    return flatten(kind().model_dump())
 
 
 def resolve_recipe(
@@ -146,7 +138,6 @@ def is_file_name(source: str) -> bool:
     return bool(Path(source).suffix) or len(Path(source).parts) > 1
 
 
-def recipe_yaml(recipe: Recipe) -> str:
-    """A file that `surg run` takes, with every setting spelt out."""
-    content = {"pipeline": recipe.pipeline} | recipe.model_dump(mode="json")
-    return yaml.safe_dump(content, sort_keys=False, default_flow_style=None, allow_unicode=True)
+def recipe_values(recipe: Recipe) -> Values:
+    """Every setting, by dotted key."""
+    return flatten(recipe.model_dump(mode="json"))

@@ -2,11 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar
 
 from pydantic import Field
 
 from surg.data.store import Dataset
+from surg.errors import UserError
 from surg.pipeline.cache import Entry
 from surg.pipeline.stage import Plan
 from surg.settings import Settings
@@ -34,6 +36,27 @@ class Recipe(Settings):
 
     def metrics(self, entries: Mapping[str, Entry]) -> dict[str, float]:
         return dict(entries["evaluate"].metrics)
+
+    def diagnosis(self, dataset: Dataset, plan: Plan) -> Plan:
+        """Further stages that explain a result. No score depends on them."""
+        return []
+
+    def resolve_precision(self, available: Precision) -> Precision:
+        return available if self.precision == "auto" else self.precision
+
+    def full_plan(self, dataset: Dataset, precision: Precision, *, diagnose: bool) -> Plan:
+        plan = self.plan(dataset, precision)
+        return plan + self.diagnosis(dataset, plan) if diagnose else plan
+
+    def package(self, entries: Mapping[str, Entry], dataset: Dataset, folder: Path) -> None:
+        """Fill `folder` with a model that stands alone; see `surg.pipeline.bundle`."""
+        raise UserError(f"Models of the {self.pipeline} pipeline cannot be promoted.")
+
+    def rescore(
+        self, segmenter: Any, entries: Mapping[str, Entry], dataset: Dataset, split: str
+    ) -> dict[str, float]:
+        """The figures of `evaluate`, on any split, from the packaged model and no cached result."""
+        raise UserError(f"Models of the {self.pipeline} pipeline cannot be promoted.")
 
     def check(self) -> None:
         """Checks too slow to repeat for every trial."""

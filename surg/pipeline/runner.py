@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -32,9 +33,10 @@ class Runner:
         cache: StageCache | None = None,
         workspace: Workspace | None = None,
         report: Report = ignore_progress,
+        computed: Callable[[Node], object] = lambda node: None,
     ) -> None:
         self.cache, self.workspace = cache or StageCache(), workspace or Workspace()
-        self.report = report
+        self.report, self._computed = report, computed
 
     def run(self, plan: Plan) -> Walk:
         """Finish the plan, waiting for stages that another process is computing."""
@@ -72,6 +74,7 @@ class Runner:
             entry = self._compute(node, key, parents)
         if node.name not in walk.computed:
             walk.computed.append(node.name)
+        self._computed(node)
         return entry
 
     def _compute(self, node: Node, key: str, parents: dict[str, Entry]) -> Entry:
@@ -97,4 +100,7 @@ class Runner:
                 metrics=job.metrics,
                 curves=job.curves,
                 seconds=time.perf_counter() - started,
+                ended=time.time(),
+                light=node.stage.light,
+                checkpoints=node.stage.checkpoints,
             )

@@ -13,7 +13,7 @@ from PIL import Image
 from surg.digests import json_digest
 from surg.pipeline.cache import VIEWS, Entry
 from surg.progress import Report
-from surg.settings import Settings
+from surg.settings import Settings, Source
 from surg.training.checkpoint import Curves
 from surg.training.device import Precision, default_device
 from surg.training.features import FeatureCache, default_budget
@@ -109,3 +109,13 @@ class Node:
 
 
 Plan = list[Node]  # parents first
+
+
+def outside_inputs(plan: Plan) -> dict[str, str]:
+    """Digests of the weights and files that the stages name, by `<node>.<field>`."""
+    return {
+        f"{node.name}.{name}": value.digest
+        for node in plan
+        for name, value in node.stage
+        if isinstance(value, Source) and node.name != "data"
+    }

@@ -1,7 +1,8 @@
 """The SurgCSS recipe, and the plan of stages that it stands for."""
 
 from collections.abc import Mapping
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
 
 from pydantic import model_validator
 
@@ -17,8 +18,9 @@ from surg.pipeline.stage import Node, Plan
 from surg.pipeline.surgcss.finish import Evaluate, Fuse
 from surg.pipeline.surgcss.inpaint import InpaintSettings, inpaint_plan
 from surg.pipeline.surgcss.learn import IncrementalSettings, learning_plan
+from surg.pipeline.surgcss.package import package_model, rescore_model
 from surg.pipeline.surgcss.presets import PRESETS
-from surg.pipeline.surgcss.remember import Memory
+from surg.pipeline.surgcss.remember import Memory, Replay, ReplaySettings
 from surg.pipeline.surgcss.repair import Blend, Rebalance
 from surg.rebalance.blend import BlendSettings
 from surg.rebalance.dwf import FuseSettings
@@ -63,6 +65,7 @@ class SurgCSS(Recipe):
     )
     memory: CutoutSettings = CutoutSettings()
     inpaint: InpaintSettings = InpaintSettings()
+    replay: ReplaySettings = ReplaySettings()
     blend: BlendSettings = BlendSettings()
     rebalance: RebalanceSettings = RebalanceSettings(
         epochs=3, min_updates=190, classifier_lr_scale=10
@@ -90,13 +93,18 @@ class SurgCSS(Recipe):
         channels, data = steps[-1].channels, {"data": "data"}
         memory = Memory(steps=steps, settings=self.memory, seed=derive_seed(self.seed, "memory"))
         probes = self.blend.mode == "class_aware" and self.blend.number > 0
+        paste = self.replay.paste or not self.replay.enabled
+        probes &= paste
         blend = Blend(
+            paste=paste,
             settings=self.blend if probes else self.blend.model_copy(update={"mode": "random"}),
             channels=channels,
             seed=derive_seed(self.seed, "blend"),
             precision=precision if probes else None,
         )
         schedule = narrow(self.rebalance, RebalanceSchedule)
+        if not paste:
+            schedule = schedule.model_copy(update={"alpha": 0.0})
         rebalance = Rebalance(
             schedule=schedule if schedule.alpha else schedule.model_copy(update={"margin": 0.0}),
             channels=channels,
@@ -104,11 +112,20 @@ class SurgCSS(Recipe):
             seed=derive_seed(self.seed, "rebalance"),
             precision=precision,
         )
-        materials = {"memory": "memory", "inpaint": "inpaint"}
+        materials = {"memory": "memory", "backgrounds": "inpaint"}
+        replay = []
+        if self.replay.enabled:
+            materials["backgrounds"] = "replay"
+            models = ["base", *(f"incremental-{n}" for n in range(1, len(steps)))]
+            by = {"none": [], "teacher": list(enumerate(models[:-1], 1)), "final": [(n, model) for n in range(len(steps))]}
+            parents = data | {"memory": "memory", "inpaint": "inpaint"}
+            parents |= {f"labeller-{n}": name for n, name in by[self.replay.pseudo_labels]}
+            replay = [Node("replay", Replay(steps=steps, seed=memory.seed, paste=paste), parents)]
         return [
             Node("memory", memory, data),
             *inpaint_plan(steps[0], self.inpaint, self.seed, precision),
-            Node("blend", blend, materials | ({"model": model} if probes else {})),
+            *replay,
+            Node("blend", blend, materials | ({"model": model} if probes or self.blend.screen else {})),
             Node("rebalance", rebalance, data | materials | {"model": model, "blend": "blend"}),
             Node(
                 "fuse", Fuse(settings=self.fuse.effective()), {"model": model, "head": "rebalance"}
@@ -134,6 +151,14 @@ class SurgCSS(Recipe):
                     if name.removeprefix("val/") in SUMMARY_METRICS
                 }
         return metrics
+
+    def package(self, entries: Mapping[str, Entry], dataset: Dataset, folder: Path) -> None:
+        package_model(self.plan(dataset, "float32")[-1], entries, dataset, self.data.size, folder)
+
+    def rescore(
+        self, segmenter: Any, entries: Mapping[str, Entry], dataset: Dataset, split: str
+    ) -> dict[str, float]:
+        return rescore_model(segmenter, self.plan(dataset, "float32")[-1], entries, split)
 
     def check(self) -> None:
         # timm takes seconds to load, and a preset's backbone is known to work.

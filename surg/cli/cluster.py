@@ -1,0 +1,56 @@
+"""`surg cluster`: a local Ray head for jobs."""
+
+import shlex
+import shutil
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
+
+from surg.cli.output import JsonOption, print_json
+
+if TYPE_CHECKING:
+    from surg.search.head import Head
+
+app = typer.Typer(help="Start and stop a local Ray head for jobs.", no_args_is_help=True)
+
+
+@app.command()
+def up(as_json: JsonOption = False) -> None:
+    """Start a Ray head on loopback, with token authentication."""
+    from surg.search.head import start_head
+
+    _describe(start_head(), as_json)
+
+
+@app.command()
+def status(as_json: JsonOption = False) -> None:
+    """Say whether the head is running, and how to reach it."""
+    from surg.search.head import running_head
+
+    _describe(running_head(), as_json)
+
+
+@app.command()
+def down() -> None:
+    """Stop the head that `up` started, and no other."""
+    from surg.search.head import stop_head
+
+    print("The head is stopped." if stop_head() else "No head is running.")
+
+
+def _describe(head: "Head | None", as_json: bool) -> None:
+    if as_json:
+        print_json({"running": head is not None} | (asdict(head) if head else {}))
+    elif head is None:
+        print("No head is running. Start one with: surg cluster up")
+    else:
+        # Only the exports go to standard output, so that a shell can `eval` it.
+        print(f"Ray is up. Jobs run in {head.folder}.", file=sys.stderr)
+        print("Its token stays in ~/.ray/auth_token, where `ray` finds it.", file=sys.stderr)
+        print("Before `ray job submit`, run:", file=sys.stderr, flush=True)
+        print(f"export RAY_API_SERVER_ADDRESS={head.jobs_url}")
+        if (tools := Path(sys.executable).parent) != Path(shutil.which("ray") or ".").parent:
+            print(f'export PATH={shlex.quote(str(tools))}:"$PATH"')

@@ -1,0 +1,132 @@
+"""`surg sweep`, `surg status` and `surg ui`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from surg.cli.options import DataOption, PresetOption, SeedOption, SetOption, overrides
+from surg.cli.output import JsonOption, print_json, print_table, run_reporting_mistakes
+
+TRIALS_SHOWN = 10
+
+
+def sweep(
+    space: Annotated[str, Argument(help="A built-in space, such as dwf, or a YAML file.")],
+    data: DataOption = "phantom",
+    name: Annotated[
+        str | None, Option(help="The same name continues a sweep. Default: SPACE-DATA.")
+    ] = None,
+    trials: Annotated[
+        int, Option(min=1, max=100_000, help="Stop once the sweep has this many finished trials.")
+    ] = 20,
+    preset: PresetOption = None,
+    assignments: SetOption = None,
+    seed: SeedOption = None,
+    timeout: Annotated[
+        float | None, Option(min=0, metavar="SECONDS", help="Stop after this long.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Search a space. Kill it at any time; the same command continues it."""
+    from surg.search.define import define_sweep, read_space, space_file
+    from surg.search.driver import Budget, run_sweep
+    from surg.search.summary import summarise
+
+    path = space_file(space)
+    definition = define_sweep(read_space(path), data, preset, overrides(assignments, seed))
+    name = name or f"{path.stem}-{data}"
+    summary = summarise(run_sweep(name, definition, Budget(trials=trials, seconds=timeout)))
+    if as_json:
+        print_json(summary)
+    else:
+        print_sweep(summary)
+        print(f"Browse: surg ui\nPromote: surg promote {name}")
+
+
+def sweep_script(space: str) -> None:
+    """The whole of a script in `sweeps/`."""
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    app.command()(sweep)
+    run_reporting_mistakes(lambda: app([space, *sys.argv[1:]], prog_name=Path(sys.argv[0]).name))
+
+
+def status(
+    name: Annotated[str | None, Argument(metavar="[SWEEP]", help="Default: list all.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show a sweep's best trials and its failures, or list the sweeps."""
+    from surg.search.record import open_sweep, sweep_names
+    from surg.search.summary import summarise
+
+    if name is not None:
+        (print_json if as_json else print_sweep)(summarise(open_sweep(name)))
+        return
+    sweeps = [summarise(open_sweep(name)) for name in sweep_names()]
+    if as_json:
+        print_json({"sweeps": sweeps})
+    elif not sweeps:
+        print("There are no sweeps yet. Try: surg sweep dwf")
+    else:
+        rows = [
+            [s["name"], s["data"], _progress(s), s["best"]["value"] if s["best"] else "-"]
+            for s in sweeps
+        ]
+        print_table(["sweep", "data", "trials", "best"], rows)
+
+
+def _progress(summary: dict[str, Any]) -> str:
+    words = {"COMPLETE": "complete", "PRUNED": "pruned", "FAIL": "failed"}
+    words |= {"RUNNING": "running", "WAITING": "interrupted"}
+    states = [trial["state"] for trial in summary["trials"]]
+    counts = [f"{states.count(state)} {word}" for state, word in words.items() if state in states]
+    return ", ".join(counts) or "none"
+
+
+def print_sweep(summary: dict[str, Any]) -> None:
+    objective, trials = summary["objective"], summary["trials"]
+    print(f"Sweep {summary['name']} on {summary['data']}: {_progress(summary)}")
+    complete = [trial for trial in trials if trial["state"] == "COMPLETE"]
+    complete.sort(key=lambda trial: trial["value"], reverse=objective["direction"] == "maximize")
+    shown = [trial for at, trial in enumerate(complete) if at < TRIALS_SHOWN or not trial["number"]]
+    keys = list(dict.fromkeys(key for trial in trials for key in trial["params"]))
+    rows = [
+        [
+            trial["number"] or "0 (baseline)",
+            trial["value"],
+            *(_cell(trial["params"].get(key, "-")) for key in keys),
+            trial["seconds"],
+        ]
+        for trial in shown
+    ]
+    if rows:
+        print_table(["trial", objective["metric"], *keys, "seconds"], rows)
+    failed = [trial for trial in trials if trial["error"]]
+    for trial in failed[-TRIALS_SHOWN:]:
+        print(f"Trial {trial['number']} failed: {trial['error']}")
+    if failed and failed[-1]["traceback"]:
+        print(f"\nThe last failure, in full:\n{failed[-1]['traceback']}")
+
+
+def _cell(value: object) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def ui(port: Annotated[int, Option(min=1, max=65535, help="Or the next best.")] = 5000) -> None:
+    """Browse sweeps, stages and models in the MLflow UI, on this machine only."""
+    from surg.search.head import free_port
+    from surg.search.mirror import catch_up
+    from surg.search.record import open_sweep, sweep_names
+    from surg.tracking.store import artifact_root, tracking_uri, without_credentials
+    from surg.tracking.ui import serve_ui
+
+    for name in sweep_names():
+        catch_up(open_sweep(name))
+    if artifact_root() is None:
+        print(f"Your tracking server has the UI: {without_credentials(tracking_uri())}")
+        return
+    port = free_port(port)
+    print(f"MLflow is starting at http://127.0.0.1:{port} (Ctrl-C stops it)")
+    serve_ui(port)

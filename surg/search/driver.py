@@ -1,0 +1,183 @@
+"""A sweep's driver: it keeps the record, and decides what runs next and when to stop."""
+
+import os
+import shutil
+import signal
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from surg.errors import StoppedError
+from surg.progress import Progress, Report, console
+from surg.search.definition import Definition
+from surg.search.mirror import BackgroundMirror
+from surg.search.outcome import Outcome, Task
+from surg.search.proposals import Proposer
+from surg.search.record import Record, Trial, drive_sweep
+
+FIRST_FAILURES_THAT_STOP = 5
+LEAST_FAILURE_CAP = 10
+MOST_REQUEUES = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    trials: int | None  # None: until the space is exhausted
+    seconds: float | None = None
+
+
+class Driver:
+    def __init__(
+        self, record: Record, budget: Budget, mirror: BackgroundMirror, report: Report
+    ) -> None:
+        self._record, self._mirror, self._report = record, mirror, report
+        earlier = record.trials()
+        self._wanted = budget.trials or float("inf")
+        self._deadline = time.monotonic() + (budget.seconds or float("inf"))
+        self._proposer = Proposer(record.definition, earlier)
+        self._interrupted = deque(trial for trial in earlier if not trial.is_over)
+        self._running: dict[int, Trial] = {}
+        self._finished = sum(trial.counts for trial in earlier)
+        self._failures, self._requeues = 0, Counter[int]()
+        self._best = record.best(earlier)
+        self._upcoming = None if self._finished >= self._wanted else self._proposer.propose()
+        self.precision: str | None = record.note("precision")
+        self.concurrency = 1
+        self.failure: str | None = None
+
+    def is_done(self) -> bool:
+        nothing_left = self._upcoming is None and not self._interrupted
+        return not self._running and (self._finished >= self._wanted or nothing_left)
+
+    def should_stop(self) -> bool:
+        return self.failure is not None or time.monotonic() > self._deadline
+
+    def give_up(self, reason: str) -> None:
+        self.failure = self.failure or reason
+
+    def next_task(self) -> Task | None:
+        room = min(self.concurrency, self._wanted - self._finished)
+        if len(self._running) >= room or self.should_stop():
+            return None
+        if self._interrupted:
+            trial = self._interrupted.popleft()
+        elif (params := self._take_proposal()) is not None:
+            trial = self._record.begin(params)
+        else:
+            return None
+        self._running[trial.number] = trial
+        self._mirror.show(trial)
+        definition = self._record.definition
+        return Task(
+            number=trial.number,
+            pipeline=definition.pipeline,
+            values=definition.trial_values(trial.params),
+            dataset_id=definition.dataset_id,
+            metric=definition.space.objective.metric,
+            diagnose=definition.space.diagnose,
+        )
+
+    def _take_proposal(self) -> dict[str, object] | None:
+        params, self._upcoming = self._upcoming, None
+        return self._proposer.propose() if params is None else params
+
+    def finish(self, number: int, outcome: Outcome) -> None:
+        if outcome.fatal:
+            self.give_up(f"{outcome.error}. Free some space (surg cache prune), and run it again.")
+            self._interrupted.append(self._running.pop(number))
+            return
+        if self.precision is None and outcome.precision:
+            self.precision = outcome.precision
+            self._record.set_note("precision", self.precision)
+        trial = self._record.end(number, outcome)
+        del self._running[number]
+        self._proposer.learn(trial)
+        self._mirror.show(trial)
+        self._finished += trial.counts
+        if outcome.error:
+            self._count_failure(trial)
+        else:
+            self._tell_if_best(trial)
+        if self._finished < self._wanted and self._upcoming is None:
+            self._upcoming = self._proposer.propose()
+        if self._wanted < float("inf"):
+            self._report("trials", self._finished, int(self._wanted))
+
+    def requeue(self, number: int) -> None:
+        """Tune lost the trial's own actor, or stopped it."""
+        self._requeues[number] += not self.should_stop()
+        if self._requeues[number] > MOST_REQUEUES:
+            self.give_up(f"Ray lost trial {number} {self._requeues[number]} times.")
+        self._interrupted.append(self._running.pop(number))
+
+    def _count_failure(self, trial: Trial) -> None:
+        console.print(f"Trial {trial.number} failed: {trial.outcome.error}")
+        self._failures += 1
+        if not self._finished and self._failures >= FIRST_FAILURES_THAT_STOP:
+            self.give_up(f"The first {self._failures} trials all failed: {trial.outcome.error}")
+        elif self._failures >= max(LEAST_FAILURE_CAP, self._wanted):
+            self.give_up(f"{self._failures} trials failed, the last with: {trial.outcome.error}")
+
+    def _tell_if_best(self, trial: Trial) -> None:
+        if self._record.best([self._best, trial] if self._best else [trial]) is trial:
+            self._best = trial
+            metric = self._record.definition.space.objective.metric
+            console.print(f"Trial {trial.number} leads with {metric} {trial.value:.2f}")
+
+
+def run_sweep(name: str, definition: Definition, budget: Budget) -> Record:
+    """Run a new sweep, or continue one, until it has its trials."""
+    with ExitStack() as stack:
+        stack.enter_context(_terminate_as_interrupt())
+        record = stack.enter_context(drive_sweep(name, definition))
+        progress = stack.enter_context(Progress())
+        mirror = BackgroundMirror(record)
+        driver = Driver(record, budget, mirror, progress)
+        with ExitStack() as cluster:
+            try:
+                if not driver.is_done():
+                    _run_on_ray(record, driver, progress, cluster)
+            except KeyboardInterrupt:
+                mirror.close(hurry=True)  # `ray job stop` allows three seconds
+                raise
+            except BaseException:
+                mirror.close()
+                raise
+            mirror.close()
+    if driver.failure:
+        raise StoppedError(driver.failure)
+    if record.best() is None and (failed := [t for t in record.trials() if t.outcome.error]):
+        raise StoppedError(f"Every trial failed, the last with: {failed[-1].outcome.error}")
+    return record
+
+
+def _run_on_ray(record: Record, driver: Driver, report: Report, stack: ExitStack) -> None:
+    from surg.search.cluster import connected
+
+    scratch = record.folder / "ray"
+    stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+    stack.enter_context(connected())
+    from surg.search.pool import Pool, Shape
+    from surg.search.tuning import tune_trials
+
+    shape = Shape.of_cluster()
+    driver.concurrency = shape.workers
+    os.environ["TUNE_MAX_PENDING_TRIALS_PG"] = str(shape.workers)
+    pool = Pool(shape, driver.precision, scratch, report, driver.give_up)
+    stack.callback(pool.close)
+    tune_trials(driver, pool.broker, scratch)
+
+
+@contextmanager
+def _terminate_as_interrupt() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier)

@@ -1,0 +1,123 @@
+"""The head of `surg cluster up`: one process that owns Ray's, so that `down` stops no other."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import psutil
+from filelock import FileLock
+
+from surg.errors import UserError
+from surg.home import state_folder, surg_home, write_atomically
+
+RAY_USUAL_PORT = 8265
+START_SECONDS = 120
+STOP_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class Head:
+    pid: int
+    started: float  # tells the process from a later one with its number
+    address: str
+    jobs_url: str
+    folder: str  # where jobs run
+
+    def process(self) -> psutil.Process | None:
+        with suppress(psutil.Error):
+            process = psutil.Process(self.pid)
+            if abs(process.create_time() - self.started) < 2 and process.status() != "zombie":
+                return process
+        return None
+
+
+def _state_file() -> Path:
+    return state_folder("cluster") / "head.json"
+
+
+def running_head() -> Head | None:
+    if not _state_file().exists():
+        return None
+    head = Head(**json.loads(_state_file().read_text()))
+    return head if head.process() else None
+
+
+def free_port(preferred: int) -> int:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", preferred))
+        except OSError:
+            probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def start_head() -> Head:
+    log = state_folder("cluster") / "head.log"
+    with FileLock(log.with_suffix(".lock")):
+        if head := running_head():
+            return head
+        # A sweep script's first line looks for `python`, which must be the one that has surg.
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+        environment = os.environ | {"PATH": path, "SURG_HOME": str(surg_home())}
+        environment.pop("RAY_ADDRESS", None)
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                [sys.executable, "-m", __name__],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        deadline = time.monotonic() + START_SECONDS
+        while process.poll() is None and time.monotonic() < deadline:
+            if head := running_head():
+                return head
+            time.sleep(0.1)
+        process.terminate()
+    raise UserError(f"Ray did not start. Its log is {log}.")
+
+
+def stop_head() -> bool:
+    """Whether there was one to stop."""
+    head = running_head()
+    if head is None or (process := head.process()) is None:
+        return False
+    family = [process, *process.children(recursive=True)]
+    process.terminate()
+    deadline = time.monotonic() + STOP_SECONDS
+    while head.process() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    for member in family:
+        with suppress(psutil.NoSuchProcess):
+            member.kill()
+    _state_file().unlink()
+    return True
+
+
+def _keep_head() -> None:
+    from surg.search.cluster import start_local_head
+
+    context = start_local_head(include_dashboard=True, dashboard_port=free_port(RAY_USUAL_PORT))
+    head = Head(
+        pid=os.getpid(),
+        started=psutil.Process().create_time(),
+        address=context.address_info["gcs_address"],
+        jobs_url=f"http://{context.dashboard_url}",
+        folder=str(Path.cwd()),
+    )
+    write_atomically(_state_file(), json.dumps(asdict(head)))
+    while True:
+        signal.pause()  # Ray's handler for SIGTERM stops its processes, and exits
+
+
+if __name__ == "__main__":
+    _keep_head()

@@ -1,0 +1,171 @@
+"""Bringing MLflow up to date with a sweep's record: at any time, any number of times."""
+
+import threading
+from dataclasses import replace
+
+from surg.pipeline.cache import StageCache
+from surg.pipeline.keys import recipe_yaml
+from surg.progress import console
+from surg.search.record import Record, Trial
+from surg.tracking.store import tracking_uri, without_credentials
+
+STATUS = {
+    "RUNNING": "RUNNING",
+    "WAITING": "KILLED",
+    "COMPLETE": "FINISHED",
+    "PRUNED": "KILLED",
+    "FAIL": "FAILED",
+}
+SECONDS_BETWEEN_WRITES = 2.0  # most light trials begin and end within it, and are written once
+SECONDS_BETWEEN_RETRIES = 15.0
+SECONDS_WHEN_HURRIED = 2.5
+
+
+class Mirror:
+    def __init__(self, record: Record) -> None:
+        from surg.tracking.runs import Experiment
+        from surg.tracking.stages import StageRuns
+
+        self._record, self._cache = record, StageCache()
+        self._identity = f"sweep/{record.note('id')}"
+        self._stages, self.experiment = StageRuns(), Experiment(record.name)
+        self.experiment.load(self._identity)
+        self._noted = {key: run for key, run in record.notes().items() if key.startswith("mlflow/")}
+
+    def write_sweep(self, status: str, trials: list[Trial]) -> None:
+        from surg.tracking.runs import Run
+
+        definition, best = self._record.definition, self._record.best(trials)
+        metric = definition.space.objective.metric
+        run = Run(
+            identity=self._identity,
+            name=self._record.name,
+            status=status,
+            params={"data": definition.dataset_name, "objective": metric},
+            tags={"data.digest": definition.dataset_digest},
+            files={
+                "recipe.yaml": recipe_yaml(definition.pipeline, definition.values),
+                "space.json": definition.space.model_dump_json(indent=2, exclude_defaults=True),
+            },
+        )
+        if best is not None and best.value is not None:
+            run.curves = {f"best/{metric}": [(best.number, best.value)]}
+            run.tags["best.trial"] = str(best.number)
+        self._note("mlflow/sweep", self.experiment.write(run))
+
+    def write_trial(self, trial: Trial) -> None:
+        from surg.tracking.runs import Run
+
+        identity, status = f"{self._identity}/{trial.number}", STATUS[trial.state]
+        if not self.experiment.has(identity, status):
+            definition, outcome = self._record.definition, trial.outcome
+            run = Run(
+                identity=identity,
+                name=f"trial {trial.number}" if trial.number else "trial 0 (baseline)",
+                status=status,
+                params=trial.params,
+                tags={"mlflow.parentRunId": str(self.experiment.run_id(self._identity))},
+                ended=trial.ended.timestamp() if trial.ended else None,
+            )
+            if trial.started:
+                run.started = trial.started.timestamp()
+            if trial.is_over:
+                run.metrics = outcome.metrics | {"seconds": outcome.seconds}
+                run.tags |= {"state": trial.state, "computed": ", ".join(outcome.computed)}
+                values = definition.trial_values(trial.params)
+                if values["precision"] == "auto" and outcome.precision:
+                    values["precision"] = outcome.precision
+                run.files["recipe.yaml"] = recipe_yaml(definition.pipeline, values)
+                found = {name: self._cache.find(key) for name, key in outcome.stages.items()}
+                self._stages.attach(run, {name: entry for name, entry in found.items() if entry})
+            if outcome.error:
+                run.tags["error"] = without_credentials(outcome.error)
+                run.files["traceback.txt"] = without_credentials(outcome.traceback or "")
+            self.experiment.write(run)
+        self._note(f"mlflow/{trial.number}", str(self.experiment.run_id(identity)))
+
+    def _note(self, key: str, run_id: str) -> None:
+        if self._noted.get(key) != run_id:
+            self._record.set_note(key, run_id)
+            self._noted[key] = run_id
+
+    def write_all(self, trials: list[Trial], status: str) -> None:
+        if self.experiment.run_id(self._identity) is None or status == "RUNNING":
+            self.write_sweep("RUNNING", trials)
+        for trial in trials:
+            self.write_trial(trial)
+        if status != "RUNNING":
+            self.write_sweep(status, trials)
+
+
+def catch_up(record: Record) -> None:
+    """After a kill or an outage. A live sweep's driver does this itself."""
+    if not record.is_live() and record.note("mirrored") != _fingerprint(trials := record.trials()):
+        Mirror(record).write_all(trials, _final_status(trials))
+        record.set_note("mirrored", _fingerprint(trials))
+
+
+def _fingerprint(trials: list[Trial]) -> list[object]:
+    return [without_credentials(tracking_uri()), len(trials), sum(t.is_over for t in trials)]
+
+
+def _final_status(trials: list[Trial]) -> str:
+    if not all(trial.is_over for trial in trials):
+        return "KILLED"
+    return "FINISHED" if any(trial.counts for trial in trials) else "FAILED"
+
+
+class BackgroundMirror:
+    """Mirrors a running sweep from a thread, so that a slow or absent MLflow holds up no trial."""
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+        self._changed: dict[int, Trial] = {}
+        self._closing, self._warned = threading.Event(), False
+        record.set_note("mirrored", None)
+        self._thread = threading.Thread(target=self._follow, daemon=True)
+        self._thread.start()
+
+    def show(self, trial: Trial) -> None:
+        self._changed[trial.number] = trial
+
+    def close(self, *, hurry: bool = False) -> None:
+        self._closing.set()
+        self._thread.join(SECONDS_WHEN_HURRIED if hurry else None)
+
+    def _follow(self) -> None:
+        mirror = None
+        while True:
+            last = self._closing.is_set()
+            try:
+                mirror = self._write(mirror, last)
+            except Exception as error:  # any fault of MLflow's must leave the sweep running
+                mirror = None  # what it knew of the runs may be out of date
+                self._warn(error, last)
+            if last:
+                return
+            self._closing.wait(SECONDS_BETWEEN_WRITES if mirror else SECONDS_BETWEEN_RETRIES)
+
+    def _write(self, mirror: Mirror | None, last: bool) -> Mirror:
+        if last:
+            trials = [
+                t if t.is_over else replace(t, state="WAITING") for t in self._record.trials()
+            ]
+            (mirror := mirror or Mirror(self._record)).write_all(trials, _final_status(trials))
+            self._record.set_note("mirrored", _fingerprint(trials))
+        elif mirror is None:
+            (mirror := Mirror(self._record)).write_all(self._record.trials(), "RUNNING")
+        else:
+            for number in sorted(self._changed):
+                mirror.write_trial(self._changed.pop(number))
+        return mirror
+
+    def _warn(self, error: Exception, last: bool) -> None:
+        cause = without_credentials(str(error)).partition("\n")[0][:200]
+        if last:
+            console.print(f"MLflow is behind ({cause}). Run this command again to catch it up.")
+        elif not self._warned:
+            console.print(
+                f"MLflow does not answer ({cause}). The sweep goes on without it for now."
+            )
+        self._warned = True

@@ -1,0 +1,163 @@
+"""A search space, as its YAML file states it."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from optuna import distributions
+from pydantic import Field, field_validator, model_validator
+
+from surg.pipeline.keys import Values
+from surg.settings import Settings
+
+# In a wheel the spaces are package data; in a checkout they are a top-level folder.
+_PACKAGE = Path(__file__).parents[1]
+_CANDIDATES = (_PACKAGE / "search_spaces", _PACKAGE.parent / "search_spaces")
+BUILT_IN_SPACES = next(folder for folder in _CANDIDATES if folder.is_dir())
+
+
+def canonical(values: object) -> str:
+    return json.dumps(values, sort_keys=True)
+
+
+class Objective(Settings):
+    metric: str = "val/miou"
+    """A validation metric of the pipeline."""
+    direction: Literal["maximize", "minimize"] = "maximize"
+    """Which way is better."""
+
+    @property
+    def sign(self) -> int:
+        return 1 if self.direction == "maximize" else -1
+
+
+class Parameter(Settings):
+    choices: list[Any] | None = Field(None, min_length=1)
+    """The values to choose from, instead of a range."""
+    low: float | None = None
+    """The range's lowest value."""
+    high: float | None = None
+    """The range's highest value."""
+    log: bool = False
+    """Sample evenly on a logarithmic scale."""
+    step: float | None = Field(None, gt=0)
+    """Take only `low`, `low + step`, and so on."""
+    when: dict[str, list[Any]] = {}  # noqa: RUF012 (pydantic copies it)
+    """Search this key only while each of these keys has one of the given values."""
+    integer: bool = False
+    """Whole numbers. This follows from the recipe's field, and need not be written."""
+
+    @field_validator("when", mode="before")
+    @classmethod
+    def _one_value_or_many(cls, when: Any) -> Any:
+        if not isinstance(when, dict):
+            return when
+        return {key: value if isinstance(value, list) else [value] for key, value in when.items()}
+
+    @model_validator(mode="after")
+    def _is_a_range_or_a_choice(self) -> Self:
+        if self.choices is not None:
+            if self.low is not None or self.high is not None or self.log or self.step:
+                raise ValueError("give either choices or a range, not both.")
+        elif self.low is None or self.high is None:
+            raise ValueError("give either choices, or both low and high.")
+        elif self.low >= self.high:
+            raise ValueError(f"low ({self.low:g}) must be below high ({self.high:g}).")
+        elif self.log and self.low <= 0:
+            raise ValueError(f"a logarithmic range needs low above 0, not {self.low:g}.")
+        elif self.log and self.step:
+            raise ValueError("a range takes log or step, not both.")
+        return self
+
+    def applies(self, values: Mapping[str, Any]) -> bool:
+        return all(values.get(key) in allowed for key, allowed in self.when.items())
+
+    def distribution(self) -> distributions.BaseDistribution:
+        if self.choices is not None:
+            return distributions.CategoricalDistribution([self.encode(c) for c in self.choices])
+        assert self.low is not None and self.high is not None
+        if self.integer:
+            step = int(self.step or 1)
+            return distributions.IntDistribution(int(self.low), int(self.high), self.log, step)
+        return distributions.FloatDistribution(self.low, self.high, self.log, self.step)
+
+    def encode(self, value: Any) -> Any:
+        """Optuna's choices must be scalars."""
+        return canonical(value) if isinstance(value, list | dict) else value
+
+    def decode(self, encoded: Any) -> Any:
+        if self.choices is not None:
+            return next(choice for choice in self.choices if self.encode(choice) == encoded)
+        return encoded if self.integer else float(f"{encoded:.12g}")  # 0.3, not 0.30000000000000004
+
+    def contains(self, value: Any) -> bool:
+        if self.choices is not None:
+            return value in self.choices
+        assert self.low is not None and self.high is not None
+        if not isinstance(value, int | float) or not self.low <= value <= self.high:
+            return False
+        steps = (value - self.low) / self.step if self.step else 0
+        return math.isclose(steps, round(steps), abs_tol=1e-9)
+
+    def count(self) -> float:
+        """How many values there are; infinite for a continuous range."""
+        if self.choices is not None:
+            return len(self.choices)
+        assert self.low is not None and self.high is not None
+        step = self.step or self.integer
+        return math.floor((self.high - self.low) / step + 1e-9) + 1 if step else math.inf
+
+    def every_value(self) -> Iterator[Any]:
+        if self.choices is not None:
+            return iter(self.choices)
+        assert self.low is not None
+        points = (self.low + number * (self.step or 1) for number in range(int(self.count())))
+        return (round(point) if self.integer else self.decode(point) for point in points)
+
+    def covers(self, earlier: "Parameter") -> bool:
+        """Whether this is the earlier parameter, or a wider one."""
+        if (self.when, self.log, self.step) != (earlier.when, earlier.log, earlier.step):
+            return False
+        if (self.choices is None) != (earlier.choices is None):
+            return False
+        needed = earlier.choices or [earlier.low, earlier.high]
+        return all(self.contains(value) for value in needed)
+
+
+class Space(Settings):
+    recipe: str = "surgcss"
+    """A pipeline's name, or a recipe file, relative to this file."""
+    set: Values = {}  # noqa: RUF012
+    """Fixed values, as `--set` gives them."""
+    objective: Objective = Objective()
+    sampler: Literal["tpe", "random", "grid"] = "tpe"
+    """How Optuna proposes values. `grid` takes every combination in order."""
+    params: dict[str, Parameter] = {}  # noqa: RUF012
+    """The recipe keys to search."""
+    baseline: Values = {}  # noqa: RUF012
+    """Trial 0: the published setting. Searched keys that it omits keep the recipe's values."""
+    configurations: list[Values] = []  # noqa: RUF012
+    """Trials to run after the baseline, before any is sampled."""
+    diagnose: bool = False
+    """Add the diagnostics to every trial."""
+
+    def combinations(self, fixed: Mapping[str, Any]) -> Iterator[Values]:
+        """Every configuration of a finite space, with the last parameter changing fastest."""
+
+        def extend(chosen: Values, remaining: list[tuple[str, Parameter]]) -> Iterator[Values]:
+            if not remaining:
+                yield chosen
+                return
+            (key, parameter), *rest = remaining
+            if not parameter.applies({**fixed, **chosen}):
+                yield from extend(chosen, rest)
+                return
+            for value in parameter.every_value():
+                yield from extend(chosen | {key: value}, rest)
+
+        return extend({}, list(self.params.items()))
+
+    def is_finite(self) -> bool:
+        return all(math.isfinite(parameter.count()) for parameter in self.params.values())

@@ -1,0 +1,104 @@
+"""Ray Tune runs the trials; a sweep's own state decides which, and hears how each ended.
+
+Tune's `OptunaSearch` is not used: it leaves NaN trials running, repeats configurations, and loses
+finished trials when it is restored.
+"""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+import ray
+from ray import tune
+from ray.tune.search import Searcher
+
+from surg.search.outcome import Outcome, Task
+
+
+class Trials(Protocol):
+    def next_task(self) -> Task | None: ...
+    def is_done(self) -> bool: ...
+    def should_stop(self) -> bool: ...
+    def finish(self, number: int, outcome: Outcome) -> None: ...
+    def requeue(self, number: int) -> None: ...
+
+
+class _Searcher(Searcher):
+    def __init__(self, trials: Trials) -> None:
+        super().__init__()
+        self._trials = trials
+        self._numbers: dict[str, int] = {}
+
+    def suggest(self, trial_id: str) -> Any:
+        if task := self._trials.next_task():
+            self._numbers[trial_id] = task.number
+            return {"task": _Sealed(task)}
+        return Searcher.FINISHED if self._trials.is_done() else None
+
+    def on_trial_complete(
+        self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
+    ) -> None:
+        number = self._numbers.pop(trial_id)
+        if result and "outcome" in result:
+            self._trials.finish(number, Outcome.model_validate_json(result["outcome"]))
+        else:
+            self._trials.requeue(number)
+
+    def save(self, checkpoint_path: str) -> None:
+        """The study is the state."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}  # Tune pickles its settings at the start
+
+
+class _Sealed:
+    """Tune copies, flattens and prints a config many times, unless it is an opaque object."""
+
+    def __init__(self, task: Task) -> None:
+        self.text = task.model_dump_json()
+
+
+class _Stopper(tune.Stopper):
+    def __init__(self, trials: Trials) -> None:
+        self._trials = trials
+
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        return False
+
+    def stop_all(self) -> bool:
+        return self._trials.should_stop()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+
+def _trainable(broker: Any) -> type[tune.Trainable]:
+    class Trial(tune.Trainable):
+        def step(self) -> dict[str, Any]:
+            task = Task.model_validate_json(self.config["task"].text)
+            return {"outcome": ray.get(broker.run.remote(task)).model_dump_json(), "done": True}
+
+        def reset_config(self, new_config: dict[str, Any]) -> bool:
+            return True
+
+    return Trial
+
+
+def tune_trials(trials: Trials, broker: Any, scratch: Path) -> None:
+    # A trial only waits for a worker. If it held a CPU, trials could starve the workers for ever.
+    trainable = tune.with_resources(_trainable(broker), {"memory": 1e6})
+    tune.Tuner(
+        trainable,
+        tune_config=tune.TuneConfig(
+            search_alg=_Searcher(trials),
+            num_samples=-1,
+            reuse_actors=True,
+            trial_dirname_creator=lambda trial: str(trial.trial_id),
+        ),
+        run_config=tune.RunConfig(
+            name="trials",
+            storage_path=str(scratch),
+            verbose=0,
+            stop=_Stopper(trials),
+            checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+        ),
+    ).fit()

@@ -1,0 +1,24 @@
+"""The MLflow UI on the embedded store."""
+
+import os
+import sys
+from typing import NoReturn
+
+from surg.tracking.store import artifact_root, connect, tracking_uri
+
+
+def serve_ui(port: int) -> NoReturn:
+    """Become the server, so that Ctrl-C and signals reach it directly."""
+    connect()  # creates the tables, if nothing has yet
+    root = artifact_root()
+    assert root is not None
+    # The defaults start several servers and job runners, which take 2.6 GB.
+    environment = os.environ | {
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+        "MLFLOW_BACKEND_STORE_URI": tracking_uri(),  # not an argument, which all users could read
+    }
+    options = ["--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
+    options += ["--default-artifact-root", root.as_uri(), "--no-serve-artifacts"]
+    options += ["--uvicorn-opts", "--log-level warning"]
+    sys.stdout.flush()
+    os.execve(sys.executable, [sys.executable, "-m", "mlflow", "server", *options], environment)
