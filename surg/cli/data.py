@@ -49,6 +49,9 @@ def import_(
         str | None,
         Option(metavar="REGEX", help="Finds the video in a frame's name, such as '(case\\d+)_'."),
     ] = None,
+    keep_empty: Annotated[
+        bool, Option("--keep-empty", help="COCO frames with no shapes truly show no class.")
+    ] = False,
     test_videos: Annotated[
         str, Option(metavar="A,B,...", help="Videos to hold out for test.", show_default=False)
     ] = "",
@@ -72,6 +75,7 @@ def import_(
         year=year,
         joint_ids=joint_ids,
         video_pattern=video_pattern,
+        keep_empty=keep_empty,
         test_videos=[video.strip() for video in test_videos.split(",") if video.strip()],
         folds=folds,
         split_seed=split_seed,
@@ -110,3 +114,70 @@ def _print_counts(summary: dict[str, Any]) -> None:
         print(f"Folds: 0 to {summary['folds'] - 1}, chosen with --set data.fold=N")
     if summary["tasks"]:
         print(f"Tasks: {', '.join(summary['tasks'])}")
+
+
+@app.command()
+def show(
+    name: NameArgument,
+    fold: Annotated[int | None, Option(help="Show this fold's splits.")] = None,
+    out: Annotated[
+        Path | None, Option(help="A folder for the pictures; by default, the dataset's own.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Count frames per split and class, and draw the long tail and a contact sheet."""
+    from surg.data.phantom import find_dataset
+    from surg.data.preview import write_previews
+    from surg.data.summary import summarise
+
+    dataset = find_dataset(name)
+    summary = {"name": name, **summarise(dataset, fold)}
+    pictures = write_previews(dataset, out or dataset.folder / "previews", fold)
+    _print_summary(summary | {key: str(path) for key, path in pictures.items()}, as_json)
+    if not as_json:
+        print(f"Long tail: {pictures['long_tail']}\nContact sheet: {pictures['contact_sheet']}")
+
+
+@app.command("list")
+def list_(as_json: JsonOption = False) -> None:
+    """List the datasets, with their size on disk and the sweeps that use them."""
+    from surg.data.summary import list_datasets
+
+    datasets = list_datasets()
+    if as_json:
+        print_json({"datasets": datasets})
+    elif not datasets:
+        print("There are no datasets yet. To add one: surg data import SOURCE --name NAME")
+    else:
+        rows = [
+            [
+                each["name"] or f"(earlier version {each['id'][:8]})",
+                *(each.get(key, "") for key in ("frames", "classes")),
+                f"{each.get('bytes', 0) / 1e6:,.0f}",
+                each.get("problem") or ", ".join(each["sources"]),
+                ", ".join(each["sweeps"]),
+            ]
+            for each in datasets
+        ]
+        print_table(["name", "frames", "classes", "MB", "sources", "sweeps"], rows)
+
+
+@app.command()
+def remove(
+    name: NameArgument,
+    force: Annotated[bool, Option("--force", help="Remove it although sweeps use it.")] = False,
+) -> None:
+    """Delete a dataset from the store. The files that it was imported from stay."""
+    from surg.data.store import remove_dataset
+
+    remove_dataset(name, force=force)
+    print(f"Removed '{name}'.", file=sys.stderr)
+
+
+@app.command("class-map")
+def print_class_map(name: Annotated[str, Argument()] = "benchmark18") -> None:
+    """Print a built-in class map, to save, edit and give to `import --class-map`."""
+    from surg.data.class_map import class_map_path
+    from surg.data.files import read_text
+
+    print(read_text(class_map_path(name)), end="")

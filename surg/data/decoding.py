@@ -93,28 +93,29 @@ def _decode(job: Job, draft: Draft, findings: Findings, encoded: bytes | None = 
 
 
 def _store(job: Job, picture: Picture, mask: Runs, draft: Draft, findings: Findings) -> None:
-    sample, size = job.sample, mask.shape[::-1]
-    if picture.turned and picture.size != size:  # annotated by a tool that ignores EXIF
+    sample = job.sample
+    if picture.turned and picture.size != mask.shape[::-1]:  # annotated by a tool that ignores EXIF
         picture = read_picture(sample.image, upright=False)
-    if picture.size != size:
-        raise BadFile(
-            sample.mask.path,
-            f"is {describe(size)}, but its frame {sample.image} is {describe(picture.size)}. "
-            "Masks are never resized: export both at one size.",
-        )
     pixels, corner = picture.pixels, (0, 0)
     if sample.crop:
         left, top, right, bottom = sample.crop.box
-        if size == sample.crop.original:
-            pixels, corner = pixels[top:bottom, left:right], (left, top)
+        if mask.shape[::-1] == sample.crop.original:
             mask = Runs.of(mask.to_array()[top:bottom, left:right])
-        elif size != (right - left, bottom - top):
+        if picture.size == sample.crop.original:
+            pixels, corner = pixels[top:bottom, left:right], (left, top)
+        elif picture.size != (right - left, bottom - top):
             raise BadFile(
                 sample.image,
-                f"is {describe(size)}, but this dataset's frames are "
+                f"is {describe(picture.size)}, but this dataset's frames are "
                 f"{describe(sample.crop.original)}, so its border cannot be cropped. "
                 "Import the original files, or list these in a frames.csv.",
             )
+    if pixels.shape[:2] != mask.shape:
+        raise BadFile(
+            sample.mask.path,
+            f"is {describe(mask.shape[::-1])}, but its frame {sample.image} is "
+            f"{describe(picture.size)}. Masks are never resized: export both at one size.",
+        )
     if findings.problems:  # nothing will be kept, so the rest is only checked
         return
     job.turned, job.blank = picture.turned, _is_blank(pixels)

@@ -110,9 +110,10 @@ class Draft:
             "tasks": list(tasks),
             "folds": len(folds),
             "unlabelled": unlabelled,
-            "notes": list(notes),
         }
-        (self.folder / MANIFEST).write_text(json.dumps(manifest, indent=2), "utf-8")
+        # Notes name paths, so they stay out of the id.
+        text = json.dumps(manifest | {"notes": list(notes)}, indent=2)
+        (self.folder / MANIFEST).write_text(text, "utf-8")
         return json_digest([manifest, names])[:32]
 
 

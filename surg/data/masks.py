@@ -143,7 +143,7 @@ def _narrowed(data: bytes) -> Image.Image:
     wide = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
     if wide is None:
         raise ValueError("its 16-bit channels cannot be decoded")
-    rgb = np.atleast_3d(wide)[..., 2::-1]
+    rgb = np.atleast_3d(wide.astype(np.uint16))[..., 2::-1]
     if (rgb == rgb[..., :1]).all():
         return Image.fromarray(rgb[..., 0].copy())
     return Image.fromarray((rgb >> 8 if rgb.max() > 255 else rgb).astype(np.uint8))

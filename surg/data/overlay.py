@@ -10,12 +10,15 @@ from PIL import Image
 from surg.data.store import IGNORE
 
 GOLDEN_TURN = 0.381966  # successive hues stay far apart, however many classes there are
+TONES = ((0.9, 1.0), (0.35, 1.0), (1.0, 0.5))  # saturation and value: vivid, pale, dark
 
 
 def _palette() -> NDArray[np.uint8]:
     # Hues start at green, away from the reds of tissue.
+    # The ninth hue comes close to the first, so each round of eight has its own tone.
     hues = [(0.33 + GOLDEN_TURN * number) % 1 for number in range(IGNORE - 1)]
-    colours = [(0.0, 0.0, 0.0), *(colorsys.hsv_to_rgb(hue, 0.9, 1) for hue in hues), (0.6,) * 3]
+    tints = [colorsys.hsv_to_rgb(hue, *TONES[n // 8 % len(TONES)]) for n, hue in enumerate(hues)]
+    colours = [(0.0, 0.0, 0.0), *tints, (0.6,) * 3]
     return (np.array(colours) * 255).round().astype(np.uint8)
 
 

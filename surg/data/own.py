@@ -1,7 +1,7 @@
 """What the formats for users' own data share: classes.csv, split names, and telling the videos."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
 from surg.data.dataset import IGNORE
@@ -33,6 +33,24 @@ MASKS_TO_PEEK_AT = 20
 
 def split_named(text: str) -> str | None:
     return SPLIT_SPELLINGS.get(word_key(text).removesuffix("set"))
+
+
+def split_among(words: Iterable[str]) -> str | None:
+    return next(filter(None, map(split_named, words)), None)
+
+
+class ClassList:
+    """Classes as users name them. Names that differ only in case or spacing are one class."""
+
+    def __init__(self) -> None:
+        self.names = [BACKGROUND]
+        self._places = dict.fromkeys(BACKGROUND_NAMES, 0) | dict.fromkeys(IGNORE_NAMES, IGNORE)
+
+    def place(self, name: str) -> int:
+        if word_key(name) not in self._places:
+            self._places[word_key(name)] = len(self.names)
+            self.names.append(name)
+        return self._places[word_key(name)]
 
 
 def own_source(folder: Path, classes: Sequence[str], samples: list[Sample]) -> Source:
@@ -77,17 +95,15 @@ def read_classes(path: Path, findings: Findings) -> tuple[list[str], Legend]:
         rows.sort(key=lambda row: row[2][0])
 
     named_background = any(word_key(name) in BACKGROUND_NAMES for _, name, _ in rows)
-    classes, places = [BACKGROUND], dict.fromkeys(BACKGROUND_NAMES, 0)
+    class_list = ClassList()
+    classes = class_list.names
     meanings: dict[Value, int] = {}
     for line, name, values in rows:
-        key = word_key(name)
-        if not named_background and values[0] in (0, (0, 0, 0)) and key not in IGNORE_NAMES:
+        is_zero = values[0] in (0, (0, 0, 0))
+        if is_zero and not named_background and word_key(name) not in IGNORE_NAMES:
             findings.note(f"Value 0, '{name}' in {path.name}, is taken as the background.")
-            places[key] = 0
-        if key not in places and key not in IGNORE_NAMES:
-            places[key] = len(classes)
-            classes.append(name)
-        place = places.get(key, IGNORE)
+            name = BACKGROUND
+        place = class_list.place(name)
         for value in values:
             if meanings.setdefault(value, place) != place:
                 errors.append(BadFile(path, f"line {line}: {value} already names another class."))

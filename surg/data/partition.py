@@ -2,9 +2,10 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
@@ -92,7 +93,7 @@ def _repair(deal: Deal, drawn: Ints, order: Ints) -> Ints:
     each_once = sparse.kron(sparse.eye_array(len(movable)), np.ones((1, group_count)))
     slack = sparse.eye_array(cells)
     # The unknowns: video × group choices, gaps left open, and each share's error.
-    rows = [
+    rows: list[tuple[list[Any], ArrayLike, ArrayLike]] = [
         ([each_once, None, None], 1, 1),
         ([by_group(deal.shows[movable].T), sparse.eye_array(len(gaps)), None], gaps, np.inf),
         (
@@ -103,10 +104,8 @@ def _repair(deal: Deal, drawn: Ints, order: Ints) -> Ints:
         ([filling, None, slack], missing, np.inf),
         ([filling, None, -slack], -np.inf, missing),
     ]
-    lower, upper = (
-        np.concatenate([np.broadcast_to(row[side], row[0][0].shape[0]) for row in rows])
-        for side in (1, 2)
-    )
+    lower = np.concatenate([np.broadcast_to(low, blocks[0].shape[0]) for blocks, low, _ in rows])
+    upper = np.concatenate([np.broadcast_to(top, blocks[0].shape[0]) for blocks, _, top in rows])
     moves = (drawn[movable, None] != np.arange(group_count)).ravel()
     gap_costs = np.tile(GAP_COST * deal.priorities, deal.shows.shape[1])
     allowed = (deal.shares[deal.sources[movable]] > 0).ravel()

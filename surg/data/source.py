@@ -1,5 +1,6 @@
 """What an importer gives: a list of frames and where their masks are, with nothing decoded yet."""
 
+import filecmp
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,6 +29,7 @@ class Options:
     year: int | None = None
     joint_ids: bool = False
     video_pattern: str | None = None
+    keep_empty: bool = False
     test_videos: Sequence[str] = ()
     folds: int | None = None
     split_seed: int = 0
@@ -72,14 +74,23 @@ class Importer:
     public: bool = True  # all paths in a public layout are parts of one download
     # Claims a path in another layout, if this layout is being imported too.
     completed_by: Callable[[Tree], bool] | None = None
+    replaces: Sequence[str] = ()  # the importers that would otherwise read such a path
 
 
 def by_key(files: Iterable[tuple[Key, Path]], findings: Findings) -> dict[Key, Path]:
     found: dict[Key, Path] = {}
     for key, path in files:
-        if found.setdefault(key, path) != path:
+        if found.setdefault(key, path) != path and not _same_bytes(path, found[key]):
             findings.problem(path, f"is for the same frame as {found[key]}. Keep one of them.")
     return found
+
+
+def _same_bytes(one: Path, other: Path) -> bool:
+    """An archive that was unpacked twice does no harm."""
+    try:
+        return filecmp.cmp(one, other, shallow=False)
+    except OSError:
+        return False
 
 
 def pair(

@@ -1,5 +1,6 @@
 """Splits and folds, by video. What is published or stated stays; the rest is drawn from a seed."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from surg.data.dataset import SPLITS, UNUSED
 from surg.data.findings import count
-from surg.data.partition import Deal, Flags, partition
+from surg.data.partition import Deal, Flags, Ints, partition
 from surg.errors import UserError
 
 HELD_OUT_SHARE = 0.15  # of the frames, for validation and again for test
@@ -72,15 +73,19 @@ def _complete(
     splits = [split or "train" for split in stated]
     if not pool:
         return splits
-    names, sources = _number_sources([videos[place] for place in pool])
+    stated_splits: dict[str, set[str | None]] = {}
+    for video, split in zip(videos, stated, strict=True):
+        stated_splits.setdefault(video.source, set()).add(split)
+    apart = {source for source, splits in stated_splits.items() if splits & {"val", "test"}}
+    names, sources = _strata([videos[place] for place in pool], len(SPLITS), apart)
     shares = np.zeros((len(names), len(SPLITS)))
     most = np.full(shares.shape, len(pool))
     for number, name in enumerate(names):
-        has = {split for video, split in zip(videos, stated, strict=True) if video.source == name}
+        has = stated_splits.get(name, set())
         shares[number, 1] = HELD_OUT_SHARE * ("val" not in has)
         shares[number, 2] = HELD_OUT_SHARE * ("test" not in has and may_add_test)
         shares[number, 0] = 1 - shares[number].sum()
-        if has & {"val", "test"}:
+        if name in apart:
             # Results stay comparable with papers only if most training videos remain so.
             most[number, 1:] = max(1, np.count_nonzero(sources == number) // 3)
     covered = np.zeros((len(SPLITS), len(videos[0].shows)), bool)
@@ -104,13 +109,12 @@ def _complete(
 def _deal_folds(videos: Sequence[Video], folds: int, seed: int) -> list[int]:
     if not videos:
         return []
-    names, sources = _number_sources(videos)
-    for name, number in zip(names, np.bincount(sources), strict=True):
-        if number < folds:
-            raise UserError(
-                f"--folds {folds} needs a video for each fold, and {name} has "
-                f"{count(number, 'video')} to share out. Ask for fewer folds."
-            )
+    if len(videos) < folds:
+        raise UserError(
+            f"--folds {folds} needs a video for each fold, and there is a total of "
+            f"{count(len(videos), 'video')} to share out. Ask for fewer folds."
+        )
+    names, sources = _strata(videos, folds, set())
     deal = Deal(
         sizes=np.array([video.frames for video in videos]),
         shows=np.array([video.shows for video in videos]),
@@ -123,7 +127,9 @@ def _deal_folds(videos: Sequence[Video], folds: int, seed: int) -> list[int]:
     return list(partition(deal, np.random.default_rng(seed)))
 
 
-def _number_sources(videos: Sequence[Video]) -> tuple[list[str], np.ndarray]:
-    numbers: dict[str, int] = {}
-    sources = np.array([numbers.setdefault(video.source, len(numbers)) for video in videos])
-    return list(numbers), sources
+def _strata(videos: Sequence[Video], groups: int, apart: set[str]) -> tuple[list[str], Ints]:
+    """Each source is shared out by itself, but those too small to fill the groups go together."""
+    sizes = Counter(video.source for video in videos)
+    strata = [v.source if sizes[v.source] >= groups or v.source in apart else "" for v in videos]
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(strata))}
+    return list(numbers), np.array([numbers[name] for name in strata])

@@ -14,7 +14,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 from PIL import Image
 
-from surg.data.dataset import IGNORE, SPLITS, UNUSED, DamagedDataset, Dataset
+from surg.data.dataset import IGNORE, MANIFEST, SPLITS, UNUSED, DamagedDataset, Dataset
 from surg.data.draft import Draft
 from surg.data.runs import Runs
 from surg.errors import UserError, suggest
@@ -32,6 +32,7 @@ __all__ = [
     "open_dataset",
     "publish",
     "remove_dataset",
+    "sweeps_by_dataset",
     "write_dataset",
 ]
 
@@ -85,7 +86,9 @@ def publish(name: str, draft: Draft, dataset_id: str) -> Dataset:
     with _store_lock():
         if folder.exists() and not _is_whole(folder):
             _delete(folder)
-        if not folder.exists():
+        if folder.exists():  # the same dataset again, of which only the notes can differ
+            (draft.folder / MANIFEST).replace(folder / MANIFEST)
+        else:
             draft.folder.rename(folder)
         write_atomically(_pointer(name), json.dumps({"id": dataset_id}))
         _free_unused()

@@ -1,11 +1,15 @@
 """A dataset in numbers."""
 
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from surg.data.dataset import SPLITS, Dataset
+from surg.data.store import dataset_by_id, dataset_names, open_dataset, sweeps_by_dataset
+from surg.errors import UserError
 
 
 def summarise(dataset: Dataset, fold: int | None = None) -> dict[str, Any]:
@@ -34,5 +38,28 @@ def summarise(dataset: Dataset, fold: int | None = None) -> dict[str, Any]:
     }
 
 
-def disk_bytes(dataset: Dataset) -> int:
-    return sum(path.stat().st_size for path in dataset.folder.iterdir())
+def list_datasets() -> list[dict[str, Any]]:
+    """Every named dataset, then the earlier versions that sweeps keep, which have no name."""
+    sweeps, names = sweeps_by_dataset(), dataset_names()
+    listed = [_listing(name, partial(open_dataset, name), sweeps) for name in names]
+    earlier = sorted(sweeps.keys() - {each["id"] for each in listed})
+    kept = [_listing(None, partial(dataset_by_id, each), sweeps) for each in earlier]
+    return listed + [each for each in kept if "problem" not in each]
+
+
+def _listing(
+    name: str | None, opener: Callable[[], Dataset], sweeps: dict[str, list[str]]
+) -> dict[str, Any]:
+    try:
+        dataset = opener()
+        return {
+            "name": name,
+            "id": dataset.id,
+            "frames": len(dataset),
+            "classes": len(dataset.classes) - 1,
+            "bytes": sum(path.stat().st_size for path in dataset.folder.rglob("*.*")),
+            "sources": dataset.index["source"].unique().to_pylist(),
+            "sweeps": sweeps.get(dataset.id, []),
+        }
+    except UserError as error:  # one damaged dataset must not hide the others
+        return {"name": name, "id": None, "problem": str(error), "sweeps": []}

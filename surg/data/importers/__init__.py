@@ -40,7 +40,8 @@ def choose_importers(paths: Sequence[Path], formats: Sequence[str]) -> list[tupl
     groups: dict[object, tuple[Importer, list[Tree]]] = {}
     for tree, each in zip(trees, candidates, strict=True):
         completed = [one for one in in_play if one.completed_by and one.completed_by(tree)]
-        importer = _only(tree, completed or each)
+        replaced = {name for one in completed for name in (one.name, *one.replaces)}
+        importer = _only(tree, completed + [one for one in each if one.name not in replaced])
         key = importer.name if importer.public else tree.root
         groups.setdefault(key, (importer, []))[1].append(tree)
     return [

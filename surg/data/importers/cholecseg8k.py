@@ -1,0 +1,52 @@
+"""CholecSeg8k: clips of laparoscopic cholecystectomy, with anatomy and two instruments."""
+
+from pathlib import Path
+
+from surg.data.dataset import IGNORE
+from surg.data.files import PICTURE, Tree
+from surg.data.findings import Findings
+from surg.data.masks import Legend, MaskFile, Value
+from surg.data.source import BACKGROUND, Importer, Options, Sample, Source, by_key, pair
+
+# In the order of the official ids: the value in watershed masks, and the colour in colour masks.
+CLASSES: dict[str, tuple[Value, Value]] = {
+    BACKGROUND: (50, (127, 127, 127)),
+    "Abdominal Wall": (11, (210, 140, 140)),
+    "Liver": (21, (255, 114, 114)),
+    "Gastrointestinal Tract": (13, (231, 70, 156)),
+    "Fat": (12, (186, 183, 75)),
+    "Grasper": (31, (170, 255, 0)),
+    "Connective Tissue": (23, (255, 85, 0)),
+    "Blood": (24, (255, 0, 0)),
+    "Cystic Duct": (25, (255, 255, 0)),
+    "L-hook Electrocautery": (32, (169, 255, 184)),
+    "Gallbladder": (22, (255, 160, 165)),
+    "Hepatic Vein": (33, (0, 50, 128)),
+    "Liver Ligament": (5, (111, 74, 0)),
+}
+UNLABELLED, RIM = 0, 255
+
+
+def _ending(suffix: str) -> str:
+    return rf"(video\d+)_(\d+)/frame_(\d+)_endo{suffix}{PICTURE}"
+
+
+def read(tree: Tree, options: Options, findings: Findings) -> list[Source]:
+    def files(suffix: str) -> dict[tuple[str, str, int], Path]:
+        found = tree.find(_ending(suffix))
+        return by_key((((m[1].lower(), m[2], int(m[3])), path) for path, m in found), findings)
+
+    masks: dict[tuple[str, str, int], MaskFile] = {}
+    # The watershed mask comes last, and so wins. The third kind, `_mask`, holds only strokes.
+    for column, suffix in ((1, "_color_mask"), (0, "_watershed_mask")):
+        meanings = {values[column]: place for place, values in enumerate(CLASSES.values())}
+        legend = Legend(meanings | {UNLABELLED: IGNORE, RIM: IGNORE}, strays=IGNORE)
+        masks |= {key: MaskFile(path, legend) for key, path in files(suffix).items()}
+    samples = [
+        Sample(name=f"{video}_{clip}/frame_{frame}", video=video, image=image, mask=mask)
+        for (video, clip, frame), image, mask in pair(files(""), masks, findings)
+    ]
+    return [Source(name="cholecseg8k", classes=list(CLASSES), samples=samples)]
+
+
+IMPORTER = Importer(name="cholecseg8k", recognises=lambda tree: tree.has(_ending("")), read=read)

@@ -1,0 +1,76 @@
+"""EndoVis 2017 as downloaded: a mask folder per instrument, named for its type."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from surg.data.endovis import TYPES, Shot, shot_2017, source_2017, type_legend
+from surg.data.files import PICTURE, Tree
+from surg.data.findings import Findings
+from surg.data.masks import Layers, Legend, Mask, MaskFile
+from surg.data.names import word_key
+from surg.data.source import Crop, Importer, Options, Source, by_key, pair
+
+SEQUENCE = r"instrument_dataset_(?P<sequence>\d+)"
+FRAME = rf"frame(?P<frame>\d+){PICTURE}"
+IMAGES = rf"{SEQUENCE}/left_frames/{FRAME}"
+PART_MASKS = rf"{SEQUENCE}/ground_truth/(?!\w+Segmentation)[^/]+/{FRAME}"
+TYPE_MASKS = rf"{SEQUENCE}/(?:gt/|ground_truth/)?TypeSegmentation/{FRAME}"
+TEST_FOLDER = re.compile(r"/instrument_(?:\d+_\d+_testing|2017_test)/", re.IGNORECASE)
+
+CROP = Crop(original=(1920, 1080), box=(320, 28, 1600, 1052))
+PARTS = (10, 20, 30, 40)
+
+
+def _shots(tree: Tree, ending: str) -> Iterator[tuple[Shot, Path]]:
+    for path, match in tree.find(ending):
+        in_test_folder = bool(TEST_FOLDER.search(match.string))
+        yield shot_2017(int(match["sequence"]), int(match["frame"]), in_test_folder), path
+
+
+def _part_legend(folder: Path, findings: Findings) -> Legend | None:
+    """Every part of an instrument is of the type that its folder names."""
+    types = TYPES[2017]
+    named = [n for n, name in enumerate(types) if n and word_key(name) in word_key(folder.name)]
+    if len(named) != 1:
+        findings.problem(folder, f"must name one instrument type of: {', '.join(types[1:])}.")
+        return None
+    mend = "Its values are parts: 0, 10, 20, 30 and 40."
+    return Legend({value: named[0] if value else 0 for value in (0, *PARTS)}, mend)
+
+
+def _layered_masks(tree: Tree, findings: Findings) -> dict[Shot, Mask]:
+    files = list(_shots(tree, PART_MASKS))
+    paths = by_key((((shot, path.parent.name), path) for shot, path in files), findings)
+    folders = {(shot.sequence, shot.official_test, p.parent.name): p.parent for shot, p in files}
+    instruments: dict[tuple[int, bool], list[tuple[str, Legend]]] = {}
+    for (sequence, official_test, name), folder in folders.items():
+        if legend := _part_legend(folder, findings):
+            instruments.setdefault((sequence, official_test), []).append((name, legend))
+    for each in instruments.values():
+        each.sort(key=lambda instrument: instrument[1].meanings[PARTS[0]])
+    masks: dict[Shot, Mask] = {}
+    for shot in dict.fromkeys(shot for shot, _ in files):
+        wanted = instruments.get((shot.sequence, shot.official_test), [])
+        # With one instrument's file missing, that instrument would be read as background.
+        if wanted and all((shot, name) in paths for name, _ in wanted):
+            masks[shot] = Layers([MaskFile(paths[shot, name], legend) for name, legend in wanted])
+    return masks
+
+
+def read(tree: Tree, options: Options, findings: Findings) -> list[Source]:
+    legend = type_legend(2017, Options())
+    masks: dict[Shot, Mask] = {
+        shot: MaskFile(path, legend)
+        for shot, path in by_key(_shots(tree, TYPE_MASKS), findings).items()
+    }
+    masks |= _layered_masks(tree, findings)
+    frames = pair(by_key(_shots(tree, IMAGES), findings), masks, findings)
+    return [source_2017(frames, findings, crop=CROP)]
+
+
+def recognises(tree: Tree) -> bool:
+    return any(tree.has(ending) for ending in (IMAGES, PART_MASKS, TYPE_MASKS))
+
+
+IMPORTER = Importer(name="endovis2017", recognises=recognises, read=read)

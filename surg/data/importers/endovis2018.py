@@ -1,0 +1,83 @@
+"""EndoVis 2018 as downloaded: with ISINet's type masks if they are there, else its scene masks."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from surg.data.endovis import Shot, sample_2018, typed_files, types_of, year_named
+from surg.data.files import PICTURE, Tree
+from surg.data.findings import Findings
+from surg.data.importers import isinet, surgicalsam
+from surg.data.masks import Colour, Legend, Mask, MaskFile, Value
+from surg.data.source import BACKGROUND, Importer, Options, Source, by_key, pair
+
+SCENE: dict[str, Colour] = {
+    BACKGROUND: (0, 0, 0),
+    "Shaft": (0, 255, 0),
+    "Clasper": (0, 255, 255),
+    "Wrist": (125, 255, 12),
+    "Kidney Parenchyma": (255, 55, 0),
+    "Covered Kidney": (24, 55, 125),
+    "Thread": (187, 155, 25),
+    "Clamps": (0, 255, 125),
+    "Suturing Needle": (255, 255, 125),
+    "Suction Instrument": (123, 15, 175),
+    "Small Intestine": (124, 155, 5),
+    "Ultrasound Probe": (12, 255, 141),
+}
+OTHER_THREAD_COLOUR = (128, 155, 25)  # as some loaders have it
+TEST_FOLDER = re.compile(
+    r"(?:.*(?:miccai|endovis|2018).*[ _-])?test(?:ing)?(?:[ _-]?(?:data|set))?"
+)
+
+
+def _ending(folder: str) -> str:
+    return rf"seq_(?P<sequence>\d+)/{folder}/frame(?P<frame>\d+){PICTURE}"
+
+
+def _shots(tree: Tree, folder: str, findings: Findings) -> Iterator[tuple[Shot, Path]]:
+    for path, match in tree.find(_ending(folder)):
+        above = [name.lower() for name in (path.parts[-4], *tree.folders_of(path))]
+        if "repairs" in above:
+            findings.note("The repairs folder is not read. To use it, copy it over the originals.")
+            continue
+        in_release = re.fullmatch(r"miccai_challenge.*release_\d", above[0])
+        official_test = not in_release and any(map(TEST_FOLDER.fullmatch, above))
+        yield Shot(int(match["sequence"]), int(match["frame"]), official_test), path
+
+
+def completed_by(tree: Tree) -> bool:
+    years = {year_named(file) for file in [*isinet.files(tree), *surgicalsam.files(tree)]}
+    return bool(years) and 2017 not in years
+
+
+def read(tree: Tree, options: Options, findings: Findings) -> list[Source]:
+    images = by_key(_shots(tree, "left_frames", findings), findings)
+    typed = [*isinet.files(tree), *surgicalsam.files(tree)]
+    typed = [file for file in typed if year_named(file) != 2017]
+    masks: dict[Shot, Mask]
+    if typed:
+        name, classes = "endovis2018", types_of(2018, options)
+        copies, masks = typed_files(typed, 2018, options, findings)
+        images = copies | images
+    else:
+        name, classes = "endovis2018-scene", tuple(SCENE)
+        colours: dict[Value, int] = {colour: place for place, colour in enumerate(SCENE.values())}
+        legend = Legend(colours | {OTHER_THREAD_COLOUR: classes.index("Thread")})
+        paths = by_key(_shots(tree, "labels", findings), findings)
+        masks = {shot: MaskFile(path, legend) for shot, path in paths.items()}
+        findings.note(
+            "EndoVis 2018's own masks give parts and anatomy. For instrument types, name the "
+            "folder of ISINet's annotations as a further source."
+        )
+    samples = [sample_2018(*frame) for frame in pair(images, masks, findings)]
+    return [Source(name=name, classes=classes, samples=samples)]
+
+
+IMPORTER = Importer(
+    name="endovis2018",
+    recognises=lambda tree: tree.has(_ending("(?:left_frames|labels)")),
+    read=read,
+    completed_by=completed_by,
+    replaces=("isinet", "surgicalsam"),
+)

@@ -1,0 +1,28 @@
+"""EndoVis 2017 as the ternaus scripts leave it: cropped, with masks of type × 32."""
+
+from pathlib import Path
+
+from surg.data.endovis import Shot, shot_2017, source_2017, type_legend
+from surg.data.files import PICTURE, Tree
+from surg.data.findings import Findings
+from surg.data.masks import MaskFile
+from surg.data.source import Importer, Options, Source, by_key, pair
+
+TYPE_SCALE = 32
+
+
+def _ending(folder: str) -> str:
+    return rf"instrument_dataset_(\d+)/{folder}/frame(\d+){PICTURE}"
+
+
+def read(tree: Tree, options: Options, findings: Findings) -> list[Source]:
+    def files(folder: str) -> dict[Shot, Path]:
+        found = tree.find(_ending(folder))
+        return by_key(((shot_2017(int(m[1]), int(m[2])), path) for path, m in found), findings)
+
+    legend = type_legend(2017, Options(), TYPE_SCALE)
+    masks = {shot: MaskFile(path, legend) for shot, path in files("instruments_masks").items()}
+    return [source_2017(pair(files("images"), masks, findings), findings)]
+
+
+IMPORTER = Importer(name="ternaus", recognises=lambda tree: tree.has(_ending("images")), read=read)
