@@ -16,7 +16,6 @@ from surg.pipeline.stage import Job, Node, Plan, Stage
 from surg.rebalance.backgrounds import find_sources, quality
 from surg.rebalance.backgrounds.making import before_and_after, make_backgrounds
 from surg.rebalance.backgrounds.source import BackgroundSource, Files, Paint, Painter, Training
-from surg.rebalance.memory import across_videos
 from surg.rebalance.scenes import Scenes
 from surg.settings import Settings, Source
 from surg.training.device import Precision
@@ -167,7 +166,7 @@ class ScoreBackgrounds(Painting):
 
     def run(self, job: Job) -> None:
         frames, rng = frames_of(job), np.random.default_rng(self.seed)
-        rows = across_videos(frames, frames.rows("val"), rng)[: self.frames]
+        rows = quality.reference_rows(frames, self.frames, rng)
         backgrounds = load_file(job.parents["inpaint"].path(BACKGROUNDS_FILE))["pixels"].numpy()
         if min(len(rows), len(backgrounds)) < 2:
             raise UserError(

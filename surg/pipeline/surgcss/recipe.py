@@ -15,8 +15,9 @@ from surg.pipeline.cache import Entry
 from surg.pipeline.decode import DataSettings, decode_node
 from surg.pipeline.recipe import Recipe, narrow
 from surg.pipeline.stage import Node, Plan
+from surg.pipeline.surgcss.diagnose import diagnosis_plan
 from surg.pipeline.surgcss.finish import Evaluate, Fuse
-from surg.pipeline.surgcss.inpaint import InpaintSettings, inpaint_plan
+from surg.pipeline.surgcss.inpaint import SCORE_NODE, InpaintSettings, inpaint_plan
 from surg.pipeline.surgcss.learn import IncrementalSettings, learning_plan
 from surg.pipeline.surgcss.package import package_model, rescore_model
 from surg.pipeline.surgcss.presets import PRESETS
@@ -138,10 +139,13 @@ class SurgCSS(Recipe):
         summary = [name for name in SUMMARY_METRICS if name != "miou_new" or len(steps) > 1]
         per_class = [f"{kind}/{name}" for kind in ("iou", "share") for name in classes]
         earlier = [f"{name}_before_{when}" for name in summary for when in ("rebalance", "fusion")]
-        return [f"val/{name}" for name in summary + per_class + earlier * self.rebalance.enabled]
+        names = [f"val/{name}" for name in summary + per_class + earlier * self.rebalance.enabled]
+        return names + self.inpaint.score.metric_names() * self.rebalance.enabled
 
     def metrics(self, entries: Mapping[str, Entry]) -> dict[str, float]:
         metrics = super().metrics(entries)
+        for optional in (SCORE_NODE, "diagnose"):
+            metrics |= entries[optional].metrics if optional in entries else {}
         if "rebalance" in entries:
             learned = [name for name in entries if name.startswith(("base", "incremental"))][-1]
             for stage, when in ((learned, "rebalance"), ("rebalance", "fusion")):
@@ -151,6 +155,9 @@ class SurgCSS(Recipe):
                     if name.removeprefix("val/") in SUMMARY_METRICS
                 }
         return metrics
+
+    def diagnosis(self, dataset: Dataset, plan: Plan) -> Plan:
+        return diagnosis_plan(dataset, plan)
 
     def package(self, entries: Mapping[str, Entry], dataset: Dataset, folder: Path) -> None:
         package_model(self.plan(dataset, "float32")[-1], entries, dataset, self.data.size, folder)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from surg.data.decoding import BLANK_RANGE
 from surg.data.frames import Frames, Pixels, Rows
 from surg.errors import UserError
 from surg.rebalance.backgrounds.making import Painted, paint_rows
 from surg.rebalance.backgrounds.source import Paint
+from surg.rebalance.memory import across_videos
 from surg.rebalance.scenes import Holes, dilate, tissue_holes
 from surg.training.device import exact_inference
 
@@ -90,6 +93,14 @@ def hole_psnr(filled: Sequence[Painted]) -> float:
     made = torch.from_numpy(np.concatenate([one.after[one.holes] for one in filled])).double()
     ceiling = 10 * np.log10(255**2 / LEAST_ERROR)
     return float(min(peak_signal_noise_ratio(made, true, data_range=255.0), ceiling))
+
+
+def reference_rows(frames: Frames, count: int, rng: np.random.Generator) -> Rows:
+    """Validation frames of every video. A blank one shows no tissue, and any source fills it."""
+    rows = across_videos(frames, frames.rows("val"), rng)
+    spans = (np.ptp(frames.images(row)[0], axis=(0, 1)).max() for row in rows[:, None])
+    telling = (row for row, span in zip(rows, spans, strict=True) if span > BLANK_RANGE)
+    return np.fromiter(islice(telling, count), np.int64)
 
 
 def fill_tissue_holes(
