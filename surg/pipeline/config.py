@@ -17,7 +17,8 @@ from surg.settings import Settings
 
 S = TypeVar("S", bound=Settings)
 
-PIPELINES = {"surgcss": "surg.pipeline.surgcss.recipe"}  # name → the module that has its RECIPE
+# Name → the module that has its RECIPE.
+PIPELINES = {"surgcss": "surg.pipeline.surgcss.recipe", "rosis": "surg.pipeline.rosis.recipe"}
 LARGEST_YAML_BYTES = 1_000_000
 
 

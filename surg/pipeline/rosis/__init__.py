@@ -1,0 +1,1 @@
+"""The RoSIS pipeline: its recipe, presets and stages."""

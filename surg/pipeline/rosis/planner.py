@@ -1,0 +1,172 @@
+"""From a RoSIS recipe and a dataset to the plan of stages, with every prompt checked."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+from surg.data.names import word_key
+from surg.data.phantom import find_dataset
+from surg.data.store import Dataset
+from surg.digests import derive_seed
+from surg.errors import UserError
+from surg.pipeline.decode import Decode, decode_node
+from surg.pipeline.recipe import narrow
+from surg.pipeline.rosis.infer import Combine, Evaluate, Predict
+from surg.pipeline.rosis.settings import HABITS
+from surg.pipeline.rosis.train import Train
+from surg.pipeline.rosis.wording import read_wording
+from surg.pipeline.stage import Node, Plan
+from surg.rosis.encoders import check_texts, make_tokenizer, swin_source, text_encoder_source
+from surg.rosis.model.combine import Rule
+from surg.rosis.pairs import Sampling
+from surg.rosis.prompts import Kind, Texts
+from surg.rosis.trainer import PromptSchedule
+from surg.settings import Source
+from surg.training.device import Precision
+
+if TYPE_CHECKING:
+    from surg.pipeline.rosis.recipe import RoSIS
+
+T = TypeVar("T")
+
+# The nodes that score another dataset: on all of its classes, and on those trained on.
+CROSS, CROSS_SHARED = "cross-evaluate", "cross-shared-evaluate"
+
+
+def _unless_null(value: T | None, otherwise: T) -> T:
+    return otherwise if value is None else value
+
+
+def _source(dataset: Dataset) -> Source:
+    return Source(digest=dataset.digest, location=dataset.id)
+
+
+class Planner:
+    def __init__(self, recipe: "RoSIS", dataset: Dataset) -> None:
+        self.recipe, self.dataset = recipe, dataset
+        self.habits, combine = HABITS[recipe.model.family], recipe.combine
+        cross_name = recipe.evaluate.cross_data
+        self.cross = find_dataset(cross_name) if cross_name else None
+        self._nameable = [*dataset.classes, *(self.cross.classes if self.cross else ())]
+        self.wording = read_wording([recipe.prompts, recipe.predict], self._nameable)
+
+        self.trained = recipe.train.kinds or self.habits.kinds
+        self.first_kinds = combine.kinds or tuple(k for k in self.trained if k != "location")
+        self.refines = _unless_null(combine.refine, "location" in self.trained)
+        if not self.first_kinds or "location" in self.first_kinds:
+            raise UserError(
+                f"{'combine' if combine.kinds else 'train'}.kinds: the first pass needs names or "
+                "descriptions. Location prompts are the second pass, which combine.refine switches."
+            )
+        self.rule = Rule(
+            threshold=combine.threshold,
+            location_threshold=combine.location_threshold if self.refines else 0,
+            mask_threshold=_unless_null(
+                combine.mask_threshold, 0.0 if self.habits.prompts_background else 0.5
+            ),
+        )
+
+    def class_ids(self, dataset: Dataset) -> tuple[int, ...]:
+        return tuple(range(not self.habits.prompts_background, len(dataset.classes)))
+
+    def names(self) -> list[str]:
+        return [self.dataset.classes[class_id] for class_id in self.class_ids(self.dataset)]
+
+    def plan(self, precision: Precision) -> Plan:
+        data = decode_node(self.dataset, self.recipe.data)
+        train = self._train(precision)
+        self._tokenizer = make_tokenizer(train.text_encoder, train.all_texts())
+        for kind, texts in train.texts.items():
+            self._checked(texts, self.names(), kind)
+        plan = [data, Node("train", train, {"data": "data"})]
+        if self.cross is not None:
+            plan += self._cross(self.cross)
+        elif self.recipe.evaluate.cross_fold is not None:
+            raise UserError("evaluate.cross_fold is set, but evaluate.cross_data is not.")
+        return plan + self._inference("", self.dataset, self.recipe.data.fold, self.names())
+
+    def _train(self, precision: Precision) -> Train:
+        recipe, settings = self.recipe, self.recipe.train
+        blueprint = recipe.model.blueprint(recipe.data.size)
+        negative_ratio = _unless_null(settings.negative_ratio, self.habits.negative_ratio)
+        if recipe.model.mix_prompts and (negative_ratio or "location" in self.trained):
+            raise UserError("model.mix_prompts trains on neither negatives nor location prompts.")
+        wording = read_wording([recipe.prompts], self._nameable)
+        return Train(
+            blueprint=blueprint,
+            swin=swin_source(recipe.model),
+            text_encoder=text_encoder_source(recipe.model),
+            class_ids=self.class_ids(self.dataset),
+            texts={kind: wording.texts(self.names(), kind) for kind in self.trained},
+            negative_ratio=negative_ratio,
+            foreground_weight=_unless_null(
+                settings.foreground_weight, self.habits.foreground_weight
+            ),
+            sampling=narrow(settings, Sampling),
+            schedule=narrow(settings, PromptSchedule),
+            seed=derive_seed(recipe.seed, "train"),
+            precision=precision,
+        )
+
+    def _checked(self, texts: Texts, names: Sequence[str], kind: Kind) -> Texts:
+        files = [layer.file for layer in (self.recipe.prompts, self.recipe.predict) if layer.file]
+        where = " or ".join(files) or "a prompt file; `surg prompts` prints one"
+        owners = (f"The {kind} of '{name}' (set it in {where})" for name in names)
+        check_texts(self._tokenizer, dict(zip(owners, texts.rows, strict=True)))
+        return texts
+
+    def _inference(self, prefix: str, dataset: Dataset, fold: int | None, names: list[str]) -> Plan:
+        settings, data = self.recipe.evaluate, {"data": f"{prefix}data"}
+        if settings.split not in dataset.splits(fold):
+            whose = f"'{settings.cross_data}'" if prefix else "The dataset"
+            raise UserError(f"{whose} has no {settings.split} frames. Change evaluate.split.")
+        used: tuple[Kind, ...] = (*self.first_kinds, *(["location"] if self.refines else []))
+        # All that the model was trained on is asked, so that no later combination needs it again.
+        plan = [
+            Node(
+                f"{prefix}predict-{kind}",
+                Predict(
+                    split=settings.split,
+                    texts=self._checked(self.wording.texts(names, kind), names, kind),
+                ),
+                data | {"model": "train"},
+            )
+            for kind in dict.fromkeys((*self.trained, *used))
+        ]
+        answers: dict[str, str] = {kind: f"{prefix}predict-{kind}" for kind in used}
+        combine = Combine(kinds=self.first_kinds, rule=self.rule, size=self.recipe.data.size)
+        evaluate = Evaluate(
+            dataset=_source(dataset),
+            split=settings.split,
+            kinds=self.first_kinds,
+            class_ids=self.class_ids(dataset),
+            scored_ids=self.class_ids(dataset),
+            threshold=self.rule.mask_threshold,
+            rules=settings.rules,
+        )
+        return [
+            *plan,
+            Node(f"{prefix}combine", combine, answers),
+            Node(f"{prefix}evaluate", evaluate, data | answers | {"combine": f"{prefix}combine"}),
+        ]
+
+    def _cross(self, other: Dataset) -> Plan:
+        """A class that both datasets call alike is asked in the words that it was trained on."""
+        fold, ids = self.recipe.evaluate.cross_fold, self.class_ids(other)
+        trained = {word_key(self.wording.called(name)): name for name in self.names()}
+        matches = [trained.get(word_key(self.wording.called(other.classes[at]))) for at in ids]
+        shared = tuple(at for at, match in zip(ids, matches, strict=True) if match)
+        if not any(shared):
+            raise UserError(
+                f"evaluate.cross_data: '{self.recipe.evaluate.cross_data}' shares no class name "
+                "with the training data. Give matching classes one name in a prompt file."
+            )
+        names = [match or other.classes[at] for at, match in zip(ids, matches, strict=True)]
+        decode = Decode(dataset=_source(other), size=self.recipe.data.size, fold=fold)
+        *plan, evaluate = self._inference("cross-", other, fold, names)
+        on_shared = evaluate.stage.model_copy(update={"scored_ids": shared})
+        return [
+            Node("cross-data", decode),
+            *plan,
+            evaluate,
+            Node(CROSS_SHARED, on_shared, evaluate.parents),
+        ]

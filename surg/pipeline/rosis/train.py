@@ -1,0 +1,51 @@
+"""The `train` stage."""
+
+from surg.data.frames import Frames
+from surg.pipeline.decode import frames_of
+from surg.pipeline.stage import Job, Stage
+from surg.rosis.encoders import TextEncoder, new_prompter
+from surg.rosis.model.blueprint import Blueprint
+from surg.rosis.model.prompter import NETWORK_FILE, TOKENIZER_FILE, Prompter
+from surg.rosis.pairs import Pairs, Sampling
+from surg.rosis.prompts import Kind, Texts
+from surg.rosis.trainer import PromptLearner, PromptSchedule
+from surg.settings import Source
+from surg.training.device import Precision
+from surg.training.loop import fit
+
+
+class Train(Stage):
+    version = 1
+    checkpoints = (NETWORK_FILE, TOKENIZER_FILE)
+
+    blueprint: Blueprint
+    swin: Source | None
+    text_encoder: TextEncoder | None
+    class_ids: tuple[int, ...]
+    texts: dict[Kind, Texts]
+    negative_ratio: float
+    foreground_weight: float
+    sampling: Sampling
+    schedule: PromptSchedule
+    seed: int
+    precision: Precision
+
+    def all_texts(self) -> list[str]:
+        return [text for texts in self.texts.values() for text in texts.flat()]
+
+    def prepare(self, frames: Frames) -> tuple[Prompter, PromptLearner]:
+        pairs = Pairs(
+            frames,
+            self.class_ids,
+            self.texts,
+            self.sampling,
+            negative_ratio=self.negative_ratio,
+            every_kind=getattr(self.blueprint, "mix_prompts", False),
+        )
+        prompter = new_prompter(self.blueprint, self.swin, self.text_encoder, self.all_texts())
+        return prompter, PromptLearner(prompter, pairs, self.schedule, self.foreground_weight)
+
+    def run(self, job: Job) -> None:
+        prompter, learner = self.prepare(frames_of(job))
+        job.curves = fit(learner, self.schedule, job.session(self.seed, self.precision))
+        prompter.save(job.folder)

@@ -1,0 +1,1 @@
+"""Text-prompted segmentation: RoSIS and its baselines."""

@@ -1,0 +1,46 @@
+"""What rebuilds a network without a download. It is saved with the weights."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Fusion = Literal["mmfb", "pwam", "vltf"]
+Tokens = Literal["language", "spatial", "none"]
+Existence = Literal["language", "tokens", "memory", "none"]
+Decoder = Literal["deformable", "convolutional"]
+DecoderInput = Literal["fused", "message"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FusedBlueprint:
+    """RoSIS, LAVT or RefSegformer. `ModelSettings` explains the switches."""
+
+    size: tuple[int, int]
+    swin: str
+    swin_options: dict[str, Any]  # arguments of timm's constructor
+    fusion: Fusion
+    first_fused_stage: int
+    gate: bool
+    tokens: Tokens
+    token_count: int
+    words_attend: bool
+    decoder: Decoder
+    decoder_input: DecoderInput
+    width: int
+    layers: int
+    existence: Existence
+    config: dict[str, Any] = field(default_factory=dict)  # BERT's
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClipBlueprint:
+    """TP-SIS."""
+
+    size: tuple[int, int]
+    width: int
+    layers: int
+    mix_prompts: bool
+    reconstruction: bool
+    config: dict[str, Any] = field(default_factory=dict)  # CLIP's
+
+
+Blueprint = FusedBlueprint | ClipBlueprint
