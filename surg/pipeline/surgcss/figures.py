@@ -104,7 +104,7 @@ def draw_head_bias(
 
 def draw_weight_tsne(path: Path, classes: Classes, heads: Points) -> None:
     """`heads` is heads × classes × 2, the scored head last."""
-    with _figure(path, 7, _height(classes)) as figure:
+    with _figure(path, 2.5 + _height(classes), _height(classes)) as figure:
         axes = figure.subplots()
         for channel, track in enumerate(heads.transpose(1, 0, 2)):
             style = classes.style(channel)
@@ -121,7 +121,7 @@ def draw_feature_tsne(
 ) -> None:
     """`panels` maps a title to points, whose classes are in `channels`."""
     shown = np.unique(channels).tolist()
-    with _figure(path, 2 + 4.2 * len(panels), _height(classes) + 0.4) as figure:
+    with _figure(path, 2 + _height(classes) * len(panels), _height(classes) + 0.4) as figure:
         row = figure.subplots(1, len(panels), squeeze=False)[0]
         for axes, (title, points) in zip(row, panels.items(), strict=True):
             for channel in shown:
@@ -164,4 +164,5 @@ def draw_forgetting(
         for axes, title in ((left, "IoU (%)"), (right, "Points lost since first learned")):
             axes.set_xticks(range(len(steps)), steps, rotation=30, ha="right")
             axes.set_title(title)
+        right.tick_params(left=False)
         left.set_yticks(range(len(classes.ids) - 1), classes.labels[1:])

@@ -111,9 +111,11 @@ class TrainGenerator(Stage):
     """A generator can reproduce the frames that it saw, so MLflow does not keep its weights."""
 
     version = 1
+    data_parallel = True
 
     kind: str  # with its version
     training: SerializeAsAny[Training]
+    weights: Source | None  # the training's own, repeated where `outside_inputs` looks
     step: Step
     margin: float
     seed: int
@@ -201,6 +203,7 @@ def inpaint_plan(step: Step, settings: InpaintSettings, seed: int, precision: Pr
         stage = TrainGenerator(
             kind=f"{settings.source} {training.name} {training.version}",
             training=training,
+            weights=next((value for _, value in training if isinstance(value, Source)), None),
             step=step,
             margin=settings.margin if training.reads_holes else 0,
             seed=derive_seed(seed, "inpaint", training.name),

@@ -99,7 +99,7 @@ class PixelDiffusion(BackgroundSource):
     """The model draws at the frame's size divided by this, and its pictures are enlarged."""
     steps: int = Field(20, ge=1, le=1000)
     """Denoising steps for each background."""
-    unet: Schedule = Schedule(lr=3e-3, epochs=0, min_updates=600)
+    unet: Schedule = Schedule(lr=3e-3, batch_size=4, epochs=0, min_updates=1200)
 
     def trainings(self) -> list[Training]:
         return [PatchTraining(channels=self.channels, shrink=self.shrink, schedule=self.unet)]

@@ -118,8 +118,8 @@ class LatentDiffusion(BackgroundSource):
     """Width of the small model."""
     steps: int = Field(20, ge=1, le=1000)
     """Denoising steps for each background."""
-    vae: AutoencoderSchedule = AutoencoderSchedule(lr=4e-3, epochs=0, min_updates=500)
-    unet: Schedule = Schedule(lr=3e-3, epochs=0, min_updates=600)
+    vae: AutoencoderSchedule = AutoencoderSchedule(lr=3e-3, epochs=0, min_updates=400)
+    unet: Schedule = Schedule(lr=3e-3, batch_size=4, epochs=0, min_updates=1200)
 
     def trainings(self) -> list[Training]:
         vae, unet = (

@@ -6,11 +6,14 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
+from PIL import Image
 from pydantic import Field
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from surg.continual.deeplab import upsample
 from surg.data.overlay import sheet
 from surg.rebalance.backgrounds.diffusion.networks import build, describe, rebuild
 from surg.rebalance.backgrounds.diffusion.planes import (
@@ -24,6 +27,7 @@ from surg.rebalance.backgrounds.diffusion.pretrained import load_vae
 from surg.rebalance.backgrounds.source import Files, Trained, Training
 from surg.rebalance.scenes import Scenes
 from surg.settings import Source
+from surg.training.checkpoint import Curves
 from surg.training.device import exact_inference
 from surg.training.learner import Batch, Learner, Session
 from surg.training.loop import fit
@@ -32,6 +36,8 @@ from surg.training.weights import read_facts
 
 CALIBRATION_FRAMES = 32
 FRAMES_SHOWN = 6
+FIRST_LOG_VARIANCE = -8.0
+COLOUR_GAIN = 2.0
 
 
 class AutoencoderSchedule(Schedule):
@@ -42,11 +48,16 @@ class AutoencoderSchedule(Schedule):
 
 
 class Autoencoder(nn.Module):
-    """Takes any size of frame. Its latents have the scale that the U-Net expects."""
+    """Takes any size of frame. Its latents have the scale that the U-Net expects.
 
-    def __init__(self, vae: Any) -> None:
+    With `shortcut`, the latents start from a thumbnail of the frame, and the networks learn what
+    that misses. Without one, a VAE trained for a minute still draws in a single colour.
+    """
+
+    def __init__(self, vae: Any, *, shortcut: bool = False) -> None:
         super().__init__()
         self.vae: Any = vae.to(memory_format=torch.channels_last)
+        self.shortcut = shortcut
         self.stride: int = 2 ** (len(vae.config.block_out_channels) - 1)
         self.planes: int = vae.config.latent_channels
 
@@ -60,26 +71,57 @@ class Autoencoder(nn.Module):
             "mid_block_add_attention": False,
             "scaling_factor": 1.0,
         }
-        return cls(build({"class": "AutoencoderKL", "config": config}))
+        vae = build({"class": "AutoencoderKL", "config": config})
+        # At first the shortcut alone draws the frame, and no sampling noise drowns it.
+        for layer in (vae.quant_conv, vae.decoder.conv_out):
+            nn.init.normal_(layer.weight, std=0.01)
+            nn.init.zeros_(layer.bias)
+        nn.init.constant_(vae.quant_conv.bias[vae.config.latent_channels :], FIRST_LOG_VARIANCE)
+        return cls(vae, shortcut=True)
 
     @classmethod
     def load(cls, path: Path, device: torch.device) -> Self:
-        return cls(rebuild(read_facts(path), load_file(path))).to(device).requires_grad_(False)
+        facts = read_facts(path)
+        coder = cls(rebuild(facts, load_file(path)), shortcut=facts["shortcut"])
+        return coder.to(device).requires_grad_(False)
+
+    def trained(self, curves: Curves, shown: Image.Image | None = None) -> Trained:
+        facts = describe(self.vae) | {"shortcut": self.shortcut}
+        return Trained(self.vae.state_dict(), facts, curves, shown)
 
     def latent_size(self, size: tuple[int, ...]) -> tuple[int, int]:
         return math.ceil(size[0] / self.stride), math.ceil(size[1] / self.stride)
 
     def posterior(self, planes: Tensor) -> tuple[Tensor, Tensor]:
         """Mean and log-variance, unscaled."""
-        posterior = self.vae.encode(pad_to_multiple(planes, self.stride)).latent_dist
-        return posterior.mean.float(), posterior.logvar.float()
+        planes = pad_to_multiple(planes, self.stride)
+        posterior = self.vae.encode(planes).latent_dist
+        mean = posterior.mean.float()
+        if self.shortcut:
+            thumbnail = _to_opponent_colours(F.avg_pool2d(planes, self.stride))
+            mean = torch.cat([mean[:, :3] + thumbnail, mean[:, 3:]], 1)
+        return mean, posterior.logvar.float()
 
     def encode(self, planes: Tensor) -> Tensor:
         return self.posterior(planes)[0] * float(self.vae.config.scaling_factor)
 
     def decode(self, latents: Tensor, size: tuple[int, ...]) -> Tensor:
-        planes: Tensor = self.vae.decode(latents / self.vae.config.scaling_factor).sample
-        return planes[:, :, : size[0], : size[1]].float()
+        latents = latents / self.vae.config.scaling_factor
+        planes: Tensor = self.vae.decode(latents).sample.float()
+        if self.shortcut:
+            planes = planes + upsample(_from_opponent_colours(latents[:, :3]), planes.shape[2:])
+        return planes[:, :, : size[0], : size[1]]
+
+
+def _to_opponent_colours(planes: Tensor) -> Tensor:
+    """Green and two differences, which tissue spreads about as widely as its brightness."""
+    red, green, blue = planes.unbind(1)
+    return torch.stack([green, COLOUR_GAIN * (red - green), COLOUR_GAIN * (blue - green)], 1)
+
+
+def _from_opponent_colours(planes: Tensor) -> Tensor:
+    green, redness, blueness = planes.unbind(1)
+    return torch.stack([green + redness / COLOUR_GAIN, green, green + blueness / COLOUR_GAIN], 1)
 
 
 class AutoencoderLearner(Learner):
@@ -117,6 +159,7 @@ class AutoencoderLearner(Learner):
 
 class AutoencoderTraining(Training):
     name = "vae"
+    version = 2
     reads_holes = False
 
     start: Source | int  # a pretrained pipeline's VAE, or the width of a new one
@@ -136,5 +179,4 @@ class AutoencoderTraining(Training):
             restored = to_pixels(coder.decode(latents[:FRAMES_SHOWN], scenes.frames.size))
         if not isinstance(self.start, Source):  # a pretrained U-Net expects its own scale
             coder.vae.register_to_config(scaling_factor=float(latents.square().mean().rsqrt()))
-        shown = sheet([images[:FRAMES_SHOWN], restored])
-        return Trained(coder.vae.state_dict(), describe(coder.vae), curves, shown)
+        return coder.trained(curves, sheet([images[:FRAMES_SHOWN], restored]))
