@@ -14,6 +14,10 @@ class StoppedError(Exception):
     """Work could not go on. What it finished is kept, and the same command continues it."""
 
 
+class BusyError(Exception):
+    """Someone else holds the lease."""
+
+
 def suggest(wrong: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice or, failing that, lists the choices."""
     by_lower_case = {choice.lower(): choice for choice in choices}

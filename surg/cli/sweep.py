@@ -28,6 +28,16 @@ def sweep(
     timeout: Annotated[
         float | None, Option(min=0, metavar="SECONDS", help="Stop after this long.")
     ] = None,
+    workers: Annotated[
+        int | None, Option(min=1, help="Ranks that share each long training: --set workers=N.")
+    ] = None,
+    gpu_share: Annotated[
+        float | None,
+        Option(min=0, max=1, help="Of a GPU, per worker. Default: 1, or 0.25 for light trials."),
+    ] = None,
+    concurrency: Annotated[
+        int | None, Option(min=1, help="Trials at once. Default: as many as the cluster holds.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Search a space. Kill it at any time; the same command continues it."""
@@ -36,9 +46,11 @@ def sweep(
     from surg.search.summary import summarise
 
     path = space_file(space)
-    definition = define_sweep(read_space(path), data, preset, overrides(assignments, seed))
+    values = overrides(assignments, seed) | ({"workers": workers} if workers else {})
+    definition = define_sweep(read_space(path), data, preset, values)
     name = name or f"{path.stem}-{data}"
-    summary = summarise(run_sweep(name, definition, Budget(trials=trials, seconds=timeout)))
+    budget = Budget(trials=trials, seconds=timeout, gpu_share=gpu_share, concurrency=concurrency)
+    summary = summarise(run_sweep(name, definition, budget))
     if as_json:
         print_json(summary)
     else:

@@ -16,7 +16,9 @@ from PIL import Image
 
 from surg.data.dataset import IGNORE, MANIFEST, SPLITS, UNUSED, DamagedDataset, Dataset
 from surg.data.draft import Draft
+from surg.data.pictures import read_picture
 from surg.data.runs import Runs
+from surg.data.sharing import fetch_dataset, fetch_names, share_dataset, unshare_dataset
 from surg.errors import UserError, suggest
 from surg.home import check_name, state_folder, surg_home, write_atomically
 
@@ -92,6 +94,7 @@ def publish(name: str, draft: Draft, dataset_id: str) -> Dataset:
             draft.folder.rename(folder)
         write_atomically(_pointer(name), json.dumps({"id": dataset_id}))
         _free_unused()
+        share_dataset(folder, _pointer(name))
         return Dataset(folder)
 
 
@@ -103,12 +106,13 @@ def write_dataset(
     entries, splits = [], []
     with drafting(classes) as draft:
         for frame in frames:
+            picture = read_picture(Path(frame.name), frame.image)
             entry = draft.add(
                 name=frame.name,
                 video=frame.video,
                 source=frame.source,
-                encoded=frame.image,
-                pixels=np.asarray(Image.open(io.BytesIO(frame.image)).convert("RGB")),
+                encoded=picture.encoded,
+                pixels=picture.pixels,
                 mask=Runs.of(np.asarray(Image.open(io.BytesIO(frame.mask)))),
             )
             entries.append(entry)
@@ -118,6 +122,7 @@ def write_dataset(
 
 
 def dataset_names() -> list[str]:
+    fetch_names(_root())
     return sorted(path.stem for path in _root().glob("[!.]*.json"))
 
 
@@ -130,7 +135,8 @@ def open_dataset(name: str) -> Dataset:
 
 def dataset_by_id(dataset_id: str) -> Dataset:
     """Sweeps keep the id, so that a later import under the same name changes nothing for them."""
-    if not (ID_PATTERN.fullmatch(dataset_id) and (_root() / dataset_id).is_dir()):
+    folder = _root() / dataset_id
+    if not (ID_PATTERN.fullmatch(dataset_id) and (folder.is_dir() or fetch_dataset(folder))):
         raise UserError(
             f"The dataset with id {dataset_id} is no longer in {_root()}. "
             "Importing the same files with the same options brings it back."
@@ -157,6 +163,7 @@ def remove_dataset(name: str, *, force: bool = False) -> None:
                 "be neither continued nor promoted. To remove it all the same, add --force."
             )
         _pointer(name).unlink()
+        unshare_dataset(_pointer(name), None if shared else dataset_id)
         if dataset_id and not shared and (_root() / dataset_id).exists():
             _delete(_root() / dataset_id)
         _free_unused()

@@ -1,106 +1,94 @@
-"""The stage cache: a folder per key, committed by writing its manifest last."""
+"""The stage cache: a folder per key, committed by writing its manifest last.
 
-import json
+With shared storage, that holds the cache, and this node's folder holds copies of what it has used.
+"""
+
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import lru_cache
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from pydantic import BaseModel, ValidationError
 
-from surg.digests import file_digest, json_digest
-from surg.errors import UserError
+from surg.digests import file_digest
+from surg.errors import BusyError
 from surg.home import state_folder, write_atomically
+from surg.pipeline.entry import VIEWS, Entry, Manifest, unseal
+from surg.storage import shared_storage
 
-FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-VIEWS = "views"  # pictures and tables for people; no later stage reads them
-
-
-class DamagedEntryError(Exception):
-    def __init__(self, key: str) -> None:
-        super().__init__(key)
-        self.key = key
-
-
-class BusyError(Exception):
-    """Someone else holds the lease on this stage."""
-
-
-class Manifest(BaseModel):
-    key: str
-    stage: str
-    settings: dict[str, Any]
-    parents: dict[str, str]  # role → key
-    attempt: str  # the folder that holds the files
-    files: dict[str, str]  # relative path → digest
-    metrics: dict[str, float]
-    curves: dict[str, list[tuple[int, float]]]
-    seconds: float
-    ended: float = 0.0  # Unix time
-    light: bool = False
-    checkpoints: tuple[str, ...] = ()
-
-
-class Entry:
-    """A finished stage."""
-
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self.manifest, self.key, self.metrics = manifest, manifest.key, manifest.metrics
-        self._files = folder / manifest.attempt
-        self.outputs = {
-            name: digest for name, digest in manifest.files.items() if not name.startswith(VIEWS)
-        }
-        self.digest = json_digest(self.outputs)
-
-    def path(self, name: str) -> Path:
-        """A file of the entry, verified."""
-        path = self._files / name
-        try:
-            status = path.stat()
-            digest = _digest_once(path, status.st_size, status.st_ctime_ns)
-        except FileNotFoundError:
-            raise DamagedEntryError(self.key) from None
-        if digest != self.manifest.files[name]:
-            raise DamagedEntryError(self.key)
-        return path
-
-
-@lru_cache(maxsize=1024)
-def _digest_once(path: Path, size: int, changed: int) -> str:
-    return file_digest(path)
+CHECKPOINT = "checkpoint.safetensors"
 
 
 class StageCache:
     def __init__(self, root: Path | None = None) -> None:
         self.root = root or state_folder("cache")
+        self.storage = shared_storage()
+        self._shared: set[str] = set()  # keys whose local entry is known to be the storage's
 
     def find(self, key: str) -> Entry | None:
+        local = self._local(key)
+        if self.storage is None or (local and key in self._shared):
+            return local
+        shared = self._shared_manifest(key)
+        if shared is None and local and self._has_all_files(local):
+            self._upload(local)  # computed before there was shared storage
+        elif shared is None:
+            return None
+        elif local is None or local.manifest != shared:
+            (self.root / key).mkdir(exist_ok=True)
+            write_atomically(self.root / key / MANIFEST, shared.sealed())
+        self._shared.add(key)
+        return self._local(key)
+
+    def _local(self, key: str) -> Entry | None:
         try:
-            return _read_entry(self.root / key, (self.root / key / MANIFEST).read_bytes())
+            manifest = unseal((self.root / key / MANIFEST).read_bytes())
         except FileNotFoundError:
             return None
+        return Entry(self.root / key, manifest, self.storage) if manifest else None
+
+    def _shared_manifest(self, key: str) -> Manifest | None:
+        text = self.storage.read(f"cache/{key}/{MANIFEST}") if self.storage else None
+        return unseal(text) if text else None
+
+    def _has_all_files(self, entry: Entry) -> bool:
+        folder = self.root / entry.key / entry.manifest.attempt
+        return all((folder / name).exists() for name in entry.manifest.files)
 
     @contextmanager
-    def lease(self, key: str) -> Iterator[None]:
-        """The right to compute a stage. The system ends it when its holder dies."""
-        (self.root / key).mkdir(exist_ok=True)
-        lock = FileLock(self.root / key / "lease")
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise BusyError(key) from None
-        try:
+    def lease(self, key: str, *, across_nodes: bool = True) -> Iterator[None]:
+        """The right to compute or remove a stage. It ends when its holder dies.
+
+        On one node that is at once, through a file lock; across nodes, when renewals stop.
+        """
+        with ExitStack() as held:
+            while True:
+                (self.root / key).mkdir(exist_ok=True)
+                try:
+                    held.enter_context(FileLock(self.root / key / "lease", blocking=False))
+                    break
+                except Timeout:
+                    raise BusyError(key) from None
+                except FileNotFoundError:
+                    continue  # pruned just now
+            if self.storage and across_nodes:
+                held.enter_context(self.storage.lease(key))
             yield
-        finally:
-            lock.release()
 
     def checkpoint_path(self, key: str) -> Path:
-        return self.root / key / "checkpoint.safetensors"
+        return self.root / key / CHECKPOINT
+
+    def fetch_checkpoint(self, key: str) -> None:
+        """Take up the training of a node that was lost."""
+        if self.storage:
+            self.storage.download(f"cache/{key}/{CHECKPOINT}", self.checkpoint_path(key))
+
+    def share_checkpoint(self, key: str) -> None:
+        if self.storage:
+            self.storage.write(f"cache/{key}/{CHECKPOINT}", self.checkpoint_path(key))
 
     @contextmanager
     def attempt(self, key: str) -> Iterator[Path]:
@@ -120,25 +108,29 @@ class StageCache:
         files = {path.relative_to(attempt).as_posix(): file_digest(path) for path in paths}
         folder = attempt.parent
         manifest = Manifest(key=folder.name, attempt=attempt.name, files=files, **facts)
-        body = manifest.model_dump(mode="json")
-        sealed = {"format": FORMAT_VERSION, "checksum": json_digest(body), "entry": body}
-        write_atomically(folder / MANIFEST, json.dumps(sealed))
-        self.checkpoint_path(folder.name).unlink(missing_ok=True)
-        return Entry(folder, manifest)
+        entry = Entry(folder, manifest, self.storage)
+        self._upload(entry)
+        write_atomically(folder / MANIFEST, manifest.sealed())
+        if (checkpoint := self.checkpoint_path(entry.key)).exists():
+            checkpoint.unlink()
+            if self.storage:
+                self.storage.remove(f"cache/{entry.key}/{CHECKPOINT}")
+        return entry
 
-    def discard(self, key: str) -> None:
-        (self.root / key / MANIFEST).unlink(missing_ok=True)
+    def _upload(self, entry: Entry) -> None:
+        if self.storage:
+            for name in entry.manifest.files:
+                path = self.root / entry.key / entry.manifest.attempt / name
+                self.storage.write(entry.shared_name(name), path)
+            self.storage.write(f"cache/{entry.key}/{MANIFEST}", entry.manifest.sealed().encode())
+            self._shared.add(entry.key)
 
-
-@lru_cache(maxsize=256)
-def _read_entry(folder: Path, text: bytes) -> Entry | None:
-    """A damaged manifest is a miss."""
-    try:
-        sealed = json.loads(text)
-        if sealed["format"] > FORMAT_VERSION:
-            raise UserError(f"{folder} was written by a newer surg. Upgrade, or change SURG_HOME.")
-        if sealed["checksum"] == json_digest(sealed["entry"]):
-            return Entry(folder, Manifest.model_validate(sealed["entry"]))
-    except (ValueError, KeyError, TypeError, ValidationError):
-        pass
-    return None
+    def discard(self, damaged: Entry) -> None:
+        """Make it a miss, unless someone has already computed it again."""
+        key = damaged.key
+        self._shared.discard(key)
+        if (local := self._local(key)) and local.manifest.attempt == damaged.manifest.attempt:
+            (self.root / key / MANIFEST).unlink(missing_ok=True)
+        shared = self._shared_manifest(key)
+        if self.storage and shared and shared.attempt == damaged.manifest.attempt:
+            self.storage.remove(f"cache/{key}/{MANIFEST}")

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar
 
@@ -25,6 +26,8 @@ class Recipe(Settings):
     """Each stage derives its own seed from this one."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """For training; `auto` takes bfloat16 where the device has it. Scoring is always float32."""
+    workers: int = Field(1, ge=1, le=1024)
+    """Ranks that share each long training of a sweep. `batch_size` stays the global batch."""
 
     @abstractmethod
     def plan(self, dataset: Dataset, precision: Precision) -> Plan:
@@ -45,7 +48,10 @@ class Recipe(Settings):
         return available if self.precision == "auto" else self.precision
 
     def full_plan(self, dataset: Dataset, precision: Precision, *, diagnose: bool) -> Plan:
-        plan = self.plan(dataset, precision)
+        plan = [
+            replace(node, workers=self.workers) if node.stage.data_parallel else node
+            for node in self.plan(dataset, precision)
+        ]
         return plan + self.diagnosis(dataset, plan) if diagnose else plan
 
     def package(self, entries: Mapping[str, Entry], dataset: Dataset, folder: Path) -> None:

@@ -11,12 +11,13 @@ import torch
 from PIL import Image
 
 from surg.digests import json_digest
-from surg.pipeline.cache import VIEWS, Entry
+from surg.pipeline.entry import VIEWS, Entry
 from surg.progress import Report
 from surg.settings import Settings, Source
 from surg.training.checkpoint import Curves
 from surg.training.device import Precision, default_device
 from surg.training.features import FeatureCache, default_budget
+from surg.training.judge import Judge
 from surg.training.learner import Session
 
 T = TypeVar("T")
@@ -27,9 +28,9 @@ OBJECTS_KEPT = 8
 class Workspace:
     """What a process keeps warm between stages. Keys are digests, so nothing goes stale."""
 
-    def __init__(self, device: torch.device | None = None) -> None:
+    def __init__(self, device: torch.device | None = None, gpu_share: float = 1.0) -> None:
         self.device = device or default_device()
-        self.features = FeatureCache(default_budget(self.device))
+        self.features = FeatureCache(default_budget(self.device, gpu_share))
         self._objects: OrderedDict[Hashable, Any] = OrderedDict()
 
     def keep(self, key: Hashable, load: Callable[[], T]) -> T:
@@ -57,6 +58,8 @@ class Job:
     checkpoint: Path
     workspace: Workspace
     report: Report
+    judge: Judge | None = None
+    checkpoint_saved: Callable[[], None] = lambda: None
     metrics: dict[str, float] = field(default_factory=dict)
     curves: Curves = field(default_factory=dict)
 
@@ -68,6 +71,8 @@ class Job:
             label=self.name,
             report=self.report,
             checkpoint=self.checkpoint,
+            checkpoint_saved=self.checkpoint_saved,
+            judge=self.judge,
         )
 
     def view(self, name: str) -> Path:
@@ -84,6 +89,7 @@ class Stage(Settings):
     version: ClassVar[int]  # raise it when the same settings give another result
     # A light stage is cheap and particular to a trial, and is logged within that trial's run.
     light: ClassVar[bool] = False
+    data_parallel: ClassVar[bool] = False  # a long training, which `workers` ranks share
     # Outputs that MLflow keeps. Frames and cut-outs are patient pixels, and are never among them.
     checkpoints: ClassVar[tuple[str, ...]] = ()
 
@@ -91,14 +97,14 @@ class Stage(Settings):
     def run(self, job: Job) -> None:
         """Write the outputs into `job.folder`."""
 
-    def key(self, parents: Mapping[str, Entry]) -> str:
+    def key(self, parents: Mapping[str, Entry], workers: int = 1) -> str:
         identity = {
             "stage": type(self).__name__,
             "version": self.version,
             "settings": self.model_dump(mode="json"),
             "parents": {role: entry.digest for role, entry in parents.items()},
         }
-        return json_digest(identity)[:40]
+        return json_digest(identity | ({"workers": workers} if workers > 1 else {}))[:40]
 
 
 @dataclass(frozen=True)
@@ -106,9 +112,26 @@ class Node:
     name: str
     stage: Stage
     parents: dict[str, str] = field(default_factory=dict)  # role → an earlier node's name
+    workers: int = 1
+
+    def key(self, parents: Mapping[str, Entry]) -> str:
+        return self.stage.key(parents, self.workers)
+
+    def settings(self) -> dict[str, Any]:
+        workers = {"workers": self.workers} if self.stage.data_parallel else {}
+        return self.stage.model_dump(mode="json") | workers
 
 
 Plan = list[Node]  # parents first
+
+
+def needed_for(plan: Plan, names: list[str]) -> Plan:
+    """These nodes, and all that they depend on."""
+    needed = set(names)
+    for node in reversed(plan):
+        if node.name in needed:
+            needed.update(node.parents.values())
+    return [node for node in plan if node.name in needed]
 
 
 def outside_inputs(plan: Plan) -> dict[str, str]:

@@ -1,12 +1,15 @@
 """The actor through which trials reach warm workers. It holds nothing that the study needs."""
 
 import asyncio
+from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import Any
 
 from surg.search.outcome import Outcome, Task
 
-MOST_WORKER_LOSSES = 3  # per trial: one that kills every worker is the cause, not a victim
+MOST_WORKER_LOSSES = 5  # per trial: one that kills every worker is the cause, not a victim
 FIRST_WAIT_SECONDS = 0.5
 LONGEST_WAIT_SECONDS = 120.0
 
@@ -23,69 +26,121 @@ class _Request:
 
 @dataclass(frozen=True)
 class Snapshot:
-    demand: int  # tasks that have a worker, or wait for one
-    served: set[int]  # workers that have ever asked for a task
+    single: int  # tasks that have a single worker, or wait for one
+    gangs: list[int]  # the size of each gang that is at work, or waited for
     progress: list[tuple[str, int, int]]
+
+
+def shared_prefix(first: dict[str, Any], second: dict[str, Any]) -> int:
+    """Recipes list their settings in stage order, so a longer run means more shared stages."""
+    pairs = zip(first.items(), second.items(), strict=False)
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 class Broker:
     def __init__(self, precision: str | None, idle_seconds: float) -> None:
         self._precision, self._idle_seconds = precision, idle_seconds
-        self._queue: list[_Request] = []
+        self._queue: deque[_Request] = deque()
+        self._gang_queue: list[tuple[int, _Request]] = []
+        self._gangs: dict[str, int] = {}  # the key of the stage that each was called for → size
         self._assigned: dict[int, _Request] = {}
-        self._served: set[int] = set()
+        self._idle: dict[int, asyncio.Future[Task | None]] = {}
+        self._warm: dict[int, dict[str, Any]] = {}  # single worker → the recipe that it ran last
+        self._started: set[int] = set()
+        self._limit = float("inf")
         self._progress: dict[str, tuple[str, int, int]] = {}
-        self._queued, self._stage_ended = asyncio.Event(), asyncio.Event()
-        self._closed = False
+        self._stage_ended = asyncio.Event()
 
     async def run(self, task: Task) -> Outcome:
         """Run a trial to its end. While it waits for a shared stage, it holds no worker."""
-        computed: list[str] = []
-        seconds, losses, patience = 0.0, 0, FIRST_WAIT_SECONDS
+        total, handover = Outcome(), None
+        losses, patience = 0, FIRST_WAIT_SECONDS
         while True:
-            request, stage_ended = _Request(task), self._stage_ended
-            self._queue.append(request)
-            self._queued.set()
+            stage_ended = self._stage_ended
             try:
-                outcome = await request.answer
+                outcome = await self._attempt(task, handover)
             except WorkerLostError as error:
-                if (losses := losses + 1) < MOST_WORKER_LOSSES:
-                    continue
-                outcome = Outcome(
-                    error=f"Its worker died {losses} times; it may need more memory.",
-                    traceback=str(error),
+                message = (
+                    f"Its worker died {(losses := losses + 1)} times; it may need more memory."
                 )
-            computed += [name for name in outcome.computed if name not in computed]
-            seconds += outcome.seconds
-            if not outcome.waiting:
-                return outcome.model_copy(update={"computed": computed, "seconds": seconds})
-            # A holder outside this sweep announces nothing, so ask again now and then.
-            with suppress(TimeoutError):
-                await asyncio.wait_for(stage_ended.wait(), patience)
-            patience = min(2 * patience, LONGEST_WAIT_SECONDS)
+                outcome = Outcome(error=message, traceback=str(error))
+                if losses < MOST_WORKER_LOSSES:
+                    handover = None
+                    continue
+            total, handover = outcome.after(total), outcome.handover
+            if outcome.waiting:
+                # A holder outside this sweep announces nothing, so ask again now and then.
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(stage_ended.wait(), patience)
+                patience = min(2 * patience, LONGEST_WAIT_SECONDS)
+            elif handover is None:
+                return total
+
+    async def _attempt(self, task: Task, handover: tuple[str, int] | None) -> Outcome:
+        request = _Request(task)
+        if handover is None or handover[1] == 1:
+            self._queue.append(request)
+            self._match()
+            return await request.answer
+        key, size = handover
+        if key in self._gangs:
+            return Outcome(waiting=True)
+        self._gangs[key] = size
+        self._gang_queue.append((size, request))
+        try:
+            return await request.answer
+        finally:
+            del self._gangs[key]
+
+    def _match(self) -> None:
+        """Give each task to the idle worker most likely to hold its features."""
+        while self._idle and len(self._warm) > self._limit:
+            self._release(next(iter(self._idle)))
+        while self._queue and self._idle:
+            request = self._queue.popleft()
+            values = request.task.values
+            worker = max(self._idle, key=lambda idle: shared_prefix(self._warm[idle], values))
+            self._warm[worker] = values
+            self._idle.pop(worker).set_result(self._assign(worker, request))
+
+    def _assign(self, worker: int, request: _Request) -> Task:
+        self._assigned[worker] = request
+        precision = request.task.precision or self._precision
+        return request.task.model_copy(update={"precision": precision})
+
+    def _release(self, worker: int) -> None:
+        self._warm.pop(worker, None)
+        if waiting := self._idle.pop(worker, None):
+            waiting.set_result(None)
 
     async def exchange(self, worker: int, precision: str, outcome: Outcome | None) -> Task | None:
-        """Take a worker's last outcome, and give it a task; None releases it."""
-        self._served.add(worker)
+        """Take a single worker's last outcome, and give it a task; None releases it."""
         self._precision = self._precision or precision
+        self._started.add(worker)
         if outcome is not None:
-            self._assigned.pop(worker).answer.set_result(outcome)
-            if not outcome.waiting:
+            self.finish(worker, outcome)
+        self._warm.setdefault(worker, {})
+        given = self._idle[worker] = asyncio.Future()
+        self._match()
+        await asyncio.wait([given], timeout=self._idle_seconds)
+        if not given.done():
+            self._release(worker)
+        return given.result()
+
+    def gang_task(self, worker: int, size: int) -> Task | None:
+        self._started.add(worker)
+        for place, (wanted, request) in enumerate(self._gang_queue):
+            if wanted == size:
+                del self._gang_queue[place]
+                return self._assign(worker, request)
+        return None
+
+    def finish(self, worker: int, outcome: Outcome) -> None:
+        """Of a gang's ranks, the first to tell is heard."""
+        if request := self._assigned.pop(worker, None):
+            request.answer.set_result(outcome)
+            if outcome.computed or outcome.error or outcome.pruned:
                 self.announce_stage_end()
-        try:
-            async with asyncio.timeout(self._idle_seconds):
-                while not (self._queue or self._closed):
-                    self._queued.clear()
-                    await self._queued.wait()
-        except TimeoutError:
-            return None
-        if self._closed or worker not in self._served:
-            self._queued.set()
-            return None
-        request = self._assigned[worker] = self._queue.pop(0)
-        return request.task.model_copy(
-            update={"precision": request.task.precision or self._precision}
-        )
 
     def announce_stage_end(self) -> None:
         self._stage_ended.set()
@@ -94,17 +149,20 @@ class Broker:
     def report(self, label: str, done: int, total: int) -> None:
         self._progress[label] = (label, done, total)
 
-    def forget(self, worker: int, cause: str) -> None:
-        """The worker's trainer has ended. Whatever it held goes to another."""
-        self._served.discard(worker)
+    def forget(self, worker: int, cause: str) -> bool:
+        """Its trainer has ended, so whatever it held goes to another. Whether it ever started."""
+        self._release(worker)
         if request := self._assigned.pop(worker, None):
             request.answer.set_exception(WorkerLostError(cause))
             self.announce_stage_end()
+        return worker in self._started
+
+    def limit(self, single_workers: int) -> None:
+        """Release single workers beyond this number as they fall idle."""
+        self._limit = single_workers
+        self._match()
 
     def snapshot(self) -> Snapshot:
         progress, self._progress = list(self._progress.values()), {}
-        return Snapshot(len(self._queue) + len(self._assigned), set(self._served), progress)
-
-    def close(self) -> None:
-        self._closed = True
-        self._queued.set()
+        at_work = sum(worker in self._warm for worker in self._assigned)
+        return Snapshot(len(self._queue) + at_work, list(self._gangs.values()), progress)

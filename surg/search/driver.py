@@ -27,6 +27,8 @@ MOST_REQUEUES = 3
 class Budget:
     trials: int | None  # None: until the space is exhausted
     seconds: float | None = None
+    gpu_share: float | None = None  # of each worker; by default, by how light the trials are
+    concurrency: int | None = None  # by default, as many trials as there can be workers
 
 
 class Driver:
@@ -139,7 +141,7 @@ def run_sweep(name: str, definition: Definition, budget: Budget) -> Record:
         with ExitStack() as cluster:
             try:
                 if not driver.is_done():
-                    _run_on_ray(record, driver, progress, cluster)
+                    _run_on_ray(record, budget, driver, progress, cluster)
             except KeyboardInterrupt:
                 mirror.close(hurry=True)  # `ray job stop` allows three seconds
                 raise
@@ -154,19 +156,22 @@ def run_sweep(name: str, definition: Definition, budget: Budget) -> Record:
     return record
 
 
-def _run_on_ray(record: Record, driver: Driver, report: Report, stack: ExitStack) -> None:
+def _run_on_ray(
+    record: Record, budget: Budget, driver: Driver, report: Report, stack: ExitStack
+) -> None:
     from surg.search.cluster import connected
+    from surg.search.demand import prepare_demand
 
     scratch = record.folder / "ray"
     stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+    demand = prepare_demand(record.definition, budget.gpu_share, budget.concurrency)
     stack.enter_context(connected())
-    from surg.search.pool import Pool, Shape
+    from surg.search.pool import Pool
     from surg.search.tuning import tune_trials
 
-    shape = Shape.of_cluster()
-    driver.concurrency = shape.workers
-    os.environ["TUNE_MAX_PENDING_TRIALS_PG"] = str(shape.workers)
-    pool = Pool(shape, driver.precision, scratch, report, driver.give_up)
+    pool = Pool(demand, driver.precision, scratch, report, driver.give_up)
+    driver.concurrency = pool.concurrency
+    os.environ["TUNE_MAX_PENDING_TRIALS_PG"] = str(pool.concurrency)
     stack.callback(pool.close)
     tune_trials(driver, pool.broker, scratch)
 

@@ -15,6 +15,8 @@ class Task(BaseModel):
     metric: str
     diagnose: bool = False
     precision: str | None = None  # None: the broker fills in the sweep's
+    # Stage → (share of its training, lowest validation score that may go on, or None to measure).
+    bars: dict[str, list[tuple[float, float | None]]] = {}
 
 
 class Outcome(BaseModel):
@@ -25,5 +27,19 @@ class Outcome(BaseModel):
     precision: str | None = None
     error: str | None = None  # one line
     traceback: str | None = None
+    checks: dict[str, list[tuple[float, float]]] = {}  # stage → (share, score), at the task's bars
+    pruned: bool = False
+    # The key of the stage at which it is handed to another number of workers, and that number.
+    handover: tuple[str, int] | None = None
     waiting: bool = False  # for a stage that another worker is computing
     fatal: bool = False  # no other trial could succeed either, as on a full disk
+
+    def after(self, earlier: "Outcome") -> "Outcome":
+        """This outcome, with the work of the same trial's earlier turns."""
+        return self.model_copy(
+            update={
+                "computed": list(dict.fromkeys(earlier.computed + self.computed)),
+                "seconds": earlier.seconds + self.seconds,
+                "checks": earlier.checks | self.checks,
+            }
+        )

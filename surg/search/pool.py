@@ -1,12 +1,14 @@
-"""A pool of single-worker `TorchTrainer`s that outlive trials.
+"""A pool of `TorchTrainer`s that outlive trials.
 
-Starting a trainer takes longer than a hundred fusion trials, so each one serves until it has been
-idle for a while.
+Starting a trainer takes as long as a hundred fusion trials, so a single worker serves until it has
+been idle for a while. A data-parallel stage gets a trainer of its own: a gang.
 """
 
 import itertools
-import os
+import logging
 import threading
+import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,129 +16,145 @@ from typing import Any
 
 import ray
 from ray.train import RunConfig, ScalingConfig
-from ray.train.backend import BackendConfig
+from ray.train.backend import Backend, BackendConfig
 
-from surg.home import surg_home
 from surg.progress import Report
 from surg.search.broker import Broker, Snapshot
+from surg.search.nodes import DriverSettings, check_nodes_share_state
+from surg.search.shape import MOST_WORKERS, Demand, choose_shape, cluster_nodes
 
 IDLE_SECONDS = 60.0
 POLL_SECONDS = 0.25
-MOST_FAILED_STARTS = 3
-CORES_PER_CPU_WORKER = 8  # beyond this, a small convolution gains little from more threads
-CORES_PER_GPU_WORKER = 4
+MOST_FAILED_STARTS = 5
+SECONDS_FOR_NODES_TO_RETURN = 600.0
 
 
-@dataclass(frozen=True)
-class Shape:
-    """How many workers the cluster holds, and what each takes."""
-
-    workers: int
-    cpus: int
-    gpus: float
-
-    @classmethod
-    def of_cluster(cls) -> "Shape":
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        if with_gpus := [node for node in nodes if node.get("GPU")]:
-            cores = min(int(node.get("CPU", 0) // node["GPU"]) for node in with_gpus)
-            gpus = sum(int(node["GPU"]) for node in with_gpus)
-            return cls(gpus, min(cores, CORES_PER_GPU_WORKER), 1)
-        cores_by_node = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1] or [1]
-        cores = min(*cores_by_node, CORES_PER_CPU_WORKER)
-        return cls(sum(count // cores for count in cores_by_node), cores, 0)
+class _SharedDevices(Backend):
+    share_cuda_visible_devices = True  # NCCL connects a node's GPUs directly only if it sees them
 
 
 @dataclass
-class _NoProcessGroup(BackendConfig):
-    """A lone worker needs no process group, whose store would listen on every interface."""
+class _OwnProcessGroup(BackendConfig):
+    """Train's own would listen on every interface, even for one worker. Gangs form theirs."""
 
     backend: str = "none"
 
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _SharedDevices
+
 
 def _serve(config: dict[str, Any]) -> None:
-    from surg.search.worker import serve  # only the worker should pay for this import
+    config.pop("settings").apply()
+    from surg.search import gang, worker  # only a worker should pay for these imports
 
-    serve(**config)
+    (gang.serve if config.pop("size") > 1 else worker.serve)(**config)
 
 
 class Pool:
     def __init__(
         self,
-        shape: Shape,
+        demand: Demand,
         precision: str | None,
         scratch: Path,
         report: Report,
         give_up: Callable[[str], None],
     ) -> None:
-        self._shape, self._scratch, self._report, self._give_up = shape, scratch, report, give_up
-        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}  # it lives with us
-        options = {"num_cpus": 0, "max_concurrency": 100_000, "label_selector": here}
+        self._scratch, self._report, self._give_up = scratch, report, give_up
+        self._demand, self._settings = demand, DriverSettings()
+        self._shape = choose_shape(nodes := cluster_nodes(), demand)
+        check_nodes_share_state(self._settings)
+        self._slots = self._shape.slots(nodes)
+        self.concurrency = min(demand.concurrency or MOST_WORKERS, self._slots)
+        options = {
+            "num_cpus": 0,
+            "max_concurrency": 100_000,
+            "label_selector": {"ray.io/node-id": self._settings.node},  # it lives as long as we do
+        }
         self.broker: Any = ray.remote(**options)(Broker).remote(precision, IDLE_SECONDS)  # type: ignore[call-overload]
         self._numbers = itertools.count()
-        self._trainers: list[threading.Thread] = []
+        self._trainers: dict[threading.Thread, int] = {}  # → its number of workers
         self._failed_starts = 0
+        self._fitted_at = time.monotonic()
         self._closing = threading.Event()
-        self._start_trainer()
+        logging.getLogger("ray.train").setLevel(logging.CRITICAL)  # the driver reports failures
+        self._start_trainer(1)
         threading.Thread(target=self._follow_demand, daemon=True).start()
 
     def close(self) -> None:
         self._closing.set()
-        self.broker.close.remote()
-
-    def join(self, seconds: float) -> None:
-        for trainer in self._trainers:
-            trainer.join(seconds)
+        self.broker.limit.remote(0)
 
     def _follow_demand(self) -> None:
         while not self._closing.wait(POLL_SECONDS):
             try:
-                snapshot: Snapshot = ray.get(self.broker.snapshot.remote())
+                self._adjust(ray.get(self.broker.snapshot.remote()))
             except Exception as error:  # whatever it is, trials can no longer reach workers
                 if not self._closing.is_set():
                     self._give_up(f"The Ray cluster stopped answering: {error}")
                 return
-            for progress in snapshot.progress:
-                self._report(*progress)
-            self._trainers = [trainer for trainer in self._trainers if trainer.is_alive()]
-            for _ in range(min(snapshot.demand, self._shape.workers) - len(self._trainers)):
-                self._start_trainer()
 
-    def _start_trainer(self) -> None:
-        trainer = threading.Thread(target=self._train, args=[next(self._numbers)], daemon=True)
-        self._trainers.append(trainer)
-        trainer.start()
+    def _adjust(self, snapshot: Snapshot) -> None:
+        for progress in snapshot.progress:
+            self._report(*progress)
+        self._trainers = {thread: n for thread, n in self._trainers.items() if thread.is_alive()}
+        wanted = Counter(snapshot.gangs) + Counter({1: snapshot.single})
+        if not snapshot.gangs and Counter(self._trainers.values()) >= wanted:
+            self._fitted_at = time.monotonic()
+            return
+        self._count_slots(max(wanted))
+        room, admitted = self._slots, Counter[int]()
+        for size in snapshot.gangs:  # gangs first, since other trials wait for their stages
+            if size <= room:
+                room -= size
+                admitted[size] += 1
+        self.broker.limit.remote(room)
+        admitted[1] = min(snapshot.single, room)
+        for size in (admitted - Counter(self._trainers.values())).elements():
+            if sum(self._trainers.values()) + size <= self._slots:
+                self._start_trainer(size)
 
-    def _train(self, worker: int) -> None:
+    def _count_slots(self, needed: int) -> None:
+        self._slots = self._shape.slots(cluster_nodes())
+        if self._slots >= needed:
+            self._fitted_at = time.monotonic()
+        elif time.monotonic() > self._fitted_at + SECONDS_FOR_NODES_TO_RETURN:
+            self._give_up(f"The cluster has lost nodes, and no longer holds {needed} worker(s).")
+
+    def _start_trainer(self, size: int) -> None:
+        thread = threading.Thread(target=self._train, args=(next(self._numbers), size), daemon=True)
+        self._trainers[thread] = size
+        thread.start()
+
+    def _train(self, worker: int, size: int) -> None:
         cause = ""
         try:
-            self._trainer(worker).fit()
+            self._trainer(worker, size).fit()
         except Exception as error:  # Train wraps every way of losing a worker
             cause = str(error)
         if self._closing.is_set():
             return
-        served = worker in ray.get(self.broker.snapshot.remote()).served
-        self.broker.forget.remote(worker, cause)
-        self._failed_starts = 0 if served else self._failed_starts + 1
+        started = ray.get(self.broker.forget.remote(worker, cause))
+        self._failed_starts = 0 if started else self._failed_starts + 1
         if self._failed_starts >= MOST_FAILED_STARTS:
             self._give_up(f"No Ray Train worker could start: {cause}")
 
-    def _trainer(self, worker: int) -> Any:
+    def _trainer(self, worker: int, size: int) -> Any:
         from ray.train.torch import TorchTrainer
 
         shape = self._shape
-        ours = {name: value for name, value in os.environ.items() if name.startswith("SURG_")}
         return TorchTrainer(
             _serve,
             train_loop_config={
+                "settings": self._settings,
+                "size": size,
                 "broker": self.broker,
                 "worker": worker,
-                "threads": max(shape.cpus, 1),
-                "environment": ours | {"SURG_HOME": str(surg_home())},
+                "shape": shape,
             },
-            torch_config=_NoProcessGroup(),  # type: ignore[arg-type]
+            torch_config=_OwnProcessGroup(),  # type: ignore[arg-type]
             scaling_config=ScalingConfig(
-                num_workers=1,
+                num_workers=size,
                 use_gpu=shape.gpus > 0,
                 resources_per_worker={"CPU": shape.cpus, "GPU": shape.gpus},
             ),

@@ -2,24 +2,21 @@
 
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 import optuna
-from filelock import FileLock, Timeout
-from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from surg.errors import UserError, suggest
+from surg.errors import BusyError, UserError, suggest
 from surg.home import check_name, state_folder, write_atomically
 from surg.pipeline.keys import Values
 from surg.search.definition import FORMAT_VERSION, Definition
 from surg.search.outcome import Outcome
+from surg.search.studies import studies
 
-JOURNAL = "study.journal"
 LOCK_WAIT_SECONDS = 1.0  # `is_live` holds the lock for an instant
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -46,7 +43,7 @@ class Trial:
 
 
 def sweep_names() -> list[str]:
-    return sorted(path.parent.name for path in state_folder("sweeps").glob("*/dataset"))
+    return studies().names()
 
 
 def open_sweep(name: str) -> "Record":
@@ -58,41 +55,23 @@ def open_sweep(name: str) -> "Record":
 @contextmanager
 def drive_sweep(name: str, definition: Definition) -> Iterator["Record"]:
     """Create or continue a sweep, as its only driver."""
-    folder = state_folder("sweeps") / check_name(name, "sweep")
-    folder.mkdir(exist_ok=True)
-    lock = FileLock(folder / "driver.lock")
-    try:
-        lock.acquire(timeout=LOCK_WAIT_SECONDS)
-    except Timeout:
-        raise UserError(
-            f"The sweep '{name}' is already running. Watch it with: surg status {name}"
-        ) from None
-    try:
+    (state_folder("sweeps") / check_name(name, "sweep")).mkdir(exist_ok=True)
+    with ExitStack() as held:
+        try:
+            held.enter_context(studies().lock(name, LOCK_WAIT_SECONDS))
+        except BusyError:
+            raise UserError(
+                f"The sweep '{name}' is already running. Watch it with: surg status {name}"
+            ) from None
         record = Record(name)
         record.define(definition)
         yield record
-    finally:
-        lock.release()
-
-
-class _Journal(JournalFileBackend):
-    """Optuna's own lock outlives a killed writer, and a line cut short spoils all later ones."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(str(path), FileLock(path.with_suffix(".lock")))  # type: ignore[arg-type]
-        self._path = path
-
-    def append_logs(self, logs: list[dict[str, Any]]) -> None:
-        with self._lock, self._path.open("rb+") as file:  # type: ignore[attr-defined]
-            if file.seek(0, 2) and (file.seek(-1, 2), file.read(1))[1] != b"\n":
-                file.truncate(self._path.read_bytes().rfind(b"\n") + 1)
-            super().append_logs(logs)
 
 
 class Record:
     def __init__(self, name: str) -> None:
         self.name, self.folder = name, state_folder("sweeps") / name
-        self._storage = JournalStorage(_Journal(self.folder / JOURNAL))
+        self._storage = studies().open(name)
         self.study: optuna.Study | None = None
         self.history: list[Definition] = []  # the first, and each widening
         if name in optuna.get_all_study_names(self._storage):
@@ -128,9 +107,9 @@ class Record:
 
     def is_live(self) -> bool:
         try:
-            with FileLock(self.folder / "driver.lock", blocking=False):
+            with studies().lock(self.name, 0):
                 return False
-        except Timeout:
+        except BusyError:
             return True
 
     def notes(self) -> dict[str, Any]:

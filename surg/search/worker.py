@@ -13,21 +13,28 @@ import ray
 import torch
 
 from surg.data.store import dataset_by_id
-from surg.errors import UserError
-from surg.pipeline.cache import BusyError
+from surg.errors import BusyError, UserError
+from surg.home import without_credentials
 from surg.pipeline.config import build_recipe
-from surg.pipeline.runner import Runner, Walk
+from surg.pipeline.recipe import Recipe
+from surg.pipeline.runner import OtherWorkersError, Runner, Walk
+from surg.pipeline.stage import Node, Plan, Workspace
 from surg.search.outcome import Outcome, Task
+from surg.search.shape import Shape
 from surg.training.device import Precision, best_precision
+from surg.training.judge import Judge, PrunedError
+from surg.training.ranks import RankLostError
 
 SECONDS_BETWEEN_REPORTS = 0.5
 
-_dataset = lru_cache(maxsize=2)(dataset_by_id)
 
+def start_runner(kind: type[Runner], broker: Any, shape: Shape) -> Runner:
+    torch.set_num_threads(max(shape.cpus, 1))
+    device = torch.device("cpu")
+    if shape.gpus and torch.cuda.is_available():
+        from ray.train.torch import get_device
 
-def serve(broker: Any, worker: int, threads: int, environment: dict[str, str]) -> None:
-    os.environ.update(environment)
-    torch.set_num_threads(threads)
+        torch.cuda.set_device(device := get_device())
     reported_at = 0.0
 
     def report(label: str, done: int, total: int) -> None:
@@ -36,43 +43,77 @@ def serve(broker: Any, worker: int, threads: int, environment: dict[str, str]) -
             reported_at = time.monotonic()
             broker.report.remote(label, done, total)
 
-    def announce(stage_is_light: bool) -> None:
-        if not stage_is_light:
+    def announce(node: Node) -> None:
+        if not node.stage.light:
             broker.announce_stage_end.remote()
 
-    runner = Runner(report=report, computed=lambda node: announce(node.stage.light))
+    return kind(workspace=Workspace(device, shape.gpus), report=report, computed=announce)
+
+
+def serve(broker: Any, worker: int, shape: Shape) -> None:
+    runner = start_runner(Runner, broker, shape)
+    runner.workers = 1
     precision, outcome = best_precision(runner.workspace.device), None
     while task := ray.get(broker.exchange.remote(worker, precision, outcome)):
         outcome = perform(runner, task)
+        if outcome.error and runner.workspace.device.type == "cuda":
+            ray.get(broker.finish.remote(worker, outcome))
+            torch.cuda.synchronize()  # a spoilt CUDA context raises here, and gets a new worker
 
 
 def perform(runner: Runner, task: Task) -> Outcome:
     """Never raises for a fault of the trial: such a fault would recur, and is not retried."""
-    started, walk, outcome = time.perf_counter(), Walk(), Outcome(precision=task.precision)
+    started = time.perf_counter()
+    walk = Walk(judges={stage: Judge(bars) for stage, bars in task.bars.items()})
     try:
-        outcome.metrics = _advance(runner, task, walk)
+        outcome = Outcome(metrics=_advance(runner, task, walk))
     except BusyError:
-        outcome.waiting = True
+        outcome = Outcome(waiting=True)
+    except OtherWorkersError as wanted:
+        outcome = Outcome(handover=(wanted.key, wanted.workers))
+    except PrunedError:
+        outcome = Outcome(pruned=True)
+    except RankLostError:
+        raise
     except Exception as error:
-        message = str(error).strip().partition("\n")[0]
-        outcome.error = (
-            str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {message}"
-        )
-        outcome.traceback = traceback.format_exc()
-        outcome.fatal = _is_disk_full(error)
+        outcome = failure(error)
     if outcome.error:  # it may have run out of memory; the next trial starts clean
         runner.workspace.clear()
         gc.collect()
         torch.cuda.empty_cache()
     outcome.stages = {name: entry.key for name, entry in walk.entries.items()}
-    outcome.computed, outcome.seconds = walk.computed, time.perf_counter() - started
+    outcome.checks = {stage: judge.checks for stage, judge in walk.judges.items() if judge.checks}
+    outcome.computed, outcome.precision = walk.computed, task.precision
+    outcome.seconds = time.perf_counter() - started
     return outcome
 
 
-def _advance(runner: Runner, task: Task, walk: Walk) -> dict[str, float]:
-    recipe, dataset = build_recipe(task.pipeline, task.values), _dataset(task.dataset_id)
+def failure(error: Exception) -> Outcome:
+    message = str(error).strip().partition("\n")[0]
+    summary = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {message}"
+    return Outcome(
+        error=without_credentials(summary),
+        traceback=without_credentials("".join(traceback.format_exception(error))),
+        # safetensors and Arrow pass on the system's words for a full disk, but not its number.
+        fatal=any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)),
+    )
+
+
+@lru_cache(maxsize=2)
+def _dataset(dataset_id: str, home: str | None) -> Any:
+    return dataset_by_id(dataset_id)
+
+
+def plan_of(task: Task) -> tuple[Recipe, Plan]:
+    recipe = build_recipe(task.pipeline, task.values)
     precision = recipe.resolve_precision(cast(Precision, task.precision))
-    runner.advance(recipe.full_plan(dataset, precision, diagnose=task.diagnose), walk)
+    dataset = _dataset(task.dataset_id, os.environ.get("SURG_HOME"))
+    return recipe, recipe.full_plan(dataset, precision, diagnose=task.diagnose)
+
+
+def _advance(runner: Runner, task: Task, walk: Walk) -> dict[str, float]:
+    recipe, plan = plan_of(task)
+    runner.advance(plan, walk)
     metrics = {
         name: value for name, value in recipe.metrics(walk.entries).items() if math.isfinite(value)
     }
@@ -81,8 +122,3 @@ def _advance(runner: Runner, task: Task, walk: Walk) -> dict[str, float]:
             f"The objective {task.metric} is not a number. Is its class in the validation split?"
         )
     return metrics
-
-
-def _is_disk_full(error: Exception) -> bool:
-    # safetensors and Arrow pass on the system's words, but not its number.
-    return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))

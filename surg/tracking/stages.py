@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from surg.home import state_folder
-from surg.pipeline.cache import VIEWS, DamagedEntryError, Entry
+from surg.pipeline.entry import VIEWS, DamagedEntryError, Entry
 from surg.pipeline.keys import flatten
 from surg.tracking.runs import Experiment, Run
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
-from surg.home import state_folder
+from surg.home import state_folder, without_credentials  # noqa: F401
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -33,10 +33,6 @@ def artifact_root() -> Path | None:
     """None where a server decides. A bare database would put them in the working folder."""
     served = tracking_uri().startswith(("http:", "https:", "databricks"))
     return None if served else state_folder("mlflow") / "artifacts"
-
-
-def without_credentials(text: str) -> str:
-    return re.sub(r"(?<=://)[^/\s]*@", "***@", text)
 
 
 def connect() -> "MlflowClient":

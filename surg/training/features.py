@@ -21,14 +21,15 @@ GPU_BUDGET_SHARE = 0.25
 SPILL_PER_BUDGET_BYTE = 8
 
 
-def default_budget(device: torch.device) -> int:
+def default_budget(device: torch.device, gpu_share: float = 1.0) -> int:
     if chosen := os.environ.get(BUDGET_VARIABLE):
         try:
             return int(float(chosen) * 2**30)
         except ValueError:
             raise UserError(f"{BUDGET_VARIABLE} must be a number, not '{chosen}'.") from None
     if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory * GPU_BUDGET_SHARE)
+        total = torch.cuda.get_device_properties(device).total_memory
+        return int(total * gpu_share * GPU_BUDGET_SHARE)
     return int(CPU_BUDGET_GB * 2**30)
 
 

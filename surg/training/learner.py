@@ -1,6 +1,7 @@
 """What the training loop asks of anything that it trains."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from surg.progress import Report, ignore_progress
 from surg.training.device import Precision
+from surg.training.judge import Judge
 
 Batch = dict[str, Tensor]
 
@@ -32,6 +34,8 @@ class Session:
     label: str = "training"
     report: Report = ignore_progress
     checkpoint: Path | None = None  # written now and then, and resumed from if it exists
+    checkpoint_saved: Callable[[], None] = lambda: None
+    judge: Judge | None = None
 
 
 class Learner(nn.Module, ABC):
@@ -58,6 +62,6 @@ class Learner(nn.Module, ABC):
     def after_backward(self) -> None:
         """Read or edit the gradients before the optimiser steps."""
 
-    def validate(self) -> float:
-        """A score to maximise. Only learners that set `keep_best` need it."""
-        raise TypeError(f"{type(self).__name__} has no validation score")
+    def validate(self) -> float | None:
+        """A score to maximise. A learner without one is neither pruned nor rolled back."""
+        return None

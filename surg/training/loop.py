@@ -1,21 +1,32 @@
 """The one training loop."""
 
 import math
+import os
 import time
+from contextlib import suppress
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from surg.digests import derive_seed
 from surg.training.checkpoint import Curves, History, load_checkpoint, save_checkpoint
 from surg.training.learner import Batch, Learner, Session
+from surg.training.ranks import (
+    copy_leader_state,
+    from_leader,
+    is_leader,
+    rank_mean,
+    shared_batch_norm,
+)
 from surg.training.schedule import Schedule, batch_indices
 from surg.training.stepper import Stepper
 
 CURVE_POINTS = 50
 MOST_UPDATES_PER_POINT = 100
 SECONDS_BETWEEN_CHECKPOINTS = 60.0
+CHECKPOINT_VARIABLE = "SURG_CHECKPOINT_SECONDS"
 
 
 class DivergedError(ArithmeticError):
@@ -25,10 +36,23 @@ class DivergedError(ArithmeticError):
 def fit(learner: Learner, schedule: Schedule, session: Session) -> Curves:
     """Train in place, and return the curves. An update's randomness depends on its number alone."""
     learner.to(session.device)
+    copy_leader_state(learner)
+    with shared_batch_norm(learner):
+        history = _train(learner, schedule, session)
+    if history.best_weights:
+        learner.load_state_dict(history.best_weights)
+    learner.zero_grad()
+    learner.eval()
+    return history.curves
+
+
+def _train(learner: Learner, schedule: Schedule, session: Session) -> History:
     step = Stepper(learner, schedule, session)
     history = History()
     if session.checkpoint and session.checkpoint.exists():
-        history = load_checkpoint(session.checkpoint, learner, step.optimizer)
+        with suppress(SafetensorError):  # a damaged checkpoint only costs the time to get there
+            history = load_checkpoint(session.checkpoint, learner, step.optimizer)
+    pause = float(os.environ.get(CHECKPOINT_VARIABLE) or SECONDS_BETWEEN_CHECKPOINTS)
     updates = schedule.updates(learner.sample_count)
     per_point = min(math.ceil(updates / CURVE_POINTS), MOST_UPDATES_PER_POINT)
     # Epochs of a few updates would spend most of the time validating.
@@ -44,20 +68,20 @@ def fit(learner: Learner, schedule: Schedule, session: Session) -> Curves:
         history.update += 1
         last = history.update == updates
         if learner.keep_best and (last or history.update % per_validation == 0):
-            _validate(learner, history)
+            _keep_if_best(learner, history)
+        judge = session.judge
+        if judge and judge.due(history.update, updates) and (score := _score(learner)) is not None:
+            judge.hear(history.update, updates, score)
         if last or history.update % per_point == 0:
-            means = torch.stack(recent).mean(0).tolist()  # the only wait for the device
+            means = rank_mean(torch.stack(recent).mean(0)).tolist()  # the only wait for the device
             _record(history, dict(zip(losses, means, strict=True)), session.label)
             recent.clear()
-            if session.checkpoint and time.monotonic() > saved_at + SECONDS_BETWEEN_CHECKPOINTS:
+            if session.checkpoint and is_leader() and time.monotonic() > saved_at + pause:
                 save_checkpoint(session.checkpoint, learner, step.optimizer, history)
+                session.checkpoint_saved()
                 saved_at = time.monotonic()
             session.report(session.label, history.update, updates)
-    if history.best_weights:
-        learner.load_state_dict(history.best_weights)
-    learner.zero_grad()
-    learner.eval()
-    return history.curves
+    return history
 
 
 def _draw_batch(learner: Learner, schedule: Schedule, session: Session, update: int) -> Batch:
@@ -87,10 +111,16 @@ def _record(history: History, losses: dict[str, float], label: str) -> None:
         history.curves.setdefault(name, []).append((history.update, value))
 
 
-def _validate(learner: Learner, history: History) -> None:
+def _score(learner: Learner) -> float | None:
     learner.eval()
     score = learner.validate()
     learner.train()
+    return from_leader(score)  # every rank must decide alike
+
+
+def _keep_if_best(learner: Learner, history: History) -> None:
+    score = _score(learner)
+    assert score is not None, "keep_best needs a validation score"
     history.curves.setdefault("val_score", []).append((history.update, score))
     if history.best_score is None or score > history.best_score:
         history.best_score = score

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from surg.training.device import autocast
 from surg.training.learner import Batch, Learner, Session
+from surg.training.ranks import average_gradients, own_rows, rank_count
 from surg.training.schedule import Schedule
 
 # Capture needs the optimiser's state, and cuDNN's choice of kernels, to exist already.
@@ -44,8 +45,8 @@ class Stepper:
                 group["lr"].fill_(rate * group["lr_scale"])
             else:
                 group["lr"] = rate * group["lr_scale"]
-        batch = {name: self._to_device(tensor) for name, tensor in batch.items()}
-        if self._stream is None or not self._learner.replayable:
+        batch = {name: self._to_device(tensor) for name, tensor in own_rows(batch).items()}
+        if self._stream is None or not self._learner.replayable or rank_count() > 1:
             return self._step(batch)
         if self._eager_steps < EAGER_STEPS_BEFORE_CAPTURE:
             return self._warm_up(batch, self._stream)
@@ -78,6 +79,7 @@ class Stepper:
         with autocast(self._session.device, self._session.precision):
             losses = self._learner.losses(batch)
         torch.stack([loss.float() for loss in losses.values()]).sum().backward()
+        average_gradients(self._learner.parameters())
         self._learner.after_backward()
         self.optimizer.step()
         return {name: loss.detach().float() for name, loss in losses.items()}

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from surg.continual.deeplab import upsample
 from surg.continual.layered import Layered
-from surg.continual.losses import one_hot, unbiased_cross_entropy
+from surg.continual.losses import excuse_unlabelled, one_hot, unbiased_cross_entropy
 from surg.continual.method import Lesson
 from surg.digests import derive_seed
 from surg.training.learner import Batch, Learner, ParameterGroup
@@ -68,7 +68,8 @@ class RowTuner(Learner):
 
     def batch(self, indices: NDArray[np.int64], rng: np.random.Generator) -> Batch:
         images, labels = self._lesson.read(indices)
-        return {"images": images, "labels": labels}
+        unlabelled = torch.from_numpy(self._lesson.unlabelled[indices])
+        return {"images": images, "labels": labels, "unlabelled": unlabelled}
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         assert self._lesson.teacher is not None
@@ -77,7 +78,9 @@ class RowTuner(Learner):
             rows = torch.cat([self._background_row(), self._old_rows[1:], self._new_rows()])
             bias = torch.cat([self._old_bias, self.new_bias])
             coarse = F.conv2d(output.features.float(), rows[..., None, None], bias)
-            logits = upsample(coarse.contiguous(), output.size)
+            logits = upsample(
+                excuse_unlabelled(coarse, batch["unlabelled"]).contiguous(), output.size
+            )
             loss = unbiased_cross_entropy(logits, batch["labels"], self._old_count)
         return {"cross_entropy": loss}
 
@@ -111,7 +114,7 @@ class NeST(Layered):
         if self.config.epochs:
             seed, label = derive_seed(session.seed, "nest"), f"{session.label}: new rows"
             schedule = lesson.schedule.model_copy(update={"epochs": self.config.epochs})
-            fit(tuner, schedule, replace(session, seed=seed, label=label, checkpoint=None))
+            fit(tuner, schedule, replace(session, seed=seed, label=label, checkpoint=None, judge=None))
         tuner.install()
 
 

@@ -43,6 +43,7 @@ class IncrementalSettings(StepSchedule):
 
 
 class LearnStep(Stage):
+    data_parallel = True
     checkpoints = (BACKBONE_FILE, HEAD_FILE)
 
     step: Step

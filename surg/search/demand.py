@@ -1,0 +1,50 @@
+"""What a sweep will ask of a cluster, worked out before Ray starts."""
+
+from surg.data.sharing import share_dataset
+from surg.data.store import dataset_by_id
+from surg.errors import UserError
+from surg.pipeline.config import build_recipe
+from surg.pipeline.keys import Values
+from surg.pipeline.stage import Node, Plan
+from surg.search.definition import Definition
+from surg.search.shape import Demand
+from surg.storage import shared_storage
+
+
+def prepare_demand(
+    definition: Definition, gpu_share: float | None, concurrency: int | None
+) -> Demand:
+    """Also puts the dataset where every node can read it."""
+    dataset, space = dataset_by_id(definition.dataset_id), definition.space
+    if storage := shared_storage():
+        storage.check()
+        share_dataset(dataset.folder)
+
+    def heavy_nodes(params: Values) -> Plan:
+        recipe = build_recipe(definition.pipeline, definition.trial_values(space.baseline | params))
+        plan = recipe.full_plan(dataset, "float32", diagnose=False)
+        return [node for node in plan if not node.stage.light]
+
+    extremes = [
+        {other: allowed[0] for other, allowed in parameter.when.items()} | {key: value}
+        for key, parameter in space.params.items()
+        for value in parameter.choices or [parameter.low, parameter.high]
+    ]
+    plans = [heavy_nodes(params) for params in [{}, *extremes, *space.configurations]]
+    for node in (node for plan in plans for node in plan):
+        _check_batch(node)
+    return Demand(
+        gang=max(node.workers for plan in plans for node in plan),
+        light=all(plan == plans[0] for plan in plans),
+        gpu_share=gpu_share,
+        concurrency=concurrency,
+    )
+
+
+def _check_batch(node: Node) -> None:
+    batch_size = getattr(getattr(node.stage, "schedule", None), "batch_size", node.workers)
+    if batch_size % node.workers:
+        raise UserError(
+            f"The batch of {node.name} ({batch_size}) cannot be shared evenly by {node.workers} "
+            "workers. Change its batch_size, or --workers."
+        )

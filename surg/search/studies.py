@@ -1,0 +1,111 @@
+"""Where studies live: a journal under SURG_HOME, or the PostgreSQL database in SURG_STUDY_URL."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from optuna.storages import BaseStorage
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+
+from surg.digests import derive_seed
+from surg.errors import BusyError, UserError
+from surg.home import state_folder, without_credentials
+
+VARIABLE = "SURG_STUDY_URL"
+JOURNAL = "study.journal"
+# So that the server notices a driver whose machine has vanished, and frees its lock.
+KEEPALIVE = "-c tcp_keepalives_idle=30 -c tcp_keepalives_interval=10 -c tcp_keepalives_count=3"
+
+
+def studies() -> "Journals | Database":
+    return _database(url) if (url := os.environ.get(VARIABLE)) else Journals()
+
+
+class _Journal(JournalFileBackend):
+    """Optuna's own lock outlives a killed writer, and a line cut short spoils all later ones."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._file_lock = path, FileLock(path.with_suffix(".lock"))
+        super().__init__(str(path), self._file_lock)  # type: ignore[arg-type]
+
+    def append_logs(self, logs: list[dict[str, Any]]) -> None:
+        with self._file_lock, self._path.open("rb+") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+            if file.read(1) not in (b"", b"\n"):
+                file.truncate(self._path.read_bytes().rfind(b"\n") + 1)
+            super().append_logs(logs)
+
+
+class Journals:
+    """A journal writes a trial in a millisecond; SQLite takes longer than a fusion trial."""
+
+    def names(self) -> list[str]:
+        return sorted(path.parent.name for path in state_folder("sweeps").glob("*/dataset"))
+
+    def open(self, name: str) -> BaseStorage:
+        return JournalStorage(_Journal(state_folder("sweeps") / name / JOURNAL))
+
+    @contextmanager
+    def lock(self, name: str, seconds: float) -> Iterator[None]:
+        """Held by a sweep's driver, until it ends or dies."""
+        lock = FileLock(state_folder("sweeps") / name / "driver.lock")
+        try:
+            lock.acquire(timeout=seconds)
+        except Timeout:
+            raise BusyError(name) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+@lru_cache(maxsize=2)
+def _database(url: str) -> "Database":
+    return Database(url)
+
+
+class Database:
+    def __init__(self, url: str) -> None:
+        import sqlalchemy
+        from optuna.storages import RDBStorage
+
+        if not url.startswith("postgresql"):
+            raise UserError(f"{VARIABLE} must start with postgresql://. Unset it to use SURG_HOME.")
+        url = url.replace("postgresql://", "postgresql+psycopg://", 1)
+        options = {"connect_args": {"connect_timeout": 10, "options": KEEPALIVE}}
+        try:
+            self._engine = sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool, **options)
+            with self.lock(" tables", seconds=60):  # two first users would race to create them
+                self._storage = RDBStorage(url, engine_kwargs=options | {"pool_pre_ping": True})
+        except ImportError:
+            raise UserError(f"{VARIABLE} needs psycopg. Install surg's `cluster` extra.") from None
+        except (sqlalchemy.exc.SQLAlchemyError, ValueError) as error:
+            cause = without_credentials(str(error)).partition("\n")[0]
+            raise UserError(f"Cannot use {VARIABLE}={without_credentials(url)}: {cause}") from None
+
+    def names(self) -> list[str]:
+        found = self._storage.get_all_studies()
+        return sorted(study.study_name for study in found if "definitions" in study.user_attrs)
+
+    def open(self, name: str) -> BaseStorage:
+        return self._storage
+
+    @contextmanager
+    def lock(self, name: str, seconds: float) -> Iterator[None]:
+        """An advisory lock, which the server frees when its connection ends."""
+        from sqlalchemy import func, select
+
+        attempt = select(func.pg_try_advisory_lock(derive_seed("surg", name)))
+        deadline = time.monotonic() + seconds
+        with self._engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+            while not connection.scalar(attempt):
+                if time.monotonic() >= deadline:
+                    raise BusyError(name)
+                time.sleep(0.05)
+            yield
+            connection.scalar(select(func.pg_advisory_unlock_all()))

@@ -1,0 +1,134 @@
+"""Shared storage: the `pyarrow.fs` location in SURG_STORAGE, of which each node keeps a copy."""
+
+import os
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import lru_cache
+from pathlib import Path
+
+import pyarrow as pa
+from pyarrow import fs
+
+from surg.errors import BusyError, UserError
+from surg.home import without_credentials
+
+VARIABLE = "SURG_STORAGE"
+LEASE_SECONDS = 20.0
+RENEWALS_PER_LEASE = 5
+
+
+def shared_storage() -> "Storage | None":
+    return _open(uri) if (uri := os.environ.get(VARIABLE)) else None
+
+
+@lru_cache(maxsize=4)
+def _open(uri: str) -> "Storage":
+    try:
+        absolute = uri if "://" in uri else str(Path(uri).expanduser().resolve())
+        return Storage(*fs.FileSystem.from_uri(absolute), uri=absolute)
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(f"{VARIABLE} cannot be used: {without_credentials(str(error))}") from None
+
+
+class Storage:
+    """Names are relative, with forward slashes. A file appears whole, or not at all."""
+
+    def __init__(self, files: fs.FileSystem, root: str, uri: str) -> None:
+        self._files, self._root, self.uri = files, root.rstrip("/"), uri
+        self._has_folders = files.type_name not in ("s3", "gcs")
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}"
+
+    def check(self) -> None:
+        name = f"probes/{uuid.uuid4().hex}"
+        try:
+            self.write(name, b"")
+            self.remove(name)
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {VARIABLE}={without_credentials(self.uri)}: "
+                f"{without_credentials(str(error))}"
+            ) from None
+
+    def exists(self, name: str) -> bool:
+        return bool(self._files.get_file_info(self._path(name)).type == fs.FileType.File)
+
+    def list(self, folder: str, *, recursive: bool = False) -> list[fs.FileInfo]:
+        selector = fs.FileSelector(self._path(folder), allow_not_found=True, recursive=recursive)
+        return [info for info in self._files.get_file_info(selector) if info.base_name[0] != "."]
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            with self._files.open_input_stream(self._path(name), compression=None) as stream:
+                return bytes(stream.read())
+        except FileNotFoundError:
+            return None
+
+    def write(self, name: str, content: bytes | Path) -> None:
+        path = target = self._path(name)
+        if self._has_folders:  # an object store publishes an upload only once it is complete
+            folder = path.rpartition("/")[0]
+            self._files.create_dir(folder)
+            target = f"{folder}/.{uuid.uuid4().hex}"
+        if isinstance(content, Path):
+            fs.copy_files(str(content), target, destination_filesystem=self._files)
+        else:
+            with self._files.open_output_stream(target, compression=None) as stream:
+                stream.write(content)
+        if target != path:
+            self._files.move(target, path)
+
+    def download(self, name: str, path: Path) -> bool:
+        """Whether the storage had it."""
+        if not self.exists(name):
+            return False
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{uuid.uuid4().hex}")
+        try:
+            fs.copy_files(self._path(name), str(draft), source_filesystem=self._files)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+        return True
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._files.delete_file(self._path(name))
+
+    def remove_folder(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._files.delete_dir(self._path(name))
+
+    @contextmanager
+    def lease(self, name: str) -> Iterator[None]:
+        """Exclusive until it is no longer renewed. Raises BusyError if someone else has it.
+
+        Object stores have no lock. So each contender writes a file and then looks for others:
+        two can both withdraw, but never both go ahead. Ages come from the store's own clock.
+        """
+        mine = f"leases/{name}/{uuid.uuid4().hex}"
+        self.write(mine, b"")
+        released = threading.Event()
+        renewer = threading.Thread(target=self._renew, args=(mine, released), daemon=True)
+        renewer.start()
+        try:
+            times = {info.base_name: info.mtime for info in self.list(f"leases/{name}")}
+            expiry = times.pop(mine.rpartition("/")[2]) - timedelta(seconds=LEASE_SECONDS)
+            if any(renewed > expiry for renewed in times.values()):
+                raise BusyError(name)
+            for expired in times:
+                self.remove(f"leases/{name}/{expired}")
+            yield
+        finally:
+            released.set()
+            renewer.join()
+            self.remove(mine)
+
+    def _renew(self, name: str, released: threading.Event) -> None:
+        while not released.wait(LEASE_SECONDS / RENEWALS_PER_LEASE):
+            with suppress(OSError):  # the next renewal may get through
+                self.write(name, b"")
