@@ -19,6 +19,8 @@ class StepSchedule(HeadSchedule):
     """The backbone's rate, relative to `lr`."""
     flip: bool = True
     """Mirror half of the frames."""
+    warp: float = Field(0.0, ge=0, le=1)
+    """Zoom frames by up to this share, turn them by as many radians, and shift them a little."""
     sampling: Literal["uniform", "balanced"] = "uniform"
     """`balanced` draws each of the step's classes equally often."""
     keep: Literal["last", "best"] = "last"

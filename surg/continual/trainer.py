@@ -8,7 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from surg.continual.augment import draw_warps, warp_frames
 from surg.continual.deeplab import DeepLab, upsample
+from surg.continual.losses import excuse_unlabelled
 from surg.continual.method import Lesson, Method
 from surg.continual.model import grow_classifier
 from surg.continual.protocol import Step
@@ -20,8 +22,6 @@ from surg.training.checkpoint import Curves
 from surg.training.learner import Batch, Learner, ParameterGroup, Session
 from surg.training.loop import fit
 from surg.training.weights import Weights
-
-NEVER = -1e4  # a logit whose probability is 0, without the NaNs that infinity breeds
 
 
 def freeze_norm_statistics(module: nn.Module) -> None:
@@ -35,16 +35,6 @@ def head_groups(head: nn.Module, schedule: HeadSchedule) -> list[ParameterGroup]
     classifier = [weight for name, weight in named if name.startswith("classifier.")]
     decoder = [weight for name, weight in named if not name.startswith("classifier.")]
     return [ParameterGroup(decoder), ParameterGroup(classifier, schedule.classifier_lr_scale)]
-
-
-def excuse_unlabelled(logits: Tensor, unlabelled: Tensor) -> Tensor:
-    """Count as background each channel (batch × channels) that a frame's source does not label."""
-    hidden = unlabelled[:, 1:, None, None]
-    instruments = logits[:, 1:]
-    background = torch.cat([logits[:, :1], torch.where(hidden, instruments, NEVER)], 1)
-    return torch.cat(
-        [background.logsumexp(1, keepdim=True), torch.where(hidden, NEVER, instruments)], 1
-    )
 
 
 class StepLearner(Learner):
@@ -83,6 +73,7 @@ class StepLearner(Learner):
             carried={name: value.to(session.device) for name, value in carried.items()},
             frame_count=self.sample_count,
             read=self._read_to_device,
+            unlabelled=self._unlabelled,
             schedule=schedule,
             session=session,
         )
@@ -102,6 +93,8 @@ class StepLearner(Learner):
         images, labels = self._read(indices)
         mirrored = self._schedule.flip & (rng.random(len(indices)) < 0.5)
         batch = {"images": images, "labels": labels, "mirrored": torch.from_numpy(mirrored)}
+        if self._schedule.warp:
+            batch["warps"] = draw_warps(len(indices), self._frames.size, self._schedule.warp, rng)
         if self._unlabelled.any():
             batch["unlabelled"] = torch.from_numpy(self._unlabelled[indices])
         return batch
@@ -110,6 +103,8 @@ class StepLearner(Learner):
         mirrored = batch["mirrored"][:, None, None]
         images = torch.where(mirrored[..., None], batch["images"].flip(2), batch["images"])
         labels = torch.where(mirrored, batch["labels"].flip(2), batch["labels"]).long()
+        if "warps" in batch:
+            images, labels = warp_frames(images, labels, batch["warps"])
         images, labels = self.method.inputs(images, labels)
         teacher = self.method.lesson.teacher
         taught = teacher(images) if teacher is not None and self.method.needs_teacher else None

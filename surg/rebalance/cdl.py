@@ -1,4 +1,4 @@
-"""The Class Desensitization Loss: L = α·L_CD + β·(L_CE + L_BCE)."""
+"""The Class Desensitization Loss: L = α·L_CD + β·(L_CE + L_BCE). Our Dice term may join it."""
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,14 @@ def binary_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     true_logit = logits.gather(1, (labels * valid)[:, None])[:, 0]
     # Σ_c softplus(z_c) − z_true is that loss summed over channels, with no one-hot tensor.
     return masked_mean(F.softplus(logits).sum(1) - true_logit, valid) / logits.shape[1]
+
+
+def soft_dice(logits: Tensor, labels: Tensor) -> Tensor:
+    """One minus the mean Dice over channels. Like mIoU, it weighs small and large classes alike."""
+    predicted = logits.softmax(1) * (labels != IGNORE)[:, None]
+    true = labels[:, None] == torch.arange(logits.shape[1], device=logits.device)[:, None, None]
+    shared, total = (predicted * true).sum((0, 2, 3)), (predicted + true).sum((0, 2, 3))
+    return 1 - ((2 * shared + 1) / (total + 1)).mean()
 
 
 def contrastive(features: Tensor, coverage: Tensor, class_ids: Tensor, margin: float) -> Tensor:

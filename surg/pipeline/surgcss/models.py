@@ -13,10 +13,14 @@ from surg.pipeline.decode import frames_of
 from surg.pipeline.stage import Job
 from surg.training.features import Chunk
 
+# A parent `<role>-head` holds a head that takes the place of that model's own.
+HEAD_ROLE_SUFFIX = "-head"
+
 
 def fresh_model(job: Job, role: str = "model") -> DeepLab:
     entry = job.parents[role]
-    return load_model(entry.path(BACKBONE_FILE), entry.path(HEAD_FILE), job.workspace.device)
+    head = job.parents.get(role + HEAD_ROLE_SUFFIX, entry)
+    return load_model(entry.path(BACKBONE_FILE), head.path(HEAD_FILE), job.workspace.device)
 
 
 def shared_model(job: Job) -> DeepLab:

@@ -11,12 +11,33 @@ DEMO: dict[str, Any] = {
     "base.lr": 3e-3,
     "base.min_updates": 300,
     "base.epochs": 0,
+    "base.flip": True,
+    "base.warp": 0.0,
+    "incremental.lr": 1e-3,
+    "incremental.backbone_lr_scale": 0.2,
+    "incremental.flip": True,
     "incremental.min_updates": 60,
     "incremental.epochs": 0,
     "inpaint.ldm.vae.min_updates": 200,
     "inpaint.ldm.unet.min_updates": 300,
     "inpaint.ddpm.unet.min_updates": 300,
+    "blend.samples": 500,
+    "blend.flip": True,
     "rebalance.lr": 3e-3,
+    "rebalance.min_updates": 190,
+}
+
+# What to remember, paste and minimise, whatever the size of the model and the schedule.
+PUBLISHED_REBALANCING: dict[str, Any] = {
+    "memory.per_class": 10,
+    "inpaint.count": 50,
+    "blend.mode": "class_aware",
+    "blend.scale": 1.3,
+    "blend.flip": True,
+    "blend.shift": None,
+    "blend.colour_match": 0.0,
+    "rebalance.dice": 0.0,
+    "rebalance.coarse_loss": False,
 }
 
 _PUBLISHED_SCHEDULE = {
@@ -32,6 +53,7 @@ _PUBLISHED_STEP = _PUBLISHED_SCHEDULE | {
     "epochs": 20,
     "backbone_lr_scale": 1.0,
     "flip": False,
+    "warp": 0.0,
     "keep": "best",
 }
 
@@ -58,6 +80,7 @@ PAPER: dict[str, Any] = {
     "inpaint.ddpm.unet.lr": 2e-4,
     "inpaint.ddpm.unet.min_updates": 50_000,
     "inpaint.score.network": "inception_v3.tv_in1k",
+    **PUBLISHED_REBALANCING,
     "blend.samples": 1000,
     **{f"rebalance.{key}": value for key, value in _PUBLISHED_SCHEDULE.items()},
     "rebalance.lr": 0.006,

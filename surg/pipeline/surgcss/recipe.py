@@ -2,31 +2,27 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
-
-from pydantic import model_validator
+from typing import Any
 
 from surg.continual.model import ModelSettings, check_backbone
 from surg.continual.protocol import Step, plan_steps
 from surg.continual.trainer import StepSchedule
 from surg.data.store import Dataset
-from surg.digests import derive_seed
 from surg.pipeline.cache import Entry
 from surg.pipeline.decode import DataSettings, decode_node
-from surg.pipeline.recipe import Recipe, narrow
+from surg.pipeline.recipe import Recipe
 from surg.pipeline.stage import Node, Plan
 from surg.pipeline.surgcss.diagnose import diagnosis_plan
-from surg.pipeline.surgcss.finish import Evaluate, Fuse
+from surg.pipeline.surgcss.finish import Evaluate
 from surg.pipeline.surgcss.inpaint import SCORE_NODE, InpaintSettings, inpaint_plan
 from surg.pipeline.surgcss.learn import IncrementalSettings, learning_plan
 from surg.pipeline.surgcss.package import package_model, rescore_model
 from surg.pipeline.surgcss.presets import PRESETS
-from surg.pipeline.surgcss.remember import Memory, Replay, ReplaySettings
-from surg.pipeline.surgcss.repair import Blend, Rebalance
+from surg.pipeline.surgcss.rebalancing import RebalanceSettings, Rebalancing
+from surg.pipeline.surgcss.remember import ReplaySettings
 from surg.rebalance.blend import BlendSettings
 from surg.rebalance.dwf import FuseSettings
 from surg.rebalance.memory import CutoutSettings
-from surg.rebalance.trainer import RebalanceSchedule
 from surg.training.device import Precision
 
 SUMMARY_METRICS = ("miou", "miou_instruments", "miou_old", "miou_new")
@@ -39,37 +35,37 @@ class TaskSettings(DataSettings):
     """Instrument names in the order of learning. Classes left out count as background."""
 
 
-class RebalanceSettings(RebalanceSchedule):
-    enabled: bool = True
-    """Off, the incremental model is scored as it is."""
-
-    @model_validator(mode="after")
-    def _has_a_loss(self) -> Self:
-        if self.enabled and not (self.alpha or self.beta):
-            raise ValueError("alpha and beta are both 0, which leaves no loss.")
-        return self
-
-
 class SurgCSS(Recipe):
     pipeline = "surgcss"
     presets = PRESETS
 
     data: TaskSettings = TaskSettings()
     model: ModelSettings = ModelSettings()
-    base: StepSchedule = StepSchedule(min_updates=600, max_updates=6000)
+    base: StepSchedule = StepSchedule(
+        lr=3e-3, min_updates=500, max_updates=6000, flip=False, warp=0.25
+    )
     incremental: IncrementalSettings = IncrementalSettings(
+        lr=3e-4,
         min_updates=80,
         max_updates=2000,
-        backbone_lr_scale=0.2,
+        backbone_lr_scale=0.05,
         classifier_lr_scale=10,
         freeze_norm=True,
+        flip=False,
     )
-    memory: CutoutSettings = CutoutSettings()
-    inpaint: InpaintSettings = InpaintSettings()
+    memory: CutoutSettings = CutoutSettings(per_class=50)
+    inpaint: InpaintSettings = InpaintSettings(count=40)
     replay: ReplaySettings = ReplaySettings()
-    blend: BlendSettings = BlendSettings()
+    blend: BlendSettings = BlendSettings(
+        samples=1000, mode="random", scale=1.15, flip=False, shift=0.05, colour_match=0.7
+    )
     rebalance: RebalanceSettings = RebalanceSettings(
-        epochs=3, min_updates=190, classifier_lr_scale=10
+        epochs=3,
+        min_updates=600,
+        classifier_lr_scale=10,
+        freeze_norm=True,
+        dice=0.5,
+        coarse_loss=True,
     )
     fuse: FuseSettings = FuseSettings()
 
@@ -82,56 +78,21 @@ class SurgCSS(Recipe):
         learning = learning_plan(
             steps, self.model, self.base, self.incremental, self.seed, precision
         )
-        plan = [decode_node(dataset, self.data), *learning]
-        model = plan[-1].name
+        plan, model = learning, learning[-1].name
         if self.rebalance.enabled:
-            plan += self._rebalancing(steps, model, precision)
+            plan = Rebalancing(
+                steps=steps,
+                memory=self.memory,
+                replay=self.replay,
+                blend=self.blend,
+                rebalance=self.rebalance,
+                fuse=self.fuse,
+                seed=self.seed,
+                precision=precision,
+            ).plan(learning, inpaint_plan(steps[0], self.inpaint, self.seed, precision))
         evaluate = Evaluate(split="val", channels=steps[-1].channels, base_count=len(steps[0].new))
         parents = {"data": "data", "model": model, "head": plan[-1].name}
-        return [*plan, Node("evaluate", evaluate, parents)]
-
-    def _rebalancing(self, steps: list[Step], model: str, precision: Precision) -> Plan:
-        channels, data = steps[-1].channels, {"data": "data"}
-        memory = Memory(steps=steps, settings=self.memory, seed=derive_seed(self.seed, "memory"))
-        probes = self.blend.mode == "class_aware" and self.blend.number > 0
-        paste = self.replay.paste or not self.replay.enabled
-        probes &= paste
-        blend = Blend(
-            paste=paste,
-            settings=self.blend if probes else self.blend.model_copy(update={"mode": "random"}),
-            channels=channels,
-            seed=derive_seed(self.seed, "blend"),
-            precision=precision if probes else None,
-        )
-        schedule = narrow(self.rebalance, RebalanceSchedule)
-        if not paste:
-            schedule = schedule.model_copy(update={"alpha": 0.0})
-        rebalance = Rebalance(
-            schedule=schedule if schedule.alpha else schedule.model_copy(update={"margin": 0.0}),
-            channels=channels,
-            base_count=len(steps[0].new),
-            seed=derive_seed(self.seed, "rebalance"),
-            precision=precision,
-        )
-        materials = {"memory": "memory", "backgrounds": "inpaint"}
-        replay = []
-        if self.replay.enabled:
-            materials["backgrounds"] = "replay"
-            models = ["base", *(f"incremental-{n}" for n in range(1, len(steps)))]
-            by = {"none": [], "teacher": list(enumerate(models[:-1], 1)), "final": [(n, model) for n in range(len(steps))]}
-            parents = data | {"memory": "memory", "inpaint": "inpaint"}
-            parents |= {f"labeller-{n}": name for n, name in by[self.replay.pseudo_labels]}
-            replay = [Node("replay", Replay(steps=steps, seed=memory.seed, paste=paste), parents)]
-        return [
-            Node("memory", memory, data),
-            *inpaint_plan(steps[0], self.inpaint, self.seed, precision),
-            *replay,
-            Node("blend", blend, materials | ({"model": model} if probes or self.blend.screen else {})),
-            Node("rebalance", rebalance, data | materials | {"model": model, "blend": "blend"}),
-            Node(
-                "fuse", Fuse(settings=self.fuse.effective()), {"model": model, "head": "rebalance"}
-            ),
-        ]
+        return [decode_node(dataset, self.data), *plan, Node("evaluate", evaluate, parents)]
 
     def metric_names(self, dataset: Dataset) -> list[str]:
         steps = self.steps(dataset)

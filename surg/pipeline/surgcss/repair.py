@@ -13,7 +13,8 @@ from surg.pipeline.surgcss.inpaint import BACKGROUNDS_FILE, SHEET_COLUMNS
 from surg.pipeline.surgcss.models import fresh_head, score_head, shared_model
 from surg.pipeline.surgcss.remember import CUTOUTS_FILE
 from surg.rebalance.blend import Blender, BlendSettings, majority_classes
-from surg.rebalance.compose import Composer, Placements
+from surg.rebalance.calibration import fit_offsets, fold_offsets
+from surg.rebalance.compose import Backgrounds, Composer, Placements
 from surg.rebalance.memory import Cutouts
 from surg.rebalance.trainer import RebalanceLearner, RebalanceSchedule, encode
 from surg.training.device import Precision, autocast
@@ -25,13 +26,13 @@ PLACEMENTS_FILE = "placements.safetensors"
 
 
 def _materials(job: Job) -> tuple[str, str]:
-    return job.parents["memory"].digest, job.parents["inpaint"].digest
+    return job.parents["memory"].digest, job.parents["backgrounds"].digest
 
 
 def _composer(job: Job) -> Composer:
     def load() -> Composer:
         cutouts = Cutouts.from_tensors(load_file(job.parents["memory"].path(CUTOUTS_FILE)))
-        backgrounds = load_file(job.parents["inpaint"].path(BACKGROUNDS_FILE))["pixels"]
+        backgrounds = Backgrounds(**load_file(job.parents["backgrounds"].path(BACKGROUNDS_FILE)))
         return Composer(cutouts, backgrounds, job.workspace.device)
 
     return job.workspace.keep(("composer", *_materials(job)), load)
@@ -40,9 +41,10 @@ def _composer(job: Job) -> Composer:
 class Blend(Stage):
     """Class-aware blending has a `model` parent to probe; random blending has none."""
 
-    version = 1
+    version = 2
 
     settings: BlendSettings
+    paste: bool  # False for replay, whose stored frames are only warped
     channels: tuple[int, ...]
     seed: int
     precision: Precision | None
@@ -50,11 +52,12 @@ class Blend(Stage):
     def run(self, job: Job) -> None:
         composer = _composer(job)
         probe = partial(self._probe, job) if "model" in job.parents else None
-        placements = Blender(composer, self.settings, self.seed).place(probe, job.report)
-        save_weights(job.folder / PLACEMENTS_FILE, placements.tensors(), self.settings.samples)
+        blender = Blender(composer, self.settings, self.seed)
+        placements = blender.place(probe, job.report, paste=self.paste)
+        save_weights(job.folder / PLACEMENTS_FILE, placements.tensors(), blender.sample_count)
         shown = composer.render(placements.chunks()[0])
         images, labels = (
-            part[:SHEET_COLUMNS].cpu().numpy() for part in (shown.images, shown.labels())
+            part[:SHEET_COLUMNS].cpu().numpy() for part in (shown.images, shown.labels)
         )
         job.show("composites", sheet([images, overlay(images, labels)]))
 
@@ -62,15 +65,15 @@ class Blend(Stage):
         def compute() -> Chunk:
             assert self.precision is not None
             with torch.no_grad(), autocast(job.workspace.device, self.precision):
-                model = shared_model(job)
-                return (majority_classes(model, self.channels, _composer(job), placements),)
+                composites = _composer(job).render(placements)
+                return (majority_classes(shared_model(job), self.channels, composites),)
 
         key = (job.parents["model"].digest, *_materials(job), placements.digest(), self.precision)
         return job.workspace.features.get(("probe", *key), compute)[0].clone()
 
 
 class Rebalance(Stage):
-    version = 1
+    version = 2
     checkpoints = (HEAD_FILE,)
 
     schedule: RebalanceSchedule
@@ -88,7 +91,14 @@ class Rebalance(Stage):
             job.report("features", len(chunks), len(parts))
         head = fresh_head(job, "model")
         learner = RebalanceLearner(head, chunks, read_facts(path), self.channels, self.schedule)
-        job.curves = fit(learner, self.schedule, job.session(self.seed, self.precision))
+        session = job.session(self.seed, self.precision)
+        job.curves = fit(learner, self.schedule, session)
+        if self.schedule.calibration is not None:
+            shares = read_facts(job.parents["memory"].path(CUTOUTS_FILE))
+            real = torch.tensor(shares, device=session.device)
+            logits, labels = learner.labelled_logits(session)
+            offsets = fit_offsets(logits, labels, real, self.schedule.calibration)
+            fold_offsets(head.classifier, offsets)
         save_head(job.folder / HEAD_FILE, head)
         score_head(job, head, "val", self.channels, self.base_count)
 
