@@ -131,6 +131,8 @@ def _store(job: Job, picture: Picture, mask: Runs, draft: Draft, findings: Findi
 
 
 def _is_blank(pixels: NDArray[np.uint8]) -> bool:
-    # One row through the middle settles it for nearly every frame.
-    parts = (pixels[len(pixels) // 2], pixels)
-    return all(np.ptp(part[..., channel]) <= BLANK_RANGE for part in parts for channel in range(3))
+    # A few pixels settle it for nearly every frame.
+    reds = pixels[len(pixels) // 2, ::16, 0].tolist()
+    if max(reds) - min(reds) > BLANK_RANGE:
+        return False
+    return all(np.ptp(pixels[..., channel]) <= BLANK_RANGE for channel in range(3))

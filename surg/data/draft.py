@@ -4,6 +4,7 @@ import json
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -52,7 +53,8 @@ class Draft:
     ) -> Entry:
         """Store one frame, from any thread. `pixels` lie in `encoded` from `corner` (x, y) on."""
         mask_bytes = mask.to_bytes()
-        batch = _one_row(encoded, mask_bytes)
+        cells = [_byte_column([cell], pa.large_binary()) for cell in (encoded, mask_bytes)]
+        batch = pa.RecordBatch.from_arrays(cells, schema=PIXELS_SCHEMA)
         with self._writing:
             self._writer.write_batch(batch)
             slot, self._count = self._count, self._count + 1
@@ -88,18 +90,17 @@ class Draft:
         names = {
             key: [getattr(entry, key) for entry in entries] for key in ("name", "video", "source")
         }
-        boxes = np.array([entry.box for entry in entries])
-        counts = np.concatenate([entry.class_pixels for entry in entries])
-        index = pa.table(
-            {
-                **names,
-                "split": splits,
-                **{f"fold{number}": fold for number, fold in enumerate(folds)},
-                "class_pixels": pa.FixedSizeListArray.from_arrays(counts, len(self._classes)),
-                "slot": [entry.slot for entry in entries],
-                **dict(zip(("left", "top", "width", "height"), boxes.T, strict=True)),
-            }
-        )
+        texts = {**names, "split": splits, **{f"fold{k}": fold for k, fold in enumerate(folds)}}
+        columns = {
+            key: _byte_column([text.encode() for text in column], pa.large_string())
+            for key, column in texts.items()
+        }
+        numbers = np.array([(entry.slot, *entry.box) for entry in entries])
+        for key, column in zip(("slot", "left", "top", "width", "height"), numbers.T, strict=True):
+            columns[key] = _number_column(column)
+        counts = _number_column(np.concatenate([entry.class_pixels for entry in entries]))
+        columns["class_pixels"] = pa.FixedSizeListArray.from_arrays(counts, len(self._classes))
+        index = pa.Table.from_arrays(list(columns.values()), list(columns))
         with pa.ipc.new_file(self.folder / INDEX, index.schema) as writer:
             writer.write_table(index)
         digest = json_digest([self._classes, _content(entries, unlabelled), splits, folds])
@@ -117,17 +118,16 @@ class Draft:
         return json_digest([manifest, names])[:32]
 
 
-def _one_row(*cells: bytes) -> pa.RecordBatch:
-    """Built around the bytes, where `pa.array` would copy them."""
-    columns = [
-        pa.Array.from_buffers(
-            pa.large_binary(),
-            1,
-            [None, pa.py_buffer(np.array([0, len(cell)], np.int64)), pa.py_buffer(cell)],
-        )
-        for cell in cells
-    ]
-    return pa.RecordBatch.from_arrays(columns, schema=PIXELS_SCHEMA)
+def _byte_column(cells: Sequence[bytes], kind: pa.DataType) -> pa.Array:
+    """From buffers: `pa.array` imports pandas, which takes as long as 300 frames do."""
+    offsets = np.array([0, *accumulate(map(len, cells))], np.int64)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(cells))]
+    return pa.Array.from_buffers(kind, len(cells), buffers)
+
+
+def _number_column(numbers: NDArray[np.int64]) -> pa.Array:
+    data = pa.py_buffer(np.ascontiguousarray(numbers, np.int64))
+    return pa.Array.from_buffers(pa.int64(), len(numbers), [None, data])
 
 
 def _content(entries: Sequence[Entry], unlabelled: Mapping[str, list[str]]) -> list[object]:

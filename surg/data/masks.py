@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from surg.data.dataset import IGNORE
 from surg.data.files import read_bytes
 from surg.data.findings import BadFile, examples
-from surg.data.pictures import MOST_FILE_BYTES, describe, is_turned, opened
+from surg.data.pictures import MOST_FILE_BYTES, describe, is_turned, opened, pixel_view
 from surg.data.runs import Runs
 
 Colour = tuple[int, int, int]
@@ -63,9 +63,9 @@ class MaskFile:
         meanings = [self.legend.meaning(value) for value in values]
         if strays := [v for v, meaning in zip(values, meanings, strict=True) if meaning is None]:
             if self.legend.strays is None:
-                listed = examples(strays, 8)
+                listed = examples(dict.fromkeys(map(plain, strays)), 8)
                 raise BadFile(self.path, f"has undeclared values: {listed}. {self.legend.mend}")
-            self.legend.seen_strays.update(strays)
+            self.legend.seen_strays.update(map(plain, strays))
             meanings = [self.legend.strays if meaning is None else meaning for meaning in meanings]
         return runs.with_values(np.array(meanings, np.uint8)[places])
 
@@ -119,7 +119,7 @@ def read_values(path: Path, legend: Legend) -> tuple[Runs, Sequence[Value], NDAr
             image = ImageOps.exif_transpose(image)
         coloured = image.mode in ("RGB", "RGBA")
         runs = Runs.of(_packed_colours(image) if coloured else _first_channel(path, image))
-    distinct, places = np.unique(runs.values, return_inverse=True)
+    distinct = np.unique(runs.values)
     if len(distinct) > MOST_VALUES:
         raise BadFile(path, f"has {len(distinct):,} distinct values, so it is not a mask.")
     values = distinct.tolist()
@@ -129,7 +129,7 @@ def read_values(path: Path, legend: Legend) -> tuple[Runs, Sequence[Value], NDAr
         values = _palette_values(image, values, legend)
     elif image.mode == "1" and legend.is_class(255):
         values = [255 * value for value in values]
-    return runs, values, places
+    return runs, values, np.searchsorted(distinct, runs.values)
 
 
 def _has_wide_channels(image: Image.Image) -> bool:
@@ -151,18 +151,23 @@ def _narrowed(data: bytes) -> Image.Image:
 
 def _packed_colours(image: Image.Image) -> NDArray[Any]:
     """A number per pixel, so that one comparison finds the runs."""
-    data = image.tobytes("raw", "RGBA" if image.mode == "RGBA" else "RGBX")
-    return np.frombuffer(data, "<u4").reshape(image.height, image.width)
+    return pixel_view(image).view("<u4")[..., 0]
 
 
-def _unpack(packed: int) -> Value:
-    red, green, blue = packed & 255, packed >> 8 & 255, packed >> 16 & 255
-    return red if red == green == blue else (red, green, blue)
+def _unpack(packed: int) -> Colour:
+    return packed & 255, packed >> 8 & 255, packed >> 16 & 255
+
+
+def plain(value: Value) -> Value:
+    """A grey as its one number."""
+    return value[0] if isinstance(value, tuple) and len(set(value)) == 1 else value
 
 
 def _first_channel(path: Path, image: Image.Image) -> NDArray[Any]:
     if image.mode in ("CMYK", "YCbCr", "LAB"):
         raise BadFile(path, f"has {image.mode} colours. Export the masks as grey or RGB PNG.")
+    if image.mode in ("L", "P"):
+        return pixel_view(image)[..., 0]
     pixels = np.asarray(image.getchannel(0) if image.mode in ("LA", "PA") else image)
     return pixels.astype(np.uint8) if image.mode == "1" else pixels
 

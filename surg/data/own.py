@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from surg.data.dataset import IGNORE
 from surg.data.files import Locator
 from surg.data.findings import BadFile, Findings, count, examples
-from surg.data.masks import Colour, Legend, Value, read_values
+from surg.data.masks import Colour, Legend, Value, plain, read_values
 from surg.data.names import clean, word_key
 from surg.data.source import BACKGROUND, MOST_CLASSES, Options, Sample, Source
 from surg.data.tables import read_table, whole_number
@@ -73,7 +73,7 @@ def find_classes(
         return read_classes(path, findings)
     seen: set[Value] = set()
     for mask in masks[:: max(1, len(masks) // MASKS_TO_PEEK_AT)]:
-        seen.update(read_values(mask, Legend({}))[1])
+        seen.update(map(plain, read_values(mask, Legend({}))[1]))
     values = sorted(seen, key=lambda value: (isinstance(value, tuple), value))
     raise BadFile(
         folder / "classes.csv",
@@ -113,8 +113,9 @@ def read_classes(path: Path, findings: Findings) -> tuple[list[str], Legend]:
         raise BadFile(path, "names no class besides the background. Add a row per class.")
     check_class_count(path, classes)
     defaults: dict[Value, int] = {0: 0, 255: IGNORE}
-    if 65535 not in meanings and 255 not in meanings:
-        defaults[65535] = IGNORE
+    # A row's first value is how masks spell it. A colour beside an id may be just for display.
+    for _, _, values in rows:
+        defaults.pop(plain(values[0]), None)
     mend = f"Add them to {path.name}; the name 'ignore' leaves a value out of loss and score."
     return classes, Legend(defaults | meanings, mend)
 

@@ -11,7 +11,7 @@ Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 
 # What the repair weighs, from least to most: a move, a share missed by 100%, a missing class.
-MOVE_COST, SHARE_COST, GAP_COST = 1.0, 10.0, 1000.0
+MOVE_COST, SHARE_COST, GAP_COST = 1.0, 60.0, 1000.0
 MOST_NODES = 2000  # bounds the search by work and not by time, so that it repeats
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
@@ -61,10 +62,22 @@ def encode(image: Image.Image, kind: str, **settings: int) -> bytes:
     return buffer.getvalue()
 
 
+def pixel_view(image: Image.Image) -> NDArray[np.uint8]:
+    """Height × width × 1 or 4 bytes, as Pillow holds them: RGB has a fourth byte of padding.
+
+    `np.asarray` would copy them while holding the GIL, which stalls the other decoding threads.
+    """
+    try:
+        data = pa.array(image).buffers()[-1]
+    except ValueError:  # Pillow keeps a very large image in pieces
+        data = image.tobytes("raw", "RGBX" if image.mode == "RGB" else image.mode)
+    return np.frombuffer(data, np.uint8).reshape(image.height, image.width, -1)
+
+
 @dataclass(frozen=True)
 class Picture:
     encoded: bytes
-    pixels: NDArray[np.uint8]  # height × width × RGB
+    pixels: NDArray[np.uint8]  # height × width × RGB and padding
     turned: bool  # by its EXIF tag
 
     @property
@@ -86,4 +99,4 @@ def read_picture(path: Path, data: bytes | None = None, *, upright: bool = True)
         rgb = image if image.mode == "RGB" else image.convert("RGB")
         if image is not original:
             data = encode(rgb, "PNG", compress_level=1)
-        return Picture(data, np.asarray(rgb), turned)
+        return Picture(data, pixel_view(rgb), turned)

@@ -21,7 +21,9 @@ class Runs:
     def of(cls, mask: NDArray[Any]) -> Self:
         flat = mask.ravel()
         starts = _starts(flat)
-        return cls((mask.shape[0], mask.shape[1]), flat[starts], np.diff(starts, append=flat.size))
+        return cls(
+            (mask.shape[0], mask.shape[1]), flat[starts], np.append(starts[1:], flat.size) - starts
+        )
 
     def with_values(self, values: NDArray[Any]) -> "Runs":
         """Runs that become equal are joined, so that equal masks have equal bytes."""

@@ -2,8 +2,10 @@
 
 import csv
 import io
+import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
@@ -13,8 +15,37 @@ from surg.data.names import word_key
 
 DELIMITERS = ",;\t|"
 MOST_ROWS_ABOVE_HEADER = 50
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 Row = tuple[int, dict[str, str]]  # a line's number, and its cells by column
+
+
+class TableWriter:
+    """A CSV file in which no spreadsheet takes a name for a formula. NaN is an empty cell."""
+
+    def __init__(self, path: Path, header: Sequence[str]) -> None:
+        # A file's name need not be valid Unicode.
+        self._file = path.open("w", encoding="utf-8", errors="backslashreplace", newline="")
+        self._rows = csv.writer(self._file)
+        self.add(header)
+
+    def add(self, row: Sequence[object]) -> None:
+        self._rows.writerow(map(self._cell, row))
+
+    def close(self) -> None:
+        self._file.close()
+
+    @staticmethod
+    def _cell(value: object) -> object:
+        if isinstance(value, float):
+            return "" if math.isnan(value) else f"{value:.6g}"
+        return f"'{value}" if isinstance(value, str) and value.startswith(FORMULA_STARTS) else value
+
+
+def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    with closing(TableWriter(path, header)) as table:
+        for row in rows:
+            table.add(row)
 
 
 def read_table(

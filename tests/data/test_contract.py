@@ -11,6 +11,8 @@ from surg.data.importing import import_dataset
 from surg.data.store import IGNORE, dataset_names
 from tests.data.downloads import IGNORED, LAYOUTS, coco, painted, picture, sar_rarp50
 
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
+
 
 @pytest.fixture(params=LAYOUTS, ids=lambda build: build.__name__)
 def layout(request):
