@@ -30,6 +30,10 @@ class Score:
     metrics: dict[str, float]
     sheet: Image.Image  # truth above prediction
 
+    @property
+    def counts(self) -> dict[str, Counts]:
+        return {"videos": self.videos, "confusion": self.confusion}
+
 
 def whole_model(model: DeepLab, frames: Frames) -> Predict:
     device = model.backbone.mean.device

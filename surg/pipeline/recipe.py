@@ -1,7 +1,7 @@
 """What every recipe has. A pipeline is a subclass, with a section of settings per stage."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar
@@ -10,6 +10,7 @@ from pydantic import Field
 
 from surg.data.store import Dataset
 from surg.errors import UserError
+from surg.metrics.counts import Tables
 from surg.pipeline.cache import Entry
 from surg.pipeline.stage import Plan
 from surg.settings import Settings
@@ -40,6 +41,10 @@ class Recipe(Settings):
     def metrics(self, entries: Mapping[str, Entry]) -> dict[str, float]:
         return dict(entries["evaluate"].metrics)
 
+    def old_and_new(self, dataset: Dataset) -> tuple[Sequence[int], Sequence[int]]:
+        """The ids of the instruments that are learned first, and of those added later."""
+        return range(1, len(dataset.classes)), ()
+
     def diagnosis(self, dataset: Dataset, plan: Plan) -> Plan:
         """Further stages that explain a result. No score depends on them."""
         return []
@@ -62,6 +67,12 @@ class Recipe(Settings):
         self, segmenter: Any, entries: Mapping[str, Entry], dataset: Dataset, split: str
     ) -> dict[str, float]:
         """The figures of `evaluate`, on any split, from the packaged model and no cached result."""
+        return self.recount(segmenter, entries, dataset, split)[0]
+
+    def recount(
+        self, segmenter: Any, entries: Mapping[str, Entry], dataset: Dataset, split: str
+    ) -> tuple[dict[str, float], Tables]:
+        """Those figures, with the per-video counts that they follow from."""
         raise UserError(f"Models of the {self.pipeline} pipeline cannot be promoted.")
 
     def check(self) -> None:

@@ -22,6 +22,8 @@ class Task(BaseModel):
 class Outcome(BaseModel):
     metrics: dict[str, float] = {}
     stages: dict[str, str] = {}  # name → key
+    stage_seconds: dict[str, float] = {}  # name → what it took, whichever trial computed it
+    counts: str | None = None  # packed `VideoCounts`, for the verdict
     computed: list[str] = []
     seconds: float = 0.0  # of a worker's time
     precision: str | None = None

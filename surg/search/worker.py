@@ -19,6 +19,7 @@ from surg.pipeline.config import build_recipe
 from surg.pipeline.recipe import Recipe
 from surg.pipeline.runner import OtherWorkersError, Runner, Walk
 from surg.pipeline.stage import Node, Plan, Workspace
+from surg.search.counting import packed_counts
 from surg.search.outcome import Outcome, Task
 from surg.search.shape import Shape
 from surg.training.device import Precision, best_precision
@@ -66,7 +67,7 @@ def perform(runner: Runner, task: Task) -> Outcome:
     started = time.perf_counter()
     walk = Walk(judges={stage: Judge(bars) for stage, bars in task.bars.items()})
     try:
-        outcome = Outcome(metrics=_advance(runner, task, walk))
+        outcome = _advance(runner, task, walk)
     except BusyError:
         outcome = Outcome(waiting=True)
     except OtherWorkersError as wanted:
@@ -82,6 +83,7 @@ def perform(runner: Runner, task: Task) -> Outcome:
         gc.collect()
         torch.cuda.empty_cache()
     outcome.stages = {name: entry.key for name, entry in walk.entries.items()}
+    outcome.stage_seconds = {name: entry.manifest.seconds for name, entry in walk.entries.items()}
     outcome.checks = {stage: judge.checks for stage, judge in walk.judges.items() if judge.checks}
     outcome.computed, outcome.precision = walk.computed, task.precision
     outcome.seconds = time.perf_counter() - started
@@ -111,7 +113,7 @@ def plan_of(task: Task) -> tuple[Recipe, Plan]:
     return recipe, recipe.full_plan(dataset, precision, diagnose=task.diagnose)
 
 
-def _advance(runner: Runner, task: Task, walk: Walk) -> dict[str, float]:
+def _advance(runner: Runner, task: Task, walk: Walk) -> Outcome:
     recipe, plan = plan_of(task)
     runner.advance(plan, walk)
     metrics = {
@@ -121,4 +123,5 @@ def _advance(runner: Runner, task: Task, walk: Walk) -> dict[str, float]:
         raise ArithmeticError(
             f"The objective {task.metric} is not a number. Is its class in the validation split?"
         )
-    return metrics
+    dataset = _dataset(task.dataset_id, os.environ.get("SURG_HOME"))
+    return Outcome(metrics=metrics, counts=packed_counts(recipe, dataset, plan, runner, walk))

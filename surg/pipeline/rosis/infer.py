@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from surg.data.store import dataset_by_id
+from surg.metrics.counts import COUNTS_FILE
 from surg.metrics.frame_iou import Rules
 from surg.pipeline.decode import frames_of
 from surg.pipeline.stage import Job, Stage
@@ -21,7 +22,6 @@ from surg.training.weights import save_weights
 
 ANSWERS_FILE = "answers.safetensors"
 DECISIONS_FILE = "decisions.safetensors"
-COUNTS_FILE = "counts.safetensors"
 
 
 class Predict(Stage):

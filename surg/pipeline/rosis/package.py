@@ -9,6 +9,7 @@ from typing import Any
 
 from surg.data.frames import Frames
 from surg.data.store import Dataset
+from surg.metrics.counts import Tables
 from surg.metrics.frame_iou import Rules
 from surg.pipeline.bundle import write_bundle
 from surg.pipeline.cache import Entry
@@ -44,7 +45,7 @@ def package_model(planner: Planner, trained: Entry, folder: Path) -> None:
 
 def rescore_model(
     packaged: Any, data: Entry, dataset: Dataset, split: str, rules: Rules
-) -> dict[str, float]:
+) -> tuple[dict[str, float], Tables]:
     frames = Frames(data.path(FRAMES_FILE))
     rows = frames.rows(split)
     result = score(
@@ -56,4 +57,4 @@ def rescore_model(
         threshold=packaged.rule.mask_threshold,
         rules=rules,
     )
-    return {f"{split}/{name}": value for name, value in result.metrics.items()}
+    return {f"{split}/{name}": value for name, value in result.metrics.items()}, result.counts

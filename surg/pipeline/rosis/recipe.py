@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from surg.data.store import Dataset
+from surg.metrics.counts import Tables
 from surg.pipeline.cache import Entry
 from surg.pipeline.decode import DataSettings
 from surg.pipeline.recipe import Recipe
@@ -70,9 +71,9 @@ class RoSIS(Recipe):
     def package(self, entries: Mapping[str, Entry], dataset: Dataset, folder: Path) -> None:
         package_model(Planner(self, dataset), entries["train"], folder)
 
-    def rescore(
+    def recount(
         self, segmenter: Any, entries: Mapping[str, Entry], dataset: Dataset, split: str
-    ) -> dict[str, float]:
+    ) -> tuple[dict[str, float], Tables]:
         return rescore_model(segmenter, entries["data"], dataset, split, self.evaluate.rules)
 
     def check(self) -> None:

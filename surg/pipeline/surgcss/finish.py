@@ -3,12 +3,11 @@
 import torch
 
 from surg.continual.model import HEAD_FILE
+from surg.metrics.counts import COUNTS_FILE
 from surg.pipeline.stage import Job, Stage
 from surg.pipeline.surgcss.models import fresh_head, score_head
 from surg.rebalance.dwf import FuseSettings, Fusion
 from surg.training.weights import read_facts, save_weights
-
-COUNTS_FILE = "counts.safetensors"
 
 
 class Fuse(Stage):
@@ -40,8 +39,7 @@ class Evaluate(Stage):
     def run(self, job: Job) -> None:
         head = fresh_head(job, "head")
         result = score_head(job, head, self.split, self.channels, self.base_count)
-        counts = {"videos": result.videos, "confusion": result.confusion}
         save_weights(
             job.folder / COUNTS_FILE,
-            {name: torch.from_numpy(values) for name, values in counts.items()},
+            {name: torch.from_numpy(values) for name, values in result.counts.items()},
         )

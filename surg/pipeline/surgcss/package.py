@@ -10,6 +10,7 @@ from surg.continual.model import BACKBONE_FILE, HEAD_FILE
 from surg.continual.scoring import score
 from surg.data.frames import Frames
 from surg.data.store import Dataset
+from surg.metrics.counts import Tables
 from surg.pipeline.bundle import write_bundle
 from surg.pipeline.cache import Entry
 from surg.pipeline.decode import FRAMES_FILE
@@ -44,13 +45,14 @@ def package_model(
 
 def rescore_model(
     packaged: Any, evaluate: Node, entries: Mapping[str, Entry], split: str
-) -> dict[str, float]:
+) -> tuple[dict[str, float], Tables]:
     stage, frames = evaluate.stage, Frames(entries["data"].path(FRAMES_FILE))
     assert isinstance(stage, Evaluate)
-    return score(
+    result = score(
         lambda rows: packaged.coarse_logits(frames.images(rows)),
         frames,
         split,
         stage.channels,
         stage.base_count,
-    ).metrics
+    )
+    return result.metrics, result.counts

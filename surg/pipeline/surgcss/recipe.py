@@ -1,6 +1,6 @@
 """The SurgCSS recipe, and the plan of stages that it stands for."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ from surg.continual.model import ModelSettings, check_backbone
 from surg.continual.protocol import Step, plan_steps
 from surg.continual.trainer import StepSchedule
 from surg.data.store import Dataset
+from surg.metrics.counts import Tables
 from surg.pipeline.cache import Entry
 from surg.pipeline.decode import DataSettings, decode_node
 from surg.pipeline.recipe import Recipe
@@ -117,15 +118,19 @@ class SurgCSS(Recipe):
                 }
         return metrics
 
+    def old_and_new(self, dataset: Dataset) -> tuple[Sequence[int], Sequence[int]]:
+        first, *later = self.steps(dataset)
+        return first.new, [class_id for step in later for class_id in step.new]
+
     def diagnosis(self, dataset: Dataset, plan: Plan) -> Plan:
         return diagnosis_plan(dataset, plan)
 
     def package(self, entries: Mapping[str, Entry], dataset: Dataset, folder: Path) -> None:
         package_model(self.plan(dataset, "float32")[-1], entries, dataset, self.data.size, folder)
 
-    def rescore(
+    def recount(
         self, segmenter: Any, entries: Mapping[str, Entry], dataset: Dataset, split: str
-    ) -> dict[str, float]:
+    ) -> tuple[dict[str, float], Tables]:
         return rescore_model(segmenter, self.plan(dataset, "float32")[-1], entries, split)
 
     def check(self) -> None:

@@ -1,0 +1,70 @@
+"""A verdict with what it is about, and the plain words that every summary gives for it."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from surg.metrics.verdict import CONFIDENCE, FEWEST_VIDEOS, Verdict, Word
+
+
+@dataclass(frozen=True, kw_only=True)
+class Judgement:
+    metric: str
+    split: Literal["validation", "test"] = "validation"
+    trial: int | None = None  # the best trial but the published setting
+    scored_gain: float | None = None  # its score minus the published setting's, luck included
+    verdict: Verdict | None = None
+    obstacle: str = ""  # why there is no verdict, as a sentence
+    reruns: Literal["seeds", "folds"] = "seeds"
+
+    @property
+    def word(self) -> Word:
+        return self.verdict.word if self.verdict else "cannot tell"
+
+    @property
+    def headline(self) -> str:
+        who = "a trial" if self.trial is None else f"trial {self.trial}"
+        if self.word == "cannot tell":
+            return f"Cannot tell whether {who} beats the published setting."
+        return f"{who.capitalize()} is {self.word} than the published setting."
+
+    @property
+    def detail(self) -> str:
+        if (verdict := self.verdict) is None:
+            return self.obstacle
+        videos = f"{verdict.videos} {self.split} video{'s' * (verdict.videos != 1)}"
+        if verdict.low is None or verdict.high is None:
+            return (
+                f"Its gain in {self.metric} is {signed(self.scored_gain or 0)}, but that rests on "
+                f"{videos}, and a verdict needs at least {FEWEST_VIDEOS}."
+            )
+        if verdict.low == verdict.high == 0:
+            return f"The two have the same {self.metric} on each of the {videos}."
+        over = videos + f" and {verdict.runs} {self.reruns}" * (verdict.runs > 1)
+        gain = (
+            f"{signed(verdict.gain)} ({CONFIDENCE:.0%} interval {signed(verdict.low)} to "
+            f"{signed(verdict.high)}, over {over})"
+        )
+        caveat = " That is for one seed." * (verdict.runs == 1 and self.word != "cannot tell")
+        if self.split == "test":
+            return f"Its gain in {self.metric} is {gain}.{caveat}"
+        return (
+            f"Its gain in {self.metric} is {signed(self.scored_gain or 0)} as scored. On videos "
+            f"that had no part in the pick, the best trial gains {gain}.{caveat}"
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        unknown = dict.fromkeys(Verdict.__annotations__) | {"word": self.word}
+        return (asdict(self.verdict) if self.verdict else unknown) | {
+            "metric": self.metric,
+            "split": self.split,
+            "trial": self.trial,
+            "scored_gain": self.scored_gain,
+            "text": f"{self.headline} {self.detail}",
+        }
+
+
+def signed(points: float) -> str:
+    """Two decimals, or up to four, so that a small bound shows its side of zero."""
+    decimals = min(max(-math.floor(math.log10(abs(points))), 2), 4) if points else 2
+    return f"{points:+.{decimals}f}"
