@@ -2,7 +2,7 @@
 
 import typer
 
-from surg.cli import cluster, data, demo, models, run, score, sweep
+from surg.cli import cache, cluster, data, demo, models, predict, run, score, sweep
 from surg.cli.output import run_reporting_mistakes
 
 app = typer.Typer(
@@ -12,14 +12,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(data.app, name="data")
+app.add_typer(models.app, name="models")
 app.add_typer(cluster.app, name="cluster")
+app.add_typer(cache.app, name="cache")
 app.command()(demo.demo)
 app.command()(run.run)
 app.command()(sweep.sweep)
 app.command()(sweep.status)
 app.command()(sweep.ui)
 app.command()(models.promote)
-app.command()(models.predict)
+app.command()(predict.predict)
+app.command()(predict.export)
 app.command()(score.score)
 
 

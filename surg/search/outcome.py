@@ -4,6 +4,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+LATENCY = "latency_ms"
+
 
 class Task(BaseModel):
     """Take this recipe as far as it can go."""
@@ -14,6 +16,7 @@ class Task(BaseModel):
     dataset_id: str
     metric: str
     diagnose: bool = False
+    latency: bool = False  # measure it too
     precision: str | None = None  # None: the broker fills in the sweep's
     # Stage → (share of its training, lowest validation score that may go on, or None to measure).
     bars: dict[str, list[tuple[float, float | None]]] = {}
@@ -22,8 +25,8 @@ class Task(BaseModel):
 class Outcome(BaseModel):
     metrics: dict[str, float] = {}
     stages: dict[str, str] = {}  # name → key
-    stage_seconds: dict[str, float] = {}  # name → what it took, whichever trial computed it
     counts: str | None = None  # packed `VideoCounts`, for the verdict
+    stage_seconds: dict[str, float] = {}  # what each took, whenever it was computed
     computed: list[str] = []
     seconds: float = 0.0  # of a worker's time
     precision: str | None = None

@@ -20,6 +20,7 @@ from surg.pipeline.recipe import Recipe
 from surg.pipeline.runner import OtherWorkersError, Runner, Walk
 from surg.pipeline.stage import Node, Plan, Workspace
 from surg.search.counting import packed_counts
+from surg.search.latency import measure_latency
 from surg.search.outcome import Outcome, Task
 from surg.search.shape import Shape
 from surg.training.device import Precision, best_precision
@@ -84,6 +85,7 @@ def perform(runner: Runner, task: Task) -> Outcome:
         torch.cuda.empty_cache()
     outcome.stages = {name: entry.key for name, entry in walk.entries.items()}
     outcome.stage_seconds = {name: entry.manifest.seconds for name, entry in walk.entries.items()}
+    outcome.stage_seconds = {name: entry.manifest.seconds for name, entry in walk.entries.items()}
     outcome.checks = {stage: judge.checks for stage, judge in walk.judges.items() if judge.checks}
     outcome.computed, outcome.precision = walk.computed, task.precision
     outcome.seconds = time.perf_counter() - started
@@ -119,6 +121,9 @@ def _advance(runner: Runner, task: Task, walk: Walk) -> Outcome:
     metrics = {
         name: value for name, value in recipe.metrics(walk.entries).items() if math.isfinite(value)
     }
+    if task.latency:
+        dataset = _dataset(task.dataset_id, os.environ.get("SURG_HOME"))
+        metrics |= measure_latency(recipe, walk.entries, dataset, runner.workspace.device)
     if task.metric not in metrics:
         raise ArithmeticError(
             f"The objective {task.metric} is not a number. Is its class in the validation split?"

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from urllib.parse import quote
 
 from mlflow.entities import Metric, Param, RunTag, ViewType
 
@@ -56,7 +57,7 @@ class Experiment:
 
         if (found := self.client.get_experiment_by_name(name)) is None:
             root = artifact_root()
-            location = (root / name).as_uri() if root else None
+            location = f"{root}/{quote(name)}" if root else None
             tags = {"mlflow.experimentKind": "custom_model_development"}  # opens on the runs table
             try:
                 return str(self.client.create_experiment(name, location, tags))

@@ -6,11 +6,12 @@ from typing import Any
 
 from surg.data.phantom import default_preset, find_dataset
 from surg.digests import json_digest
+from surg.home import without_credentials
 from surg.pipeline.config import build_recipe, recipe_values, resolve_recipe
 from surg.pipeline.keys import recipe_yaml
 from surg.pipeline.runner import Runner, Walk
+from surg.pipeline.tidy import keep_result
 from surg.progress import Report, console
-from surg.tracking.store import without_credentials
 from surg.training.device import best_precision
 
 RUNS_EXPERIMENT = "surg runs"
@@ -41,6 +42,7 @@ def run_recipe(
     runner = Runner(report=report)
     precision = recipe.resolve_precision(best_precision(runner.workspace.device))
     walk = runner.run(recipe.full_plan(find_dataset(data), precision, diagnose=diagnose))
+    keep_result(f"{pipeline} on {data}", (entry.key for entry in walk.entries.values()))
     values = recipe_values(recipe) | {"precision": precision}
     metrics = recipe.metrics(walk.entries)
     result = RunResult(metrics, walk.computed, walk.reused, recipe_yaml(pipeline, values))

@@ -2,13 +2,14 @@
 
 import logging
 import os
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 from filelock import FileLock
 
-from surg.home import state_folder, without_credentials  # noqa: F401
+from surg.home import state_folder
+from surg.storage import shared_storage
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -29,15 +30,40 @@ def tracking_uri() -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or embedded_uri()
 
 
-def artifact_root() -> Path | None:
-    """None where a server decides. A bare database would put them in the working folder."""
-    served = tracking_uri().startswith(("http:", "https:", "databricks"))
-    return None if served else state_folder("mlflow") / "artifacts"
+def artifact_root() -> str | None:
+    """A URI, or None where a server decides. A bare database would use the working folder."""
+    if tracking_uri().startswith(("http:", "https:", "databricks")):
+        return None
+    if (storage := shared_storage()) is None:
+        return (state_folder("mlflow") / "artifacts").as_uri()
+    place = urlsplit(storage.uri)
+    if not place.scheme:
+        return Path(storage.uri, "artifacts").as_uri()
+    # MLflow stores this URI, so it must hold neither keys nor options.
+    return f"{place.scheme}://{place.netloc.rpartition('@')[2]}{place.path.rstrip('/')}/artifacts"
+
+
+def _s3_variables() -> dict[str, str]:
+    """MLflow's S3 client takes from the environment what pyarrow's takes from the URI."""
+    storage = shared_storage()
+    if storage is None or (place := urlsplit(storage.uri)).scheme != "s3":
+        return {}
+    options = dict(parse_qsl(place.query))
+    endpoint = options.get("endpoint_override", "")
+    if endpoint and "://" not in endpoint:
+        endpoint = f"{options.get('scheme', 'https')}://{endpoint}"
+    variables = {
+        "MLFLOW_S3_ENDPOINT_URL": endpoint,
+        "AWS_ACCESS_KEY_ID": unquote(place.username or ""),
+        "AWS_SECRET_ACCESS_KEY": unquote(place.password or ""),
+    }
+    return {name: value for name, value in variables.items() if value}
 
 
 def connect() -> "MlflowClient":
     for name, value in (IMPATIENT | TERSE).items():
         os.environ.setdefault(name, value)
+    os.environ.update(_s3_variables())
     import mlflow
 
     logging.getLogger("mlflow").setLevel(logging.ERROR)

@@ -18,7 +18,7 @@ def serve_ui(port: int) -> NoReturn:
         "MLFLOW_BACKEND_STORE_URI": tracking_uri(),  # not an argument, which all users could read
     }
     options = ["--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
-    options += ["--default-artifact-root", root.as_uri(), "--no-serve-artifacts"]
+    options += ["--default-artifact-root", root, "--no-serve-artifacts"]
     options += ["--uvicorn-opts", "--log-level warning"]
     sys.stdout.flush()
     os.execve(sys.executable, [sys.executable, "-m", "mlflow", "server", *options], environment)
