@@ -7,11 +7,23 @@ from torch import Tensor
 from surg.data.store import IGNORE
 from surg.training.reductions import masked_mean
 
+NEVER = -1e4  # a logit whose probability is 0, without the NaNs that infinity breeds
+
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     """Averaged over valid pixels; 0 if there are none."""
     per_pixel = F.cross_entropy(logits, labels, ignore_index=IGNORE, reduction="none")
     return masked_mean(per_pixel, labels != IGNORE)
+
+
+def excuse_unlabelled(logits: Tensor, unlabelled: Tensor) -> Tensor:
+    """Count as background each channel (batch × channels) that a frame's source does not label."""
+    hidden = unlabelled[:, 1:, None, None]
+    instruments = logits[:, 1:]
+    background = torch.cat([logits[:, :1], torch.where(hidden, instruments, NEVER)], 1)
+    return torch.cat(
+        [background.logsumexp(1, keepdim=True), torch.where(hidden, NEVER, instruments)], 1
+    )
 
 
 def one_hot(labels: Tensor, channel_count: int) -> Tensor:

@@ -29,6 +29,7 @@ class Lesson:
     frame_count: int
     # Frame numbers below `frame_count` → uint8 images and int64 labels, on the device.
     read: Callable[[NDArray[np.int64]], tuple[Tensor, Tensor]]
+    unlabelled: NDArray[np.bool_]  # frames × channels: new classes that its source leaves out
     schedule: StepSchedule
     session: Session
 

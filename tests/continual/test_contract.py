@@ -110,15 +110,15 @@ OTHER_VALUES = {
     ("mbs", "confidence"): ({}, 0.01),
     ("mbs", "features"): ({"background_floor": 0}, 0),
     ("cat_sd", "old_temperature"): ({"replay": 2}, 1.0),
-    ("cat_sd", "replay"): ({}, 2),
 }
 
 
 @pytest.mark.parametrize(("name", "option"), list(numeric_options()))
 def test_each_term_and_option_changes_the_update(school, name, option):
-    beside, value = OTHER_VALUES.get((name, option), ({}, 0))
+    config = find_method(name)[0].Config
+    beside, value = OTHER_VALUES.get((name, option), ({}, 0 if getattr(config(), option) else 1))
     try:
-        find_method(name)[0].Config(**{option: value})
+        config(**{option: value})
     except ValidationError:
         value = 0.5
     usual, changed = (

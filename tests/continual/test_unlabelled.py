@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from surg.continual.losses import cross_entropy, one_hot
+from surg.continual.losses import cross_entropy, excuse_unlabelled, one_hot
 from surg.continual.methods import method_names
+from surg.continual.methods.nest import RowTuner
 from surg.continual.scoring import score
-from surg.continual.trainer import excuse_unlabelled
 from tests.continual.toys import toy_plan, wave
 
 
@@ -49,6 +49,20 @@ def test_excusing_changes_every_methods_loss_but_not_its_scale(school, monkeypat
     excused = total_loss()
     assert excused != usual
     assert excused < 2 * usual
+
+
+def test_nests_tuning_does_not_punish_an_unlabelled_class(school, monkeypatch):
+    def loss_on_background():
+        lesson = school.learner(toy_plan("mib", task="2-2")).method.lesson
+        tuner = RowTuner(lesson, torch.ones(2, 3, 8))
+        tuner.new_bias.data = torch.tensor([-50.0, 50.0])
+        batch = tuner.batch(np.arange(2), None)
+        batch["labels"].zero_()
+        return tuner.losses(batch)["cross_entropy"].item()
+
+    assert loss_on_background() > 30
+    monkeypatch.setattr(school, "frames", leaving_out(school.frames, slice(None), 4))
+    assert loss_on_background() == pytest.approx(0, abs=1e-5)
 
 
 def test_old_classes_are_not_excused_since_distillation_must_see_them(school, monkeypatch):

@@ -114,7 +114,8 @@ class NeST(Layered):
         if self.config.epochs:
             seed, label = derive_seed(session.seed, "nest"), f"{session.label}: new rows"
             schedule = lesson.schedule.model_copy(update={"epochs": self.config.epochs})
-            fit(tuner, schedule, replace(session, seed=seed, label=label, checkpoint=None, judge=None))
+            aside = replace(session, seed=seed, label=label, checkpoint=None, judge=None)
+            fit(tuner, schedule, aside)
         tuner.install()
 
 
