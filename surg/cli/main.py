@@ -2,7 +2,7 @@
 
 import typer
 
-from surg.cli import cache, cluster, data, demo, models, predict, run, score, sweep
+from surg.cli import cache, cluster, data, demo, models, predict, report, run, score, sweep
 from surg.cli.output import run_reporting_mistakes
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app.command()(demo.demo)
 app.command()(run.run)
 app.command()(sweep.sweep)
 app.command()(sweep.status)
+app.command()(report.report)
 app.command()(sweep.ui)
 app.command()(models.promote)
 app.command()(predict.predict)

@@ -1,14 +1,14 @@
 """A verdict with what it is about, and the plain words that every summary gives for it."""
 
 import math
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from dataclasses import asdict
+from typing import Any, Literal, Self
 
 from surg.metrics.verdict import CONFIDENCE, FEWEST_VIDEOS, Verdict, Word
+from surg.settings import Settings
 
 
-@dataclass(frozen=True, kw_only=True)
-class Judgement:
+class Judgement(Settings):
     metric: str
     split: Literal["validation", "test"] = "validation"
     trial: int | None = None  # the best trial but the published setting
@@ -16,6 +16,12 @@ class Judgement:
     verdict: Verdict | None = None
     obstacle: str = ""  # why there is no verdict, as a sentence
     reruns: Literal["seeds", "folds"] = "seeds"
+
+    def with_verdict(self, verdict: Verdict) -> Self:
+        return self.model_copy(update={"verdict": verdict})
+
+    def without_verdict(self, obstacle: str) -> Self:
+        return self.model_copy(update={"obstacle": obstacle})
 
     @property
     def word(self) -> Word:

@@ -1,0 +1,141 @@
+"""surg from Python, on the same code as the commands. `surg.run` and the rest are these functions.
+
+import surg
+
+surg.sweep("dwf", name="fusion", trials=30)
+surg.trials("fusion").nlargest(5, "value")
+"""
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+from surg.pipeline.keys import Values, flatten
+from surg.progress import Progress
+
+if TYPE_CHECKING:  # each function imports what it needs, so that a table loads no torch
+    import pandas
+    import torch
+
+    from surg.search.reporting import Written
+    from surg.tracking.promotion import Promoted
+    from surg.tracking.single import RunResult
+
+Source = str | os.PathLike[str]
+
+
+def run(
+    recipe: Source,
+    *,
+    data: str = "phantom",
+    preset: str | None = None,
+    set: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+    diagnose: bool = False,
+) -> "RunResult":
+    """`surg run`: one recipe in this process. The result has `metrics`, `computed` and `reused`."""
+    from surg.tracking.single import run_recipe
+
+    with Progress() as progress:
+        return run_recipe(
+            os.fspath(recipe),
+            data,
+            preset=preset,
+            overrides=_overrides(set, seed),
+            diagnose=diagnose,
+            report=progress,
+        )
+
+
+def sweep(
+    space: Source,
+    *,
+    data: str = "phantom",
+    name: str | None = None,
+    trials: int = 20,
+    preset: str | None = None,
+    set: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+    timeout: float | None = None,
+    gpu_share: float | None = None,
+    concurrency: int | None = None,
+    confirm: int | None = None,
+    confirm_on: Literal["seeds", "folds"] = "seeds",
+    repeats: int | None = None,
+) -> dict[str, Any]:
+    """`surg sweep`: run or continue a sweep. It returns what `status` does."""
+    from surg.search.confirm import confirm_request
+    from surg.search.define import define_sweep, read_space, space_file
+    from surg.search.driver import Budget, run_sweep
+    from surg.search.summary import summarise
+
+    path = space_file(os.fspath(space))
+    definition = define_sweep(read_space(path), data, preset, _overrides(set, seed))
+    budget = Budget(
+        trials=trials,
+        seconds=timeout,
+        gpu_share=gpu_share,
+        concurrency=concurrency,
+        confirm=confirm_request(definition, confirm, confirm_on, repeats),
+    )
+    return summarise(run_sweep(name or f"{path.stem}-{data}", definition, budget))
+
+
+def status(sweep: str) -> dict[str, Any]:
+    """`surg status SWEEP --json`: `best`, `verdict` and `trials`, among others."""
+    from surg.search.record import open_sweep
+    from surg.search.summary import summarise
+
+    return summarise(open_sweep(sweep))
+
+
+def trials(sweep: str) -> "pandas.DataFrame":
+    """A row per trial, with its parameters and metrics: the table that `surg report` exports."""
+    from surg.report.exports import trial_table
+    from surg.search.gather import gather_trials
+    from surg.search.record import open_sweep
+
+    record = open_sweep(sweep)
+    return trial_table(gather_trials(record, record.trials())).to_pandas().set_index("number")
+
+
+def write_report(sweep: str, out: Source | None = None, *, frames: bool = True) -> "Written":
+    """`surg report`. The file's ending chooses its format: .html, .csv, .parquet or .tex."""
+    from surg.search import reporting
+
+    return reporting.write_report(sweep, out, frames=frames)
+
+
+def promote(
+    sweep: str,
+    *,
+    trial: int | None = None,
+    model: str | None = None,
+    alias: str = "champion",
+    force: bool = False,
+) -> "Promoted":
+    """`surg promote`. The result has the model's `uri`, its `metrics`, and the test `verdict`."""
+    from surg.search.winner import promote_sweep
+
+    with Progress() as progress:
+        return promote_sweep(
+            sweep, trial=trial, model=model, alias=alias, force=force, report=progress
+        )
+
+
+def load_model(model: Source, device: "str | torch.device | None" = None) -> Any:
+    """A promoted model, by its URI or folder. By default it runs on a GPU if there is one.
+
+    `segment(frames)` turns RGB arrays of any size into maps of class ids, which `classes` names.
+    """
+    import torch
+
+    from surg.pipeline.bundle import open_bundle
+    from surg.tracking.registry import BUNDLE_PATH, fetched_model
+
+    with fetched_model(os.fspath(model), BUNDLE_PATH) as bundle:
+        return open_bundle(bundle, None if device is None else torch.device(device))
+
+
+def _overrides(values: Mapping[str, Any] | None, seed: int | None) -> Values:
+    return flatten(values or {}) | ({} if seed is None else {"seed": seed})

@@ -1,0 +1,106 @@
+"""A sweep's verdict within validation, from the counts that its record keeps."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+import numpy as np
+
+from surg.metrics.counts import Ratios, VideoCounts
+from surg.metrics.judgement import Judgement
+from surg.metrics.verdict import Reruns, cross_fitted_verdict
+from surg.search.record import Record
+from surg.search.space import Objective
+from surg.search.trial import Trial
+
+TEST_NOTE = "test-verdict/"  # and a trial's number
+
+
+def counts_of(trial: Trial) -> VideoCounts | None:
+    return VideoCounts.unpack(trial.outcome.counts) if trial.outcome.counts else None
+
+
+def ratios_for(counts: VideoCounts | None, metric: str) -> Ratios | None:
+    """`metric` as a sweep names it. Those of other stages or datasets have no counts."""
+    if counts is None or not metric.startswith("val/"):
+        return None
+    return counts.ratios(metric.removeprefix("val/"))
+
+
+def confirmed_runs(record: Record, trials: list[Trial]) -> dict[int, list[Trial]]:
+    """Trial number → its reruns, which pair up; the best mean comes first.
+
+    Empty unless a finished confirmation holds the search's best trial and the published setting.
+    """
+    standings = record.standings(trials)
+    runs: dict[int, list[Trial]] = {
+        standing.trial.number: [rerun for rerun in standing.reruns if rerun]
+        for standing in standings
+        if standing.mean is not None
+    }
+    best = record.best(trials)
+    is_current = any(standing.trial is best for standing in standings)
+    return runs if is_current and 0 in runs and all(s.is_over for s in standings) else {}
+
+
+def judge(record: Record, trials: list[Trial], objective: Objective | None = None) -> Judgement:
+    """On the trial that is best in `objective`, by default the first one."""
+    objective = objective or record.definition.space.objective
+    metric, complete = objective.metric, record.ranked(trials)
+    published = next((trial for trial in complete if trial.number == 0), None)
+    others = [trial for trial in complete if trial.number]
+    if not complete:
+        return Judgement(metric=metric, obstacle="No trial is complete yet.")
+    if published is None:
+        return Judgement(metric=metric, obstacle="Trial 0, the published setting, has no score.")
+    if not others:
+        return Judgement(metric=metric, obstacle="No other trial is complete yet.")
+
+    is_first = objective == record.definition.space.objective  # which a confirmation ranks by
+    reruns = confirmed_runs(record, trials) if is_first else {}
+    if len(reruns) < 2:
+        reruns = {}
+    runs = reruns or {trial.number: [trial] for trial in complete}
+    means = {n: fmean(run.outcome.metrics[metric] for run in its) for n, its in runs.items()}
+    best = max((n for n in means if n), key=lambda number: objective.sign * means[number])
+    about = Judgement(
+        metric=metric,
+        trial=best,
+        scored_gain=means[best] - means[0],
+        reruns="folds" if reruns and reruns[0][0].params.keys() & {"data.fold"} else "seeds",
+    )
+    everyone = [*complete, *(run for its in reruns.values() for run in its)]
+    counts = {trial.label: found for trial in everyone if (found := counts_of(trial))}
+    needed = [published.label, *(str(n) for n in (best, *reruns))]
+    needed += [run.label for its in reruns.values() for run in its]
+    if any(ratios_for(counts.get(label), metric) is None for label in needed):
+        return about.without_verdict(f"There are no counts per video that give {metric}.")
+    if any(counts[str(n)].videos != counts["0"].videos for n in (best, *reruns)):
+        return about.without_verdict("The trials were scored on different videos.")
+
+    videos = sorted({video for label in needed for video in counts[label].videos})
+
+    def ratios(trial: Trial) -> Ratios | None:
+        return ratios_for(counts[trial.label].on(videos), metric)
+
+    def stacked(some: Sequence[Trial]) -> Ratios:
+        return np.array([ratios(trial) for trial in some])
+
+    paired = [
+        t for t in others if t.label in counts and counts[t.label].videos == counts["0"].videos
+    ]
+    found = {t.number: its for t in paired if (its := ratios(t)) is not None}
+    again = {at: stacked(reruns[number]) for at, number in enumerate(found) if number in reruns}
+    return about.with_verdict(
+        cross_fitted_verdict(
+            np.array(list(found.values())),
+            stacked([published])[0],
+            objective.sign,
+            Reruns(again, stacked(reruns[0])) if again else None,
+        )
+    )
+
+
+def judged_on_test(record: Record) -> list[Judgement]:
+    """The verdicts of the trials that have been promoted."""
+    noted = (note for key, note in record.notes().items() if key.startswith(TEST_NOTE))
+    return [Judgement.model_validate(note["judgement"]) for note in noted]
