@@ -1,0 +1,219 @@
+"""Every incremental method with and without rebalancing, and the ablation of our recipe.
+
+    python benchmarks/methods_table.py --data endoscapes --jobs 12 --records rows.jsonl
+    python benchmarks/methods_table.py --show rows.jsonl
+
+It needs neither Ray nor MLflow, and uses a GPU if there is one. Stages are cached, so the same
+command continues an interrupted run. The test split is scored only with `--test`.
+"""
+
+import argparse
+import json
+import multiprocessing
+import platform
+import sys
+import traceback
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import asdict, dataclass, replace
+from functools import cache
+from pathlib import Path
+from statistics import mean, stdev
+
+import torch
+
+from surg.continual.methods import method_names
+from surg.data.phantom import default_preset, find_dataset
+from surg.errors import UserError
+from surg.pipeline.config import Values, build_recipe, parse_assignments, resolve_recipe
+from surg.pipeline.runner import Runner
+from surg.pipeline.stage import Workspace
+from surg.pipeline.surgcss.presets import PUBLISHED_REBALANCING
+from surg.training.device import best_precision
+
+REPEATED = ("ft", "mib", "plop", "ewf", "offline")  # the others get one seed
+AVERAGED = ("mib", "plop", "ewf")
+ABLATED = "mib"
+
+ALONE, OURS = "Alone", "SurgCSS, ours"
+REPLAY = {"replay.enabled": True}
+ARMS: dict[str, Values] = {
+    ALONE: {"rebalance.enabled": False},
+    "SurgCSS, paper's": PUBLISHED_REBALANCING,
+    OURS: {},
+    "Replay": REPLAY,
+}
+# Neighbours in a group share their blended set or memory, so one process runs them in turn.
+ABLATIONS: list[list[Values]] = [
+    [{"rebalance.dice": 0}, {"rebalance.alpha": 0}, {"rebalance.calibration": 0.5}],
+    [{"rebalance.coarse_loss": False}, {"rebalance.freeze_norm": False}],
+    [{"blend.mode": "class_aware"}, {"blend.shift": None}],
+    [{"blend.flip": True}, {"blend.colour_match": 0}],
+    [{"blend.feather": True}, {"memory.choice": "diverse"}],
+    [{"memory.per_class": 10, "inpaint.count": 50}, {"fuse.mode": "none"}],
+    [REPLAY | {"replay.pseudo_labels": "none"}, REPLAY | {"replay.pseudo_labels": "final"}],
+    [REPLAY | {"blend.rotation": 10}],
+    [{"rebalance.after": "each"}],
+]
+
+
+@dataclass(frozen=True)
+class Row:
+    method: str
+    seed: int
+    arm: str
+    metrics: dict[str, float]
+    hardware: str
+
+
+@dataclass(frozen=True)
+class Task:
+    method: str
+    seed: int
+    arms: dict[str, Values]
+    test: bool
+
+
+def spelt(values: Values) -> str:
+    words = (f"{key}={json.dumps(value)}".replace('"', "") for key, value in values.items())
+    return f"`{' '.join(words)}`"
+
+
+def tasks(methods: Sequence[str], seeds: int, *, test: bool) -> list[Task]:
+    table = [
+        Task(method, seed, {ALONE: ARMS[ALONE]} if method == "offline" else ARMS, test)
+        for method in methods
+        for seed in range(seeds if method in REPEATED else 1)
+    ]
+    # Those with a base step of their own go first, so that few processes wait for a shared one.
+    table.sort(key=lambda task: task.method not in ("ft", "offline", "ewc", "lwf_mc", "rcil"))
+    return table + [
+        Task(ABLATED, seed, {spelt(values): values for values in group}, test=False)
+        for group in ABLATIONS * (ABLATED in methods)
+        for seed in range(seeds)
+    ]
+
+
+@cache
+def process_runner(jobs: int) -> Runner:
+    return Runner(workspace=Workspace(gpu_share=1 / jobs))
+
+
+def run(task: Task, data: str, shared: Values, jobs: int) -> list[Row]:
+    dataset, runner, rows = find_dataset(data), process_runner(jobs), []
+    device = runner.workspace.device
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+    for arm, values in task.arms.items():
+        chosen = {"incremental.method": task.method, "seed": task.seed}
+        recipe = build_recipe("surgcss", shared | chosen | values)
+        precision = recipe.resolve_precision(best_precision(device))
+        plan = recipe.plan(dataset, precision)
+        if task.test:
+            stage = plan[-1].stage.model_copy(update={"split": "test"})
+            plan.append(replace(plan[-1], name="test", stage=stage))
+        entries = runner.run(plan).entries
+        metrics = recipe.metrics(entries) | (entries["test"].metrics if task.test else {})
+        kept = [entries[stage] for stage in ("memory", "inpaint") if stage in entries]
+        files = [entry.path(file) for entry in kept for file in entry.outputs]
+        metrics["megabytes"] = sum(file.stat().st_size for file in files) / 1e6
+        rows.append(Row(task.method, task.seed, arm, metrics, f"{name}, {precision}"))
+    return rows
+
+
+def cell(rows: Iterable[Row], metric: str, *, spread: bool = False) -> str:
+    values = [row.metrics[metric] for row in rows if metric in row.metrics]
+    if not values:
+        return "–"
+    return f"{mean(values):.1f}" + (f" ± {stdev(values):.1f}" if spread and values[1:] else "")
+
+
+def markdown(title: str, header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    table = (f"| {' | '.join(line)} |" for line in (header, ["---"] * len(header), *lines))
+    return "\n".join([f"### {title}", "", *table, ""])
+
+
+def methods_table(rows: list[Row], split: str) -> str:
+    groups = {method: [method] for method in sorted({row.method for row in rows})}
+    if groups.keys() >= set(AVERAGED):
+        groups[f"mean of {', '.join(AVERAGED)}"] = list(AVERAGED)
+    lines = []
+    for label, methods in groups.items():
+        line = [label]
+        for arm in ARMS:
+            chosen = [row for row in rows if row.method in methods and row.arm == arm]
+            old, new = (cell(chosen, f"{split}/miou_{part}") for part in ("old", "new"))
+            whole = cell(chosen, f"{split}/miou", spread=len(methods) == 1)
+            line.append(f"{whole} ({old} / {new})" if chosen else "–")
+        lines.append(line)
+    return markdown(f"{split}: mIoU (Old / New)", ["Method", *ARMS], lines)
+
+
+def ablation_table(rows: list[Row]) -> str:
+    ablated = [row for row in rows if row.method == ABLATED]
+    classes = [name for name in ablated[0].metrics if name.startswith("val/iou/")]
+    lines = []
+    for arm in [*ARMS, *(spelt(values) for group in ABLATIONS for values in group)]:
+        chosen = [row for row in ablated if row.arm == arm]
+        others = (cell(chosen, metric) for metric in (*classes, "megabytes"))
+        lines.append([arm, cell(chosen, "val/miou", spread=True), *others])
+    names = [name.removeprefix("val/iou/") for name in classes]
+    return markdown(f"val: changes to ours, on {ABLATED}", ["Recipe", "mIoU", *names, "MB"], lines)
+
+
+def report(rows: list[Row]) -> str:
+    parts = [f"Measured on: {'; '.join(sorted({row.hardware for row in rows}))}\n"]
+    parts.append(methods_table(rows, "val"))
+    if any("test/miou" in row.metrics for row in rows):
+        parts.append(methods_table(rows, "test"))
+    if any(row.method == ABLATED for row in rows):
+        parts.append(ablation_table(rows))
+    return "\n".join(parts)
+
+
+def measure(options: argparse.Namespace) -> list[Row]:
+    _, shared = resolve_recipe(
+        "surgcss",
+        preset=options.preset,
+        default_preset=default_preset(options.data),
+        overrides=parse_assignments(options.set),
+    )
+    find_dataset(options.data)  # makes the phantom once, and fails before any process starts
+    todo, rows = tasks(options.methods, options.seeds, test=options.test), []
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        futures = [pool.submit(run, task, options.data, shared, options.jobs) for task in todo]
+        for number, future in enumerate(as_completed(futures), 1):
+            if error := future.exception():  # the other runs are still worth recording
+                traceback.print_exception(error)
+                continue
+            rows += future.result()
+            print(f"{number}/{len(todo)} done", file=sys.stderr)
+            if options.records:
+                options.records.write_text("".join(f"{json.dumps(asdict(row))}\n" for row in rows))
+    for future in futures:
+        future.result()  # but an incomplete table must not pass for a whole one
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--data", default="endoscapes")
+    parser.add_argument("--preset")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--methods", nargs="+", default=method_names(), choices=method_names())
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--jobs", type=int, default=1, help="processes that share the device")
+    parser.add_argument("--test", action="store_true", help="also score the test split")
+    parser.add_argument("--records", type=Path, help="write each run's metrics here")
+    parser.add_argument("--show", type=Path, help="print the tables of such a file")
+    options = parser.parse_args()
+    if options.show:
+        print(report([Row(**json.loads(line)) for line in options.show.read_text().splitlines()]))
+        return
+    try:
+        print(report(measure(options)))
+    except UserError as error:
+        parser.exit(2, f"{error}\n")
+
+
+if __name__ == "__main__":
+    main()
