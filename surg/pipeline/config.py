@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from functools import cache
-from importlib import import_module
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ S = TypeVar("S", bound=Settings)
 
 # Name → the module that has its RECIPE.
 PIPELINES = {"surgcss": "surg.pipeline.surgcss.recipe", "rosis": "surg.pipeline.rosis.recipe"}
+ENTRY_POINT_GROUP = "surg.pipelines"  # through which other packages add a Recipe
 LARGEST_YAML_BYTES = 1_000_000
 
 
@@ -102,12 +103,15 @@ def known_keys(kind: type[Settings], prefix: str = "") -> list[str]:
     return keys
 
 
+@cache
 def recipe_class(pipeline: str) -> type[Recipe]:
-    if pipeline not in PIPELINES:
-        raise UserError(
-            f"'{pipeline}' is neither a pipeline nor a YAML file. {suggest(pipeline, PIPELINES)}"
-        )
-    kind: type[Recipe] = import_module(PIPELINES[pipeline]).RECIPE
+    if pipeline in PIPELINES:
+        kind: type[Recipe] = import_module(PIPELINES[pipeline]).RECIPE
+    elif pipeline in (added := metadata.entry_points(group=ENTRY_POINT_GROUP)).names:
+        kind = added[pipeline].load()
+    else:
+        hint = suggest(pipeline, [*PIPELINES, *added.names])
+        raise UserError(f"'{pipeline}' is neither a pipeline nor a YAML file. {hint}")
     return kind
 
 

@@ -85,7 +85,6 @@ def perform(runner: Runner, task: Task) -> Outcome:
         torch.cuda.empty_cache()
     outcome.stages = {name: entry.key for name, entry in walk.entries.items()}
     outcome.stage_seconds = {name: entry.manifest.seconds for name, entry in walk.entries.items()}
-    outcome.stage_seconds = {name: entry.manifest.seconds for name, entry in walk.entries.items()}
     outcome.checks = {stage: judge.checks for stage, judge in walk.judges.items() if judge.checks}
     outcome.computed, outcome.precision = walk.computed, task.precision
     outcome.seconds = time.perf_counter() - started
