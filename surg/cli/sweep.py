@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -38,9 +38,23 @@ def sweep(
     concurrency: Annotated[
         int | None, Option(min=1, help="Trials at once. Default: as many as the cluster holds.")
     ] = None,
+    confirm: Annotated[
+        int | None,
+        Option(min=1, metavar="K", help="Then rerun the top K and the baseline; rank by the mean."),
+    ] = None,
+    confirm_on: Annotated[
+        Literal["seeds", "folds"], Option(help="What is fresh in each rerun.")
+    ] = "seeds",
+    repeats: Annotated[
+        int | None, Option(min=1, max=100, help="Reruns of each. Default: 3 seeds, or all folds.")
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Show what is cached, and estimate time and disk.")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Search a space. Kill it at any time; the same command continues it."""
+    from surg.search.confirm import confirm_request
     from surg.search.define import define_sweep, read_space, space_file
     from surg.search.driver import Budget, run_sweep
     from surg.search.summary import summarise
@@ -49,13 +63,52 @@ def sweep(
     values = overrides(assignments, seed) | ({"workers": workers} if workers else {})
     definition = define_sweep(read_space(path), data, preset, values)
     name = name or f"{path.stem}-{data}"
-    budget = Budget(trials=trials, seconds=timeout, gpu_share=gpu_share, concurrency=concurrency)
+    budget = Budget(
+        trials=trials,
+        seconds=timeout,
+        gpu_share=gpu_share,
+        concurrency=concurrency,
+        confirm=confirm_request(definition, confirm, confirm_on, repeats),
+    )
+    if dry_run:
+        from surg.search.forecast import forecast
+
+        (print_json if as_json else _print_forecast)(forecast(name, definition, budget))
+        return
     summary = summarise(run_sweep(name, definition, budget))
     if as_json:
         print_json(summary)
     else:
         print_sweep(summary)
         print(f"Browse: surg ui\nPromote: surg promote {name}")
+
+
+def _print_forecast(forecast: dict[str, Any]) -> None:
+    from rich.filesize import decimal
+
+    from surg.progress import duration
+
+    reruns = f" and {forecast['reruns']} reruns" if forecast["reruns"] else ""
+    print(f"Sweep {forecast['name']} would run {forecast['trials']} trials{reruns}.")
+    rows = [
+        [stage["stage"], stage["cached"], stage["to_compute"]]
+        + (
+            [stage["seconds_each"], decimal(stage["bytes_each"])]
+            if stage["known_by"]
+            else ["?"] * 2
+        )
+        + [stage["known_by"] or "-"]
+        for stage in forecast["stages"]
+    ]
+    if not rows:
+        return
+    print_table(["stage", "cached", "to compute", "seconds each", "disk each", "known by"], rows)
+    print(
+        f"{'At most about' if forecast['is_upper_bound'] else 'About'} "
+        f"{duration(forecast['seconds'])} for one worker, and {decimal(forecast['bytes'])} of disk."
+    )
+    if unknown := forecast["unknown"]:
+        print(f"That leaves out {', '.join(unknown)}. Give the rehearsal longer with --timeout.")
 
 
 def sweep_script(space: str) -> None:
@@ -103,23 +156,51 @@ def print_sweep(summary: dict[str, Any]) -> None:
     complete = [trial for trial in trials if trial["state"] == "COMPLETE"]
     complete.sort(key=lambda trial: trial["value"], reverse=objective["direction"] == "maximize")
     shown = [trial for at, trial in enumerate(complete) if at < TRIALS_SHOWN or not trial["number"]]
+    if front := summary["front"]:
+        print(f"The Pareto front has {len(front)}. Take one with: surg promote --trial N")
+        shown = [trial for trial in complete if trial["number"] in front or not trial["number"]]
     keys = list(dict.fromkeys(key for trial in trials for key in trial["params"]))
     rows = [
         [
-            trial["number"] or "0 (baseline)",
-            trial["value"],
+            _trial_name(trial["number"])
+            + ", beaten" * bool(front and trial["number"] not in front),
+            *trial["values"],
             *(_cell(trial["params"].get(key, "-")) for key in keys),
             trial["seconds"],
         ]
         for trial in shown
     ]
     if rows:
-        print_table(["trial", objective["metric"], *keys, "seconds"], rows)
+        metrics = [each["metric"] for each in (objective, *summary["against"])]
+        print_table(["trial", *metrics, *keys, "seconds"], rows)
+    if summary["confirmation"] and summary["confirmation"]["ranking"]:
+        _print_confirmation(summary["confirmation"], objective["metric"])
+    for verdict in (summary["verdict"], *summary["test_verdicts"]):
+        print(f"Verdict on {verdict['split']}: {verdict['text']}")
     failed = [trial for trial in trials if trial["error"]]
     for trial in failed[-TRIALS_SHOWN:]:
         print(f"Trial {trial['number']} failed: {trial['error']}")
     if failed and failed[-1]["traceback"]:
         print(f"\nThe last failure, in full:\n{failed[-1]['traceback']}")
+
+
+def _print_confirmation(confirmation: dict[str, Any], metric: str) -> None:
+    ranking = confirmation["ranking"]
+    changes = [f"{key} {value}" for fresh in confirmation["fresh"] for key, value in fresh.items()]
+    rows = [
+        [
+            _trial_name(each["number"]),
+            *("-" if x is None else x for x in [each["mean"], *each["scores"]]),
+        ]
+        for each in ranking
+    ]
+    print_table(["trial", "mean", *changes], rows, f"Confirmation: {metric}")
+    if stages := dict.fromkeys(stage for each in ranking for stage in each["reseeded"]):
+        print(f"Reseeded, or fed by a reseeded stage: {', '.join(stages)}")
+
+
+def _trial_name(number: int) -> str:
+    return str(number or "0 (baseline)")
 
 
 def _cell(value: object) -> str:
@@ -128,10 +209,11 @@ def _cell(value: object) -> str:
 
 def ui(port: Annotated[int, Option(min=1, max=65535, help="Or the next best.")] = 5000) -> None:
     """Browse sweeps, stages and models in the MLflow UI, on this machine only."""
+    from surg.home import without_credentials
     from surg.search.head import free_port
     from surg.search.mirror import catch_up
     from surg.search.record import open_sweep, sweep_names
-    from surg.tracking.store import artifact_root, tracking_uri, without_credentials
+    from surg.tracking.store import artifact_root, tracking_uri
     from surg.tracking.ui import serve_ui
 
     for name in sweep_names():

@@ -18,16 +18,18 @@ from surg.pipeline.config import (
 from surg.pipeline.keys import Values, flatten
 from surg.pipeline.stage import outside_inputs
 from surg.search.definition import Definition
-from surg.search.space import BUILT_IN_SPACES, Parameter, Space, canonical
+from surg.search.outcome import LATENCY
+from surg.search.reach import find_reach
+from surg.search.space import BUILT_IN_SPACES, Parameter, Space, canonical, is_finite
 
 
-def space_file(source: str) -> Path:
+def space_file(source: str, folder: Path = BUILT_IN_SPACES, kind: str = "space") -> Path:
     if is_file_name(source):
         return Path(source)
-    built_in = {path.stem: path for path in BUILT_IN_SPACES.glob("*.yaml")}
+    built_in = {path.stem: path for path in folder.glob("*.yaml")}
     if source not in built_in:
         raise UserError(
-            f"'{source}' is neither a built-in space nor a YAML file. {suggest(source, built_in)}"
+            f"'{source}' is neither a built-in {kind} nor a YAML file. {suggest(source, built_in)}"
         )
     return built_in[source]
 
@@ -76,13 +78,10 @@ def define_sweep(
         update={"recipe": pipeline, "set": {}, "params": params}
         | {"baseline": baseline, "configurations": listed}
     )
-    if checked.sampler == "grid" and not checked.is_finite():
+    if checked.sampler == "grid" and not is_finite(params):
         raise UserError("A grid needs choices, or a step, for every parameter.")
-    metric, first = space.objective.metric, build_recipe(pipeline, values | baseline)
-    if metric.startswith("test/"):
-        raise UserError(f"A sweep never sees the test split. Optimise val/{metric[5:]} instead.")
-    if metric not in (names := first.metric_names(dataset)):
-        raise UserError(f"objective.metric: there is no '{metric}'. {suggest(metric, names)}")
+    first = build_recipe(pipeline, values | baseline)
+    _check_objectives(space, [*first.metric_names(dataset), LATENCY])
     return Definition(
         dataset_name=data,
         dataset_id=dataset.id,
@@ -91,7 +90,24 @@ def define_sweep(
         values=values,
         inputs=outside_inputs(first.plan(dataset, "float32")),
         space=checked,
+        reach=find_reach(
+            params,
+            values,
+            baseline,
+            lambda chosen: build_recipe(pipeline, values | chosen).plan(dataset, "float32"),
+        ),
     )
+
+
+def _check_objectives(space: Space, names: list[str]) -> None:
+    for objective in space.objectives:
+        metric = objective.metric
+        if "test" in metric.split("/")[:2]:
+            instead = metric.replace("test/", "val/", 1)
+            raise UserError(f"A sweep never sees the test split. Optimise {instead} instead.")
+        if metric not in names:
+            where = "objective.metric" if objective is space.objective else "against"
+            raise UserError(f"{where}: there is no '{metric}'. {suggest(metric, names)}")
 
 
 class _Checker:
@@ -122,7 +138,7 @@ class _Checker:
             for other, allowed in parameter.when.items()
         }
         context = {other: allowed[0] for other, allowed in when.items() if allowed}
-        written = parameter.choices or [parameter.low, parameter.high]
+        written = parameter.extremes()
         tried = [self.configuration(context | {key: value}, where)[key] for value in written]
         if parameter.choices is not None:
             distinct = list({canonical(value): value for value in tried}.values())

@@ -19,9 +19,14 @@ class Definition(Settings):
     values: Values  # every field of the recipe
     inputs: dict[str, str]  # digests of what the recipe names: pretrained weights, prompts
     space: Space  # with `recipe` and `set` already folded into `values`
+    reach: dict[str, list[str]] = {}  # noqa: RUF012 (searched key → the stages that depend on it)
 
     def trial_values(self, params: Mapping[str, Any]) -> Values:
         return self.values | dict(params)
+
+    def identity(self, params: Mapping[str, Any]) -> str:
+        """What differs from the recipe, so that a value is the same whether stated or implied."""
+        return canonical({k: v for k, v in params.items() if self.values.get(k, ...) != v})
 
     def conflicts_with(self, earlier: "Definition") -> list[str]:
         """Changes that would mix trials which cannot be compared. Widening a range is none."""
@@ -46,10 +51,10 @@ class Definition(Settings):
         return found
 
     def _comparable(self) -> Values:
-        objective = self.space.objective
+        objectives = self.space.objectives
         return {
             "pipeline": self.pipeline,
-            "objective": f"{objective.direction} {objective.metric}",
+            "objective": ", ".join(f"{each.direction} {each.metric}" for each in objectives),
             "baseline": self.space.baseline,
             **self.values,
             **{f"content of {name}": digest[:12] for name, digest in self.inputs.items()},

@@ -11,12 +11,16 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from surg.errors import StoppedError
+from surg.pipeline.keys import Values
 from surg.progress import Progress, Report, console
+from surg.search.confirm import Confirm, plan_confirmation
 from surg.search.definition import Definition
 from surg.search.mirror import BackgroundMirror
-from surg.search.outcome import Outcome, Task
+from surg.search.outcome import LATENCY, Outcome, Task
 from surg.search.proposals import Proposer
-from surg.search.record import Record, Trial, drive_sweep
+from surg.search.pruning import Pruner
+from surg.search.record import Record, drive_sweep
+from surg.search.trial import Rerun, Trial
 
 FIRST_FAILURES_THAT_STOP = 5
 LEAST_FAILURE_CAP = 10
@@ -29,6 +33,7 @@ class Budget:
     seconds: float | None = None
     gpu_share: float | None = None  # of each worker; by default, by how light the trials are
     concurrency: int | None = None  # by default, as many trials as there can be workers
+    confirm: Confirm | None = None  # once the trials are done
 
 
 class Driver:
@@ -40,6 +45,10 @@ class Driver:
         self._wanted = budget.trials or float("inf")
         self._deadline = time.monotonic() + (budget.seconds or float("inf"))
         self._proposer = Proposer(record.definition, earlier)
+        self._pruner = Pruner(record.definition, earlier)
+        self._confirm = budget.confirm
+        self._reruns: deque[tuple[Trial, Values]] | None = None  # None while the search goes on
+        self._rerun_count = 0
         self._interrupted = deque(trial for trial in earlier if not trial.is_over)
         self._running: dict[int, Trial] = {}
         self._finished = sum(trial.counts for trial in earlier)
@@ -49,10 +58,19 @@ class Driver:
         self.precision: str | None = record.note("precision")
         self.concurrency = 1
         self.failure: str | None = None
+        self._confirm_if_due()
 
     def is_done(self) -> bool:
+        if self._reruns is not None:
+            return not (self._running or self._reruns or self._interrupted)
         nothing_left = self._upcoming is None and not self._interrupted
         return not self._running and (self._finished >= self._wanted or nothing_left)
+
+    def _confirm_if_due(self) -> None:
+        if self._confirm and self.is_done() and not self.failure:
+            self._interrupted.clear()  # trials beyond the number that is now asked for
+            self._reruns = deque(plan_confirmation(self._record, self._confirm))
+            self._rerun_count = len(self._reruns)
 
     def should_stop(self) -> bool:
         return self.failure is not None or time.monotonic() > self._deadline
@@ -61,12 +79,15 @@ class Driver:
         self.failure = self.failure or reason
 
     def next_task(self) -> Task | None:
-        room = min(self.concurrency, self._wanted - self._finished)
+        searching = self._reruns is None
+        room = min(self.concurrency, self._wanted - self._finished if searching else float("inf"))
         if len(self._running) >= room or self.should_stop():
             return None
         if self._interrupted:
             trial = self._interrupted.popleft()
-        elif (params := self._take_proposal()) is not None:
+        elif self._reruns:
+            trial = self._record.begin_rerun(*self._reruns.popleft())
+        elif searching and (params := self._take_proposal()) is not None:
             trial = self._record.begin(params)
         else:
             return None
@@ -80,6 +101,8 @@ class Driver:
             dataset_id=definition.dataset_id,
             metric=definition.space.objective.metric,
             diagnose=definition.space.diagnose,
+            latency=any(objective.metric == LATENCY for objective in definition.space.against),
+            bars=self._pruner.bars(trial.params) if searching else {},
         )
 
     def _take_proposal(self) -> dict[str, object] | None:
@@ -94,12 +117,26 @@ class Driver:
         if self.precision is None and outcome.precision:
             self.precision = outcome.precision
             self._record.set_note("precision", self.precision)
-        trial = self._record.end(number, outcome)
+        trial = self._record.end(number, outcome, rerun=self._reruns is not None)
         del self._running[number]
-        self._proposer.learn(trial)
         self._mirror.show(trial)
+        if isinstance(trial, Rerun):
+            self._tell_of_rerun(trial)
+        else:
+            self._learn(trial)
+            self._confirm_if_due()
+
+    def _tell_of_rerun(self, rerun: Rerun) -> None:
+        if rerun.outcome.error:
+            console.print(f"Trial {rerun.of} failed with {rerun.fresh}: {rerun.outcome.error}")
+        left = len(self._reruns or ()) + len(self._running) + len(self._interrupted)
+        self._report("reruns", self._rerun_count - left, self._rerun_count)
+
+    def _learn(self, trial: Trial) -> None:
+        self._proposer.learn(trial)
+        self._pruner.learn(trial)
         self._finished += trial.counts
-        if outcome.error:
+        if trial.outcome.error:
             self._count_failure(trial)
         else:
             self._tell_if_best(trial)
@@ -130,8 +167,13 @@ class Driver:
             console.print(f"Trial {trial.number} leads with {metric} {trial.value:.2f}")
 
 
-def run_sweep(name: str, definition: Definition, budget: Budget) -> Record:
-    """Run a new sweep, or continue one, until it has its trials."""
+def run_sweep(
+    name: str, definition: Definition, budget: Budget, keep_ray: ExitStack | None = None
+) -> Record:
+    """Run a new sweep, or continue one, until it has its trials.
+
+    If it has to start Ray, and `keep_ray` is given, Ray lasts until that stack closes.
+    """
     with ExitStack() as stack:
         stack.enter_context(_terminate_as_interrupt())
         record = stack.enter_context(drive_sweep(name, definition))
@@ -141,7 +183,7 @@ def run_sweep(name: str, definition: Definition, budget: Budget) -> Record:
         with ExitStack() as cluster:
             try:
                 if not driver.is_done():
-                    _run_on_ray(record, budget, driver, progress, cluster)
+                    _run_on_ray(record, budget, driver, progress, cluster, keep_ray or cluster)
             except KeyboardInterrupt:
                 mirror.close(hurry=True)  # `ray job stop` allows three seconds
                 raise
@@ -157,7 +199,7 @@ def run_sweep(name: str, definition: Definition, budget: Budget) -> Record:
 
 
 def _run_on_ray(
-    record: Record, budget: Budget, driver: Driver, report: Report, stack: ExitStack
+    record: Record, budget: Budget, driver: Driver, report: Report, stack: ExitStack, ray: ExitStack
 ) -> None:
     from surg.search.cluster import connected
     from surg.search.demand import prepare_demand
@@ -165,7 +207,7 @@ def _run_on_ray(
     scratch = record.folder / "ray"
     stack.callback(shutil.rmtree, scratch, ignore_errors=True)
     demand = prepare_demand(record.definition, budget.gpu_share, budget.concurrency)
-    stack.enter_context(connected())
+    ray.enter_context(connected())
     from surg.search.pool import Pool
     from surg.search.tuning import tune_trials
 

@@ -3,11 +3,13 @@
 import threading
 from dataclasses import replace
 
+from surg.home import without_credentials
 from surg.pipeline.cache import StageCache
 from surg.pipeline.keys import recipe_yaml
 from surg.progress import console
-from surg.search.record import Record, Trial
-from surg.tracking.store import tracking_uri, without_credentials
+from surg.search.record import Record
+from surg.search.trial import Rerun, Trial
+from surg.tracking.store import tracking_uri
 
 STATUS = {
     "RUNNING": "RUNNING",
@@ -35,7 +37,8 @@ class Mirror:
     def write_sweep(self, status: str, trials: list[Trial]) -> None:
         from surg.tracking.runs import Run
 
-        definition, best = self._record.definition, self._record.best(trials)
+        definition = self._record.definition
+        best = self._record.best([trial for trial in trials if not isinstance(trial, Rerun)])
         metric = definition.space.objective.metric
         run = Run(
             identity=self._identity,
@@ -56,12 +59,12 @@ class Mirror:
     def write_trial(self, trial: Trial) -> None:
         from surg.tracking.runs import Run
 
-        identity, status = f"{self._identity}/{trial.number}", STATUS[trial.state]
+        identity, status = f"{self._identity}/{trial.label}", STATUS[trial.state]
         if not self.experiment.has(identity, status):
             definition, outcome = self._record.definition, trial.outcome
             run = Run(
                 identity=identity,
-                name=f"trial {trial.number}" if trial.number else "trial 0 (baseline)",
+                name=_run_name(trial),
                 status=status,
                 params=trial.params,
                 tags={"mlflow.parentRunId": str(self.experiment.run_id(self._identity))},
@@ -70,7 +73,10 @@ class Mirror:
             if trial.started:
                 run.started = trial.started.timestamp()
             if trial.is_over:
-                run.metrics = outcome.metrics | {"seconds": outcome.seconds}
+                # Under another name, a rerun's scores do not sort among the trials' own.
+                prefix = "rerun/" if isinstance(trial, Rerun) else ""
+                run.metrics = {prefix + name: value for name, value in outcome.metrics.items()}
+                run.metrics |= {"seconds": outcome.seconds}
                 run.tags |= {"state": trial.state, "computed": ", ".join(outcome.computed)}
                 values = definition.trial_values(trial.params)
                 if values["precision"] == "auto" and outcome.precision:
@@ -82,7 +88,7 @@ class Mirror:
                 run.tags["error"] = without_credentials(outcome.error)
                 run.files["traceback.txt"] = without_credentials(outcome.traceback or "")
             self.experiment.write(run)
-        self._note(f"mlflow/{trial.number}", str(self.experiment.run_id(identity)))
+        self._note(f"mlflow/{trial.label}", str(self.experiment.run_id(identity)))
 
     def _note(self, key: str, run_id: str) -> None:
         if self._noted.get(key) != run_id:
@@ -98,9 +104,21 @@ class Mirror:
             self.write_sweep(status, trials)
 
 
+def _run_name(trial: Trial) -> str:
+    if isinstance(trial, Rerun):
+        changes = (f"{key} {value}" for key, value in trial.fresh.items())
+        return ", ".join([f"trial {trial.of}", *changes])
+    return f"trial {trial.number}" if trial.number else "trial 0 (baseline)"
+
+
+def _with_reruns(record: Record) -> list[Trial]:
+    return [*record.trials(), *record.reruns()]
+
+
 def catch_up(record: Record) -> None:
     """After a kill or an outage. A live sweep's driver does this itself."""
-    if not record.is_live() and record.note("mirrored") != _fingerprint(trials := record.trials()):
+    trials = _with_reruns(record)
+    if not record.is_live() and record.note("mirrored") != _fingerprint(trials):
         Mirror(record).write_all(trials, _final_status(trials))
         record.set_note("mirrored", _fingerprint(trials))
 
@@ -120,14 +138,14 @@ class BackgroundMirror:
 
     def __init__(self, record: Record) -> None:
         self._record = record
-        self._changed: dict[int, Trial] = {}
+        self._changed: dict[str, Trial] = {}
         self._closing, self._warned = threading.Event(), False
         record.set_note("mirrored", None)
         self._thread = threading.Thread(target=self._follow, daemon=True)
         self._thread.start()
 
     def show(self, trial: Trial) -> None:
-        self._changed[trial.number] = trial
+        self._changed[trial.label] = trial
 
     def close(self, *, hurry: bool = False) -> None:
         self._closing.set()
@@ -149,15 +167,15 @@ class BackgroundMirror:
     def _write(self, mirror: Mirror | None, last: bool) -> Mirror:
         if last:
             trials = [
-                t if t.is_over else replace(t, state="WAITING") for t in self._record.trials()
+                t if t.is_over else replace(t, state="WAITING") for t in _with_reruns(self._record)
             ]
             (mirror := mirror or Mirror(self._record)).write_all(trials, _final_status(trials))
             self._record.set_note("mirrored", _fingerprint(trials))
         elif mirror is None:
-            (mirror := Mirror(self._record)).write_all(self._record.trials(), "RUNNING")
+            (mirror := Mirror(self._record)).write_all(_with_reruns(self._record), "RUNNING")
         else:
-            for number in sorted(self._changed):
-                mirror.write_trial(self._changed.pop(number))
+            for label in list(self._changed):
+                mirror.write_trial(self._changed.pop(label))
         return mirror
 
     def _warn(self, error: Exception, last: bool) -> None:

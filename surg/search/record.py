@@ -3,9 +3,7 @@
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from datetime import datetime
-from typing import Any
+from typing import Any, cast
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
@@ -15,31 +13,14 @@ from surg.home import check_name, state_folder, write_atomically
 from surg.pipeline.keys import Values
 from surg.search.definition import FORMAT_VERSION, Definition
 from surg.search.outcome import Outcome
+from surg.search.space import canonical
 from surg.search.studies import studies
+from surg.search.trial import Confirmation, Rerun, Standing, Trial
 
 LOCK_WAIT_SECONDS = 1.0  # `is_live` holds the lock for an instant
+RERUNS = "/reruns"  # ends the name of a sweep's second study; no sweep's own name has a slash
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
-
-
-@dataclass(frozen=True)
-class Trial:
-    number: int
-    state: str  # Optuna's name
-    params: Values
-    value: float | None
-    outcome: Outcome
-    started: datetime | None
-    ended: datetime | None
-
-    @property
-    def counts(self) -> bool:
-        """Whether it counts towards `--trials`."""
-        return self.state in ("COMPLETE", "PRUNED")
-
-    @property
-    def is_over(self) -> bool:
-        return self.state not in ("RUNNING", "WAITING")
 
 
 def sweep_names() -> list[str]:
@@ -85,18 +66,23 @@ class Record:
     def definition(self) -> Definition:
         return self.history[-1]
 
-    def define(self, definition: Definition) -> None:
-        if self.study is None:
-            self.study = optuna.create_study(
-                storage=self._storage,
-                study_name=self.name,
-                direction=definition.space.objective.direction,
-            )
+    def check_continues(self, definition: Definition) -> None:
+        if not self.study.get_trials(deepcopy=False):
+            self.history = []  # it was refused or stopped before it began, so its name is still free
         if self.history and (conflicts := definition.conflicts_with(self.definition)):
             raise UserError(
                 f"The sweep '{self.name}' exists with other settings, so its trials could not be "
                 "compared with new ones. Choose another --name, or restore:\n  "
                 + "\n  ".join(conflicts)
+            )
+
+    def define(self, definition: Definition) -> None:
+        self.check_continues(definition)
+        if self.study is None:
+            self.study = optuna.create_study(
+                storage=self._storage,
+                study_name=self.name,
+                directions=[objective.direction for objective in definition.space.objectives],
             )
         if self.note("id") is None:
             self.set_note("id", uuid.uuid4().hex)
@@ -129,11 +115,60 @@ class Record:
         live = self.is_live()
         return [_trial(frozen, live) for frozen in self.study.get_trials(deepcopy=False)]
 
-    def best(self, trials: list[Trial] | None = None) -> Trial | None:
-        """The earliest wins a tie."""
+    def ranked(self, trials: list[Trial] | None = None) -> list[Trial]:
+        """Complete trials by their first objective, the best first. The earliest wins a tie."""
         sign = self.definition.space.objective.sign
         complete = [trial for trial in trials or self.trials() if trial.state == "COMPLETE"]
-        return max(complete, key=lambda trial: sign * (trial.value or 0), default=None)
+        return sorted(complete, key=lambda trial: -sign * (trial.value or 0))
+
+    def best(self, trials: list[Trial] | None = None) -> Trial | None:
+        """By the search's own scores. See also `winner`."""
+        return next(iter(self.ranked(trials)), None)
+
+    def front(self, trials: list[Trial] | None = None) -> list[Trial]:
+        """The Pareto front, in the order of `ranked`: trials that no other beats all round."""
+        assert self.study is not None
+        numbers = {frozen.number for frozen in self.study.best_trials}
+        return [trial for trial in self.ranked(trials) if trial.number in numbers]
+
+    def confirmation(self) -> Confirmation | None:
+        noted = self.note("confirmation")
+        return Confirmation.model_validate(noted) if noted else None
+
+    def set_confirmation(self, confirmation: Confirmation) -> None:
+        if confirmation != self.confirmation():
+            self.set_note("confirmation", confirmation.model_dump(mode="json"))
+
+    def reruns(self) -> list[Rerun]:
+        """Those of every confirmation so far. They are kept apart from the trials."""
+        try:
+            study_id = self._storage.get_study_id_from_name(self.name + RERUNS)
+        except KeyError:
+            return []
+        live, stored = self.is_live(), self._storage.get_all_trials(study_id, deepcopy=False)
+        return [cast(Rerun, _trial(frozen, live)) for frozen in stored]
+
+    def standings(self, trials: list[Trial] | None = None) -> list[Standing]:
+        """The latest confirmation, by mean, the best first. Empty if there has been none."""
+        if (confirmation := self.confirmation()) is None:
+            return []
+        reruns = {(rerun.of, canonical(rerun.fresh)): rerun for rerun in self.reruns()}
+        standings = [
+            Standing(trial, [reruns.get((trial.number, canonical(f))) for f in confirmation.fresh])
+            for trial in self.ranked(trials)
+            if trial.number in confirmation.trials
+        ]
+        sign = self.definition.space.objective.sign
+        return sorted(standings, key=lambda each: (each.mean is None, -sign * (each.mean or 0)))
+
+    def winner(self, trials: list[Trial] | None = None) -> Trial | None:
+        """The leader of a finished confirmation, unless a better trial came later; else `best`."""
+        trials = trials or self.trials()
+        best, standings = self.best(trials), self.standings(trials)
+        is_current = any(standing.trial is best for standing in standings)
+        if is_current and all(each.is_over for each in standings) and standings[0].mean is not None:
+            return standings[0].trial
+        return best
 
     def begin(self, params: Values) -> Trial:
         assert self.study is not None
@@ -145,37 +180,58 @@ class Record:
             and (parameter := first if first.choices else self.definition.space.params[key])
             and parameter.contains(params[key])
         }
-        template = optuna.trial.create_trial(
-            state=TrialState.RUNNING,
+        return self._add(
+            self.name,
             params={key: parameter.encode(params[key]) for key, parameter in native.items()},
             distributions={key: parameter.distribution() for key, parameter in native.items()},
             user_attrs={"params": params},
         )
-        trial_id = self._storage.create_new_trial(self._study_id(), template)
+
+    def begin_rerun(self, trial: Trial, fresh: Values) -> Trial:
+        """Or take up the one that was interrupted."""
+        assert self.study is not None
+        for rerun in self.reruns():
+            if (rerun.of, rerun.fresh) == (trial.number, fresh):
+                return rerun
+        name, directions = self.name + RERUNS, self.study.directions
+        optuna.create_study(
+            storage=self._storage, study_name=name, directions=directions, load_if_exists=True
+        )
+        facts = {"params": trial.params | fresh, "rerun": {"of": trial.number, "fresh": fresh}}
+        return self._add(name, user_attrs=facts)
+
+    def _add(self, study: str, **facts: Any) -> Trial:
+        template = optuna.trial.create_trial(state=TrialState.RUNNING, **facts)
+        study_id = self._storage.get_study_id_from_name(study)
+        trial_id = self._storage.create_new_trial(study_id, template)
         return _trial(self._storage.get_trial(trial_id), live=True)
 
-    def end(self, number: int, outcome: Outcome) -> Trial:
-        trial_id = self._storage.get_trial_id_from_study_id_trial_number(self._study_id(), number)
+    def end(self, number: int, outcome: Outcome, *, rerun: bool = False) -> Trial:
+        study_id = self._storage.get_study_id_from_name(self.name + RERUNS * rerun)
+        trial_id = self._storage.get_trial_id_from_study_id_trial_number(study_id, number)
+        metrics = [objective.metric for objective in self.definition.space.objectives]
+        state, values = TrialState.FAIL, None
+        if outcome.pruned:
+            state = TrialState.PRUNED
+        elif not outcome.error and (missing := [m for m in metrics if m not in outcome.metrics]):
+            error = f"The objective {missing[0]} is not a number."
+            outcome = outcome.model_copy(update={"error": error})
+        elif not outcome.error:
+            state, values = TrialState.COMPLETE, [outcome.metrics[metric] for metric in metrics]
         self._storage.set_trial_user_attr(trial_id, "outcome", outcome.model_dump(mode="json"))
-        if outcome.error:
-            self._storage.set_trial_state_values(trial_id, TrialState.FAIL)
-        else:
-            value = outcome.metrics[self.definition.space.objective.metric]
-            self._storage.set_trial_state_values(trial_id, TrialState.COMPLETE, [value])
+        self._storage.set_trial_state_values(trial_id, state, values)
         return _trial(self._storage.get_trial(trial_id), live=True)
-
-    def _study_id(self) -> int:
-        return self._storage.get_study_id_from_name(self.name)
 
 
 def _trial(frozen: FrozenTrial, live: bool) -> Trial:
-    over = frozen.state.is_finished()
-    return Trial(
+    over, noted = frozen.state.is_finished(), frozen.user_attrs
+    return (Rerun if "rerun" in noted else Trial)(
         number=frozen.number,
         state=frozen.state.name if over or live else "WAITING",
-        params=frozen.user_attrs["params"],
-        value=frozen.value,
-        outcome=Outcome.model_validate(frozen.user_attrs["outcome"]) if over else Outcome(),
+        params=noted["params"],
+        values=tuple(frozen.values) if frozen.values else None,
+        outcome=Outcome.model_validate(noted["outcome"]) if over else Outcome(),
         started=frozen.datetime_start,
         ended=frozen.datetime_complete,
+        **noted.get("rerun", {}),
     )

@@ -4,12 +4,13 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from optuna import distributions
 from pydantic import Field, field_validator, model_validator
 
 from surg.pipeline.keys import Values
+from surg.search.outcome import LATENCY
 from surg.settings import Settings
 
 # In a wheel the spaces are package data; in a checkout they are a top-level folder.
@@ -24,13 +25,32 @@ def canonical(values: object) -> str:
 
 class Objective(Settings):
     metric: str = "val/miou"
-    """A validation metric of the pipeline."""
+    """A validation metric of the pipeline, or `latency_ms`."""
     direction: Literal["maximize", "minimize"] = "maximize"
-    """Which way is better."""
+    """Which way is better. For latency, that is down unless stated."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_name_is_enough(cls, written: Any) -> Any:
+        written = {"metric": written} if isinstance(written, str) else written
+        if isinstance(written, dict) and written.get("metric") == LATENCY:
+            return {"direction": "minimize"} | written
+        return written
 
     @property
     def sign(self) -> int:
         return 1 if self.direction == "maximize" else -1
+
+
+class Pruning(Settings):
+    percentile: float = Field(50, gt=0, lt=100)
+    """A training stops if it scores below this percentile of earlier ones at the same point."""
+    checks: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = Field((0.25, 0.5), min_length=1)
+    """Those points, as shares of the training."""
+    after_trials: int = Field(5, ge=1)
+    """Nothing is stopped at a point until this many trainings have reached it."""
+    least_seconds: float = Field(10, ge=0)
+    """Shorter stages are left alone, since the checks would cost more than they save."""
 
 
 class Parameter(Settings):
@@ -80,8 +100,13 @@ class Parameter(Settings):
         assert self.low is not None and self.high is not None
         if self.integer:
             step = int(self.step or 1)
-            return distributions.IntDistribution(int(self.low), int(self.high), self.log, step)
-        return distributions.FloatDistribution(self.low, self.high, self.log, self.step)
+            return distributions.IntDistribution(int(self.low), int(self._top()), self.log, step)
+        return distributions.FloatDistribution(self.low, self._top(), self.log, self.step)
+
+    def _top(self) -> float:
+        """The highest value that the steps reach."""
+        assert self.low is not None and self.high is not None
+        return self.decode(self.low + (self.count() - 1) * self.step) if self.step else self.high
 
     def encode(self, value: Any) -> Any:
         """Optuna's choices must be scalars."""
@@ -116,13 +141,17 @@ class Parameter(Settings):
         points = (self.low + number * (self.step or 1) for number in range(int(self.count())))
         return (round(point) if self.integer else self.decode(point) for point in points)
 
+    def extremes(self) -> list[Any]:
+        """Every choice, or both ends of the range."""
+        return self.choices or [self.low, self.high]
+
     def covers(self, earlier: "Parameter") -> bool:
         """Whether this is the earlier parameter, or a wider one."""
         if (self.when, self.log, self.step) != (earlier.when, earlier.log, earlier.step):
             return False
         if (self.choices is None) != (earlier.choices is None):
             return False
-        needed = earlier.choices or [earlier.low, earlier.high]
+        needed = earlier.choices or [earlier.low, earlier._top()]
         return all(self.contains(value) for value in needed)
 
 
@@ -132,8 +161,15 @@ class Space(Settings):
     set: Values = {}  # noqa: RUF012
     """Fixed values, as `--set` gives them."""
     objective: Objective = Objective()
-    sampler: Literal["tpe", "random", "grid"] = "tpe"
+    """What trials are ranked by."""
+    against: list[Objective] = []  # noqa: RUF012
+    """Further objectives, which are traded against the first on a Pareto front."""
+    sampler: Literal["tpe", "gp", "random", "grid"] = "tpe"
     """How Optuna proposes values. `grid` takes every combination in order."""
+    cost_aware: bool = False
+    """Change early, costly stages only when the likely gain justifies their measured cost."""
+    pruning: Pruning | None = None
+    """Stop long trainings that lag behind earlier ones. `true` takes the defaults."""
     params: dict[str, Parameter] = {}  # noqa: RUF012
     """The recipe keys to search."""
     baseline: Values = {}  # noqa: RUF012
@@ -143,21 +179,50 @@ class Space(Settings):
     diagnose: bool = False
     """Add the diagnostics to every trial."""
 
-    def combinations(self, fixed: Mapping[str, Any]) -> Iterator[Values]:
-        """Every configuration of a finite space, with the last parameter changing fastest."""
+    @field_validator("against", mode="before")
+    @classmethod
+    def _one_objective_or_many(cls, against: Any) -> Any:
+        return [against] if isinstance(against, str | dict) else against
 
-        def extend(chosen: Values, remaining: list[tuple[str, Parameter]]) -> Iterator[Values]:
-            if not remaining:
-                yield chosen
-                return
-            (key, parameter), *rest = remaining
-            if not parameter.applies({**fixed, **chosen}):
-                yield from extend(chosen, rest)
-                return
-            for value in parameter.every_value():
-                yield from extend(chosen | {key: value}, rest)
+    @field_validator("pruning", mode="before")
+    @classmethod
+    def _a_switch_is_enough(cls, pruning: Any) -> Any:
+        return ({} if pruning else None) if isinstance(pruning, bool) else pruning
 
-        return extend({}, list(self.params.items()))
+    @model_validator(mode="after")
+    def _goes_together(self) -> Self:
+        if self.objective.metric == LATENCY:
+            raise ValueError(f"objective: rank by a score, and list {LATENCY} under 'against'.")
+        if len({objective.metric for objective in self.objectives}) < len(self.objectives):
+            raise ValueError("against: a metric stands twice among the objectives.")
+        if self.cost_aware and self.sampler == "grid":
+            raise ValueError("cost_aware: a grid runs everything anyway. Choose another sampler.")
+        if self.against and (self.cost_aware or self.pruning):
+            key = "cost_aware" if self.cost_aware else "pruning"
+            raise ValueError(f"{key} judges trials by one score. Remove it, or remove 'against'.")
+        return self
 
-    def is_finite(self) -> bool:
-        return all(math.isfinite(parameter.count()) for parameter in self.params.values())
+    @property
+    def objectives(self) -> list[Objective]:
+        return [self.objective, *self.against]
+
+
+def is_finite(params: Mapping[str, Parameter]) -> bool:
+    return all(math.isfinite(parameter.count()) for parameter in params.values())
+
+
+def combinations(params: Mapping[str, Parameter], fixed: Mapping[str, Any]) -> Iterator[Values]:
+    """Every configuration, with the last parameter changing fastest; none if they are endless."""
+
+    def extend(chosen: Values, remaining: list[tuple[str, Parameter]]) -> Iterator[Values]:
+        if not remaining:
+            yield chosen
+            return
+        (key, parameter), *rest = remaining
+        if not parameter.applies({**fixed, **chosen}):
+            yield from extend(chosen, rest)
+            return
+        for value in parameter.every_value():
+            yield from extend(chosen | {key: value}, rest)
+
+    return extend({}, list(params.items())) if is_finite(params) else iter(())
