@@ -82,10 +82,10 @@ def run_arm(arm: str, table: Path) -> dict[str, float]:
     }
 
 
-def measure(table: Path, repeats: int) -> dict[str, dict[str, float]]:
+def measure(table: Path, arms: tuple[str, ...], repeats: int) -> dict[str, dict[str, float]]:
     """Each arm's medians. The arms take turns, so that they meet the same load."""
-    runs: dict[str, list[dict[str, float]]] = {arm: [] for arm in ARMS}
-    for arm in ARMS * repeats:
+    runs: dict[str, list[dict[str, float]]] = {arm: [] for arm in arms}
+    for arm in arms * repeats:
         with tempfile.TemporaryDirectory() as home:
             command = [sys.executable, __file__, str(table), "--arm", arm]
             output = subprocess.check_output(command, env=os.environ | {"SURG_HOME": home})
@@ -101,6 +101,7 @@ def main() -> None:
     parser.add_argument("table", type=Path, help="a frames.csv, with classes.csv beside it")
     parser.add_argument("--frames", type=int, nargs="+", default=[3000, 9000, 27000])
     parser.add_argument("--png", action="store_true", help="use 1280×1024 PNG copies")
+    parser.add_argument("--import-only", action="store_true", help="skip the bare decoding")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--arm", choices=ARMS, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -112,10 +113,13 @@ def main() -> None:
             folder, pairs = Path(scratch), listed_files(arguments.table)
             shutil.copy(arguments.table.with_name("classes.csv"), folder)
             table = write_table(as_png(pairs, folder) if arguments.png else pairs, count, folder)
-            arms = measure(table, arguments.repeats)
-        bare = min(arms["threads"]["seconds"], arms["processes"]["seconds"])
-        share = round(bare / arms["import"]["seconds"], 2)
-        print(json.dumps({"frames": count, "share_of_bare_rate": share, **arms}), flush=True)
+            chosen = ("import",) if arguments.import_only else ARMS
+            arms = measure(table, chosen, arguments.repeats)
+        result = {"frames": count, **arms}
+        if not arguments.import_only:
+            bare = min(arms["threads"]["seconds"], arms["processes"]["seconds"])
+            result["share_of_bare_rate"] = round(bare / arms["import"]["seconds"], 2)
+        print(json.dumps(result), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """What the EndoVis layouts share: types, published splits, and telling the year."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from surg.data.files import Tree
 from surg.data.findings import Findings
 from surg.data.masks import Layers, Legend, Mask, MaskFile
 from surg.data.own import split_named
-from surg.data.source import BACKGROUND, Crop, Options, Sample, Source, by_key, pair
+from surg.data.source import BACKGROUND, Crop, Importer, Options, Sample, Source, by_key, pair
 
 _FIRST = (BACKGROUND, "Bipolar Forceps", "Prograsp Forceps", "Large Needle Driver")
 _ONLY_2017 = ("Vessel Sealer", "Grasping Retractor")
@@ -194,11 +195,24 @@ def typed_files(
     return of_kind("images"), masks | {shot: Layers(each) for shot, each in layers.items()}
 
 
-def read_preprocessed(
-    tree: Tree, files: Iterable[Typed], options: Options, findings: Findings
+def find_typed(tree: Tree, *endings: str) -> Iterator[Typed]:
+    return (Typed.of(*found) for ending in endings for found in tree.find(ending))
+
+
+def preprocessed_importer(name: str, ending: str) -> Importer:
+    """For a layout whose pattern has the groups part, kind, sequence, frame and type."""
+    return Importer(
+        name=name,
+        recognises=lambda tree: any(file.kind != "images" for file in find_typed(tree, ending)),
+        read=partial(_read_preprocessed, ending),
+    )
+
+
+def _read_preprocessed(
+    ending: str, tree: Tree, options: Options, findings: Findings
 ) -> list[Source]:
     sources = []
-    for year, dated in by_year(tree, files, options, findings).items():
+    for year, dated in by_year(tree, find_typed(tree, ending), options, findings).items():
         frames = pair(*typed_files(dated, year, options, findings), findings)
         classes = types_of(year, options)
         if year == 2017:

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 
-# What the repair weighs, from least to most: a move, a share missed by 100%, a missing class.
-MOVE_COST, SHARE_COST, GAP_COST = 1.0, 60.0, 1000.0
+GAP_COST = 1000.0  # of a class that a group lacks, in moved videos
+MOST_CHOICES = 600  # videos × groups; a larger deal is mended only by single moves
 MOST_NODES = 2000  # bounds the search by work and not by time, so that it repeats
+MOST_SECONDS = 20  # a last resort
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,10 +30,13 @@ class Deal:
 def partition(deal: Deal, rng: np.random.Generator) -> Ints:
     """Each video's group."""
     order = rng.permutation(len(deal.sizes))
-    groups = _draw(deal, order)
-    gaps = _gaps(deal, groups)
-    open_to_class = (deal.shares[deal.sources] > 0).T @ deal.shows
-    return _repair(deal, groups, order) if (gaps & open_to_class).any() else groups
+    drawn = _draw(deal, order)
+    groups = _move_singly(deal, drawn.copy())
+    if _may_improve(deal, groups):
+        movable = _movable(deal, groups, order)
+        if len(movable) * len(deal.covered) <= MOST_CHOICES:
+            groups = _solve(deal, groups, movable)
+    return groups if np.array_equal(groups, drawn) else _restore_shares(deal, groups, order)
 
 
 def _draw(deal: Deal, order: Ints) -> Ints:
@@ -51,9 +55,68 @@ def _draw(deal: Deal, order: Ints) -> Ints:
     return groups
 
 
-def _gaps(deal: Deal, groups: Ints) -> Flags:
-    members = groups == np.arange(len(deal.covered))[:, None]
-    return np.asarray(~(deal.covered | members @ deal.shows))
+def _showing(deal: Deal, groups: Ints) -> Ints:
+    """Groups × classes: how many videos show the class there."""
+    counts = [deal.shows[groups == group].sum(axis=0) for group in range(len(deal.covered))]
+    return np.asarray(counts + deal.covered, np.int64)
+
+
+def _members(deal: Deal, groups: Ints) -> Ints:
+    """Sources × groups: how many videos are there. Group -1 is none."""
+    members = np.zeros_like(deal.most)
+    np.add.at(members, (deal.sources[groups >= 0], groups[groups >= 0]), 1)
+    return members
+
+
+def _may_improve(deal: Deal, groups: Ints) -> bool:
+    """Whether a group lacks a class that it could have, and a video might be spared for it."""
+    showing = _showing(deal, groups)
+    within_reach = (deal.shares[deal.sources] > 0).T @ deal.shows
+    outranks = deal.priorities[:, None] > deal.priorities  # groups × groups
+    spare = (showing > 1).any(axis=0) | (outranks @ (showing > 0))
+    return bool(((showing == 0) & within_reach & spare).any())
+
+
+def _restore_shares(deal: Deal, groups: Ints, order: Ints) -> Ints:
+    """Even out the sizes again, with videos that their group can spare."""
+    showing, members = _showing(deal, groups), _members(deal, groups)
+    excess = -deal.shares * np.bincount(deal.sources, deal.sizes)[:, None]
+    np.add.at(excess, (deal.sources, groups), deal.sizes)
+    for video in order:
+        source, home, size = deal.sources[video], groups[video], deal.sizes[video]
+        has_room = (deal.shares[source] > 0) & (members[source] < deal.most[source])
+        levels = np.where(has_room, excess[source], np.inf)
+        group = levels.argmin()
+        spared = members[source, home] > 1 and (showing[home][deal.shows[video]] > 1).all()
+        if spared and excess[source, home] - levels[group] > size:
+            for place, change in ((home, -1), (group, 1)):
+                showing[place] += change * deal.shows[video]
+                members[source, place] += change
+                excess[source, place] += change * size
+            groups[video] = group
+    return groups
+
+
+def _move_singly(deal: Deal, groups: Ints) -> Ints:
+    """Move one video at a time, for as long as a move closes more gaps than it opens."""
+    showing, members = _showing(deal, groups), _members(deal, groups)
+    moved = True
+    while moved:
+        moved = False
+        for group, wanted in np.argwhere(showing == 0):
+            videos = np.flatnonzero(deal.shows[:, wanted] & (showing[group, wanted] == 0))
+            sources, homes, shows = deal.sources[videos], groups[videos], deal.shows[videos]
+            closed = (shows & (showing[group] == 0)).sum(axis=1) * deal.priorities[group]
+            opened = (shows & (showing[homes] == 1)).sum(axis=1) * deal.priorities[homes]
+            has_room = (deal.shares[sources, group] > 0) & (members < deal.most)[sources, group]
+            gains = (closed - opened) * (has_room & (members[sources, homes] > 1))
+            if gains.max(initial=0) > 1e-6:
+                video, moved = videos[gains.argmax()], True
+                for place, change in ((groups[video], -1), (group, 1)):
+                    showing[place] += change * deal.shows[video]
+                    members[deal.sources[video], place] += change
+                groups[video] = group
+    return groups
 
 
 def _movable(deal: Deal, groups: Ints, order: Ints) -> Ints:
@@ -68,55 +131,43 @@ def _movable(deal: Deal, groups: Ints, order: Ints) -> Ints:
     return np.array(movable)
 
 
-def _repair(deal: Deal, drawn: Ints, order: Ints) -> Ints:
+def _solve(deal: Deal, groups: Ints, movable: Ints) -> Ints:
     """Close as many gaps as any assignment can, by few moves: a small integer programme."""
     from scipy import sparse
     from scipy.optimize import Bounds, LinearConstraint, milp
 
-    movable = _movable(deal, drawn, order)
-    group_count, cells = len(deal.covered), deal.shares.size
-    staying = drawn.copy()
-    staying[movable] = -1
-    gaps = _gaps(deal, staying).T.ravel()  # classes × groups
+    group_count = len(deal.covered)
+    solved = groups.copy()
+    solved[movable] = -1
+    gaps = (_showing(deal, solved) == 0).T.ravel()  # classes × groups
+    staying = _members(deal, solved).ravel()
 
-    def per_cell(groups: Ints, weights: NDArray[np.float64] | None = None) -> NDArray[np.float64]:
-        cell = np.where(groups >= 0, deal.sources * group_count + groups, cells)
-        return np.bincount(cell, weights, cells + 1)[:cells].astype(float)
+    # The unknowns are the video × group choices, and then the gaps that stay open.
+    def counting(choices: sparse.sparray, open_gaps: sparse.sparray | None = None) -> Any:
+        none = sparse.csr_array((choices.shape[0], len(gaps)))
+        return sparse.hstack([choices, none if open_gaps is None else open_gaps])
 
-    def by_group(matrix: NDArray[np.generic]) -> sparse.sparray:
-        return sparse.kron(sparse.csr_array(matrix.astype(float)), sparse.eye_array(group_count))
+    def by_group(flags: Flags) -> sparse.sparray:
+        return sparse.kron(sparse.csr_array(flags.astype(float)), sparse.eye_array(group_count))
 
-    fractions = deal.sizes / np.bincount(deal.sources, deal.sizes)[deal.sources]
-    of_source = deal.sources[movable] == np.arange(len(deal.shares))[:, None]
-    filling = by_group(of_source * fractions[movable])
-    missing = deal.shares.ravel() - per_cell(staying, fractions)
-    each_once = sparse.kron(sparse.eye_array(len(movable)), np.ones((1, group_count)))
-    slack = sparse.eye_array(cells)
-    # The unknowns: video × group choices, gaps left open, and each share's error.
-    rows: list[tuple[list[Any], ArrayLike, ArrayLike]] = [
-        ([each_once, None, None], 1, 1),
-        ([by_group(deal.shows[movable].T), sparse.eye_array(len(gaps)), None], gaps, np.inf),
-        (
-            [by_group(of_source), None, None],
-            (per_cell(drawn) > 0) - per_cell(staying),  # no group loses its last video
-            deal.most.ravel() - per_cell(staying),
-        ),
-        ([filling, None, slack], missing, np.inf),
-        ([filling, None, -slack], -np.inf, missing),
-    ]
-    lower = np.concatenate([np.broadcast_to(low, blocks[0].shape[0]) for blocks, low, _ in rows])
-    upper = np.concatenate([np.broadcast_to(top, blocks[0].shape[0]) for blocks, _, top in rows])
-    moves = (drawn[movable, None] != np.arange(group_count)).ravel()
-    gap_costs = np.tile(GAP_COST * deal.priorities, deal.shows.shape[1])
+    each_video = sparse.kron(sparse.eye_array(len(movable)), np.ones((1, group_count)))
+    each_class = counting(by_group(deal.shows[movable].T), sparse.eye_array(len(gaps)))
+    each_source = counting(by_group(deal.sources[movable] == np.arange(len(deal.most))[:, None]))
+    occupied = _members(deal, groups).ravel() > 0  # no group loses its last video
+    moves = (groups[movable, None] != np.arange(group_count)).ravel()
     allowed = (deal.shares[deal.sources[movable]] > 0).ravel()
     result = milp(
-        np.concatenate([MOVE_COST * moves, gap_costs, np.full(cells, SHARE_COST)]),
-        constraints=LinearConstraint(sparse.block_array([row[0] for row in rows]), lower, upper),
-        integrality=np.arange(len(moves) + len(gaps) + cells) < len(moves),
-        bounds=Bounds(0, np.concatenate([allowed, np.ones(len(gaps) + cells)])),
-        options={"node_limit": MOST_NODES, "mip_rel_gap": 1e-6},
+        np.concatenate([moves, np.tile(GAP_COST * deal.priorities, deal.shows.shape[1])]),
+        constraints=[
+            LinearConstraint(counting(each_video), 1, 1),
+            LinearConstraint(each_class, gaps, np.inf),
+            LinearConstraint(each_source, occupied - staying, deal.most.ravel() - staying),
+        ],
+        integrality=np.arange(len(moves) + len(gaps)) < len(moves),
+        bounds=Bounds(0, np.concatenate([allowed, np.ones(len(gaps))])),
+        options={"node_limit": MOST_NODES, "time_limit": MOST_SECONDS, "mip_rel_gap": 1e-6},
     )
     if result.x is None:
-        return drawn
-    staying[movable] = result.x[: len(moves)].reshape(-1, group_count).argmax(axis=1)
-    return staying
+        return groups
+    solved[movable] = result.x[: len(moves)].reshape(-1, group_count).argmax(axis=1)
+    return solved

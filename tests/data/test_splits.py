@@ -47,11 +47,12 @@ def test_folds_test_each_video_once(videos, count, seed):
     assert all({"train", "test"} <= set(fold) for fold in folds)
 
 
-def test_long_tail_is_covered_at_the_usual_shares_and_follows_the_seed():
+@pytest.mark.parametrize("count", [66, 600])
+def test_long_tail_is_covered_at_the_usual_shares_and_follows_the_seed(count):
     rng = np.random.default_rng(0)
-    shows = rng.random((66, 18)) < np.geomspace(0.8, 0.01, 18)
+    shows = rng.random((count, 18)) < np.geomspace(0.8, 0.5 / count, 18)
     for column in shows.T:
-        column[rng.choice(66, 3, replace=False)] = True
+        column[rng.choice(count, 3, replace=False)] = True
     videos = [video(row, rng.integers(100, 700)) for row in shows]
     sizes = np.array([each.frames for each in videos])
     first, again, other = (draw_splits(videos, {}, None, seed)[0] for seed in (0, 0, 1))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from surg.data.endovis import Shot, sample_2018, typed_files, types_of, year_named
+from surg.data.endovis import Shot, find_typed, sample_2018, typed_files, types_of, year_named
 from surg.data.files import PICTURE, Tree
 from surg.data.findings import Findings
 from surg.data.importers import isinet, surgicalsam
@@ -26,6 +26,7 @@ SCENE: dict[str, Colour] = {
     "Ultrasound Probe": (12, 255, 141),
 }
 OTHER_THREAD_COLOUR = (128, 155, 25)  # as some loaders have it
+TYPED_FILES = (isinet.FILES, surgicalsam.FILES)
 TEST_FOLDER = re.compile(
     r"(?:.*(?:miccai|endovis|2018).*[ _-])?test(?:ing)?(?:[ _-]?(?:data|set))?"
 )
@@ -47,14 +48,13 @@ def _shots(tree: Tree, folder: str, findings: Findings) -> Iterator[tuple[Shot, 
 
 
 def completed_by(tree: Tree) -> bool:
-    years = {year_named(file) for file in [*isinet.files(tree), *surgicalsam.files(tree)]}
+    years = {year_named(file) for file in find_typed(tree, *TYPED_FILES)}
     return bool(years) and 2017 not in years
 
 
 def read(tree: Tree, options: Options, findings: Findings) -> list[Source]:
     images = by_key(_shots(tree, "left_frames", findings), findings)
-    typed = [*isinet.files(tree), *surgicalsam.files(tree)]
-    typed = [file for file in typed if year_named(file) != 2017]
+    typed = [file for file in find_typed(tree, *TYPED_FILES) if year_named(file) != 2017]
     masks: dict[Shot, Mask]
     if typed:
         name, classes = "endovis2018", types_of(2018, options)

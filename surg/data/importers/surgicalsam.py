@@ -1,11 +1,8 @@
 """SurgicalSAM's layout of either EndoVis year: a folder per sequence."""
 
-from collections.abc import Iterator
 
-from surg.data.endovis import Typed, read_preprocessed
-from surg.data.files import PICTURE, Tree
-from surg.data.findings import Findings
-from surg.data.source import Importer, Options, Source
+from surg.data.endovis import preprocessed_importer
+from surg.data.files import PICTURE
 
 # Numbered folders above 0 hold augmented copies.
 FILES = (
@@ -13,17 +10,4 @@ FILES = (
     r"seq_?(?P<sequence>\d+)/(?:[^/]*frame_?)?(?P<frame>\d+)(?:_class(?P<type>\d+))?" + PICTURE
 )
 
-
-def files(tree: Tree) -> Iterator[Typed]:
-    return (Typed.of(path, match) for path, match in tree.find(FILES))
-
-
-def recognises(tree: Tree) -> bool:
-    return any(file.kind != "images" for file in files(tree))
-
-
-def read(tree: Tree, options: Options, findings: Findings) -> list[Source]:
-    return read_preprocessed(tree, files(tree), options, findings)
-
-
-IMPORTER = Importer(name="surgicalsam", recognises=recognises, read=read)
+IMPORTER = preprocessed_importer("surgicalsam", FILES)
