@@ -67,8 +67,8 @@ class Record:
         return self.history[-1]
 
     def check_continues(self, definition: Definition) -> None:
-        if not self.study.get_trials(deepcopy=False):
-            self.history = []  # it was refused or stopped before it began, so its name is still free
+        if self.study is not None and not self.study.get_trials(deepcopy=False):
+            self.history = []  # it was refused or stopped before it began, so its name is free
         if self.history and (conflicts := definition.conflicts_with(self.definition)):
             raise UserError(
                 f"The sweep '{self.name}' exists with other settings, so its trials could not be "
