@@ -2,7 +2,20 @@
 
 import typer
 
-from surg.cli import cache, cluster, data, demo, models, predict, report, run, score, sweep
+from surg.cli import (
+    cache,
+    cluster,
+    data,
+    demo,
+    models,
+    predict,
+    prompts,
+    report,
+    reproduce,
+    run,
+    score,
+    sweep,
+)
 from surg.cli.output import run_reporting_mistakes
 
 app = typer.Typer(
@@ -18,6 +31,7 @@ app.add_typer(cache.app, name="cache")
 app.command()(demo.demo)
 app.command()(run.run)
 app.command()(sweep.sweep)
+app.command()(reproduce.reproduce)
 app.command()(sweep.status)
 app.command()(report.report)
 app.command()(sweep.ui)
@@ -25,6 +39,7 @@ app.command()(models.promote)
 app.command()(predict.predict)
 app.command()(predict.export)
 app.command()(score.score)
+app.command()(prompts.prompts)
 
 
 def main() -> None:
