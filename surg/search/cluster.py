@@ -22,6 +22,8 @@ LOOPBACK_ONLY = {
 }
 # The study and MLflow are the record, so Tune and Train need keep and print none of their own.
 LEAN_TUNE_AND_TRAIN = {
+    # A call from a thread, after the shutdown, would start a Ray that nobody has made quiet.
+    "RAY_ENABLE_AUTO_CONNECT": "0",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",
