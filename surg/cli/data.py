@@ -35,6 +35,8 @@ def import_(
     unlabelled: Annotated[
         list[str] | None,
         Option(
+            "--unlabelled",
+            "--unlabeled",
             metavar="SOURCE[:CLASS]",
             help="Leave a class that a source lacks, or all such, out of loss and score there.",
         ),

@@ -28,6 +28,11 @@ def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) and value else value or []
 
 
+def _one_spelling(mark: object) -> str:
+    return word_key(str(mark or "absent")).replace("unlabeled", "unlabelled")
+
+
+Mark = Annotated[Literal["absent", "unlabelled"], BeforeValidator(_one_spelling)]
 Names = Annotated[list[str], BeforeValidator(_as_list)]
 EmptyAsMapping = BeforeValidator(lambda value: value or {})
 
@@ -38,7 +43,7 @@ class SourceRules(BaseModel):
     rename: Annotated[dict[str, str], EmptyAsMapping] = {}
     background: Names = []
     ignore: Names = []
-    lacking: Literal["absent", "unlabelled"] = "absent"  # for the classes that the source lacks
+    lacking: Mark = "absent"  # for the classes that the source lacks
     unlabelled: Names = []  # exceptions to `lacking: absent`
 
 
@@ -81,7 +86,8 @@ def read_class_map(path: Path) -> ClassMap:
         class_map = ClassMap.model_validate(document)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise BadFile(path, f"line {line} is not valid YAML: {error.problem}.") from error
+        mend = "Indent and separate with plain spaces, and quote names that hold ':' or '#'."
+        raise BadFile(path, f"line {line} is not valid YAML: {error.problem}. {mend}") from error
     except (yaml.YAMLError, RecursionError) as error:
         raise BadFile(path, "is not YAML text. Save it as plain UTF-8.") from error
     except ValidationError as error:

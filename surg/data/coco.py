@@ -112,7 +112,7 @@ class CocoMask:
         for annotation, place in self.shapes:
             try:
                 np.copyto(mask, place, where=_covered(annotation, height, width))
-            except (ValueError, TypeError, KeyError, AttributeError) as error:
+            except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
                 raise BadFile(
                     self.path,
                     f"annotation {annotation.id} of {self.image.file_name} has a malformed "
@@ -126,7 +126,7 @@ def _covered(annotation: Annotation, height: int, width: int) -> NDArray[np.bool
 
     outline = annotation.segmentation
     if isinstance(outline, dict):
-        if outline["size"] != [height, width]:
+        if list(map(int, outline["size"])) != [height, width]:
             raise ValueError(f"its size {outline['size']} is not the image's, {[height, width]}")
         counts = outline["counts"]
         if isinstance(counts, str):

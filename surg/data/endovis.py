@@ -79,10 +79,10 @@ def source_2017(
     if tested & {sample.video for sample in samples if not sample.sequel}:
         findings.note(
             "EndoVis 2017's official test frames continue its training videos, as published, so "
-            "they are not independent of training. Its four folds are: see data.fold."
+            "they are not independent of training. For independent test videos, set data.fold."
         )
     elif samples and not tested:
-        findings.note("Without its official test masks, EndoVis 2017 is tested on its first fold.")
+        findings.note("EndoVis 2017 has no official test masks here, so a fold stands in for them.")
     return Source(name="endovis2017", classes=classes, samples=samples, fold_count=len(FOLDS_2017))
 
 

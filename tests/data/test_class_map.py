@@ -68,7 +68,7 @@ def test_unlabelled_marks_reach_the_digest_and_the_frames(two, load, refusal, tm
 
 def test_edited_benchmark_map(two, load, tmp_path):
     text = class_map_path("benchmark18").read_text("utf-8")
-    text += "  clinic:\n    lacking: unlabelled\n    rename: {pince à clips: clip applier}\n"
+    text += "  clinic:\n    lacking: Unlabeled\n    rename: {pince à clips: clip applier}\n"
     (tmp_path / "mine.yaml").write_text(text.replace("\n", "\r\n"), "utf-8-sig")
     dataset = load(*two, class_map=str(tmp_path / "mine.yaml"))
     assert labels_by_source(dataset)["clinic"] == {0, 10, 11, 255}

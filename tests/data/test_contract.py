@@ -9,7 +9,8 @@ from PIL import Image
 from surg.data.importers import importers
 from surg.data.importing import import_dataset
 from surg.data.store import IGNORE, dataset_names
-from tests.data.downloads import IGNORED, LAYOUTS, coco, painted, picture, sar_rarp50
+from tests.data.downloads import LAYOUTS, coco, sar_rarp50
+from tests.data.truth import IGNORED, painted, picture
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
 

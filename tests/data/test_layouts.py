@@ -8,7 +8,8 @@ import pytest
 from pycocotools import mask as coco_mask
 
 from tests.data import downloads
-from tests.data.downloads import LEFT, RIGHT, Download, painted, picture, save
+from tests.data.endovis_downloads import TYPES_2017, TYPES_2018
+from tests.data.truth import LEFT, RIGHT, Download, painted, picture, save
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
 
@@ -35,8 +36,8 @@ def test_year_is_told_by_names_and_sequences_but_never_guessed(root, load, refus
     undated(root / "eight", 1, 8)
     undated(root / "endovis_2017_and_2018", 1)
     undated(root / "backup 2017", 1)
-    assert load(root / "EndoVis18").classes == downloads.TYPES_2018
-    assert load(root / "eight").classes == downloads.TYPES_2017
+    assert load(root / "EndoVis18").classes == TYPES_2018
+    assert load(root / "eight").classes == TYPES_2017
     assert "has no sequence 8" in refusal(root / "eight", year=2018)
     assert "--year" in refusal(root / "endovis_2017_and_2018")
     assert "--year" in refusal(root / "backup 2017")
@@ -52,7 +53,7 @@ def test_both_years_in_one_folder_merge_by_name(root, load):
     downloads.isinet2017(root)
     downloads.isinet2018(root)
     dataset = load(root)
-    assert dataset.classes == [*downloads.TYPES_2017, *downloads.TYPES_2018[5:]]
+    assert dataset.classes == [*TYPES_2017, *TYPES_2018[5:]]
     assert shown(dataset, 8) == ["background", "Bipolar Forceps", "Monopolar Curved Scissors"]
 
 

@@ -16,7 +16,8 @@ from surg.data.findings import BadFile
 from surg.data.masks import Legend, MaskFile, stack
 from surg.data.pictures import read_picture
 from surg.data.runs import Runs
-from tests.data.downloads import LEFT, RIGHT, frames_csv, painted, picture
+from tests.data.downloads import frames_csv
+from tests.data.truth import LEFT, RIGHT, painted, picture
 
 quick = settings(max_examples=50, deadline=None, derandomize=True, database=None)
 masks = arrays(np.uint8, (5, 7), elements=st.sampled_from([0, 1, 2, 255]))

@@ -14,7 +14,8 @@ from PIL import Image
 from surg.data import draft, store
 from surg.data.frames import Frames, decode_dataset
 from surg.errors import UserError
-from tests.data.downloads import LEFT, frames_csv, painted, picture, save
+from tests.data.downloads import frames_csv
+from tests.data.truth import LEFT, painted, picture, save
 
 
 def start_sweep(home, name, dataset):

@@ -5,7 +5,8 @@ import unicodedata
 import numpy as np
 import pytest
 
-from tests.data.downloads import CLASSES_CSV, LEFT, OWN_CLASSES, Download, frames_csv, painted, save
+from tests.data.downloads import CLASSES_CSV, OWN_CLASSES, frames_csv
+from tests.data.truth import LEFT, Download, painted, save
 
 
 def edit(path, change):

@@ -64,7 +64,7 @@ def read(tree: Tree, options: Options, findings: Findings) -> list[Source]:
         )
         for image, mask, video, split in found
     ]
-    if rows and "video" not in rows[0][1]:
+    if options.video_pattern or (rows and "video" not in rows[0][1]):
         tell_videos(samples, options, findings)
     return [own_source(folder, classes, samples)]
 

@@ -1,6 +1,5 @@
 """ISINet's layout of either EndoVis year, and the resized 2017 copy, which differs in names."""
 
-
 from surg.data.endovis import preprocessed_importer
 from surg.data.files import PICTURE
 

@@ -1,6 +1,5 @@
 """SurgicalSAM's layout of either EndoVis year: a folder per sequence."""
 
-
 from surg.data.endovis import preprocessed_importer
 from surg.data.files import PICTURE
 
