@@ -49,7 +49,7 @@ class Broker:
         self._started: set[int] = set()
         self._limit = float("inf")
         self._progress: dict[str, tuple[str, int, int]] = {}
-        self._stage_ended = asyncio.Event()
+        self._stage_ended, self._closed = asyncio.Event(), asyncio.Event()
 
     async def run(self, task: Task) -> Outcome:
         """Run a trial to its end. While it waits for a shared stage, it holds no worker."""
@@ -166,3 +166,9 @@ class Broker:
         progress, self._progress = list(self._progress.values()), {}
         at_work = sum(worker in self._warm for worker in self._assigned)
         return Snapshot(len(self._queue) + at_work, list(self._gangs.values()), progress)
+
+    def close(self) -> None:
+        self._closed.set()
+
+    async def until_closed(self) -> None:
+        await self._closed.wait()

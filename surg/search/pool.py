@@ -6,6 +6,7 @@ been idle for a while. A data-parallel stage gets a trainer of its own: a gang.
 
 import itertools
 import logging
+import os
 import threading
 import time
 from collections import Counter
@@ -17,6 +18,7 @@ from typing import Any
 import ray
 from ray.train import RunConfig, ScalingConfig
 from ray.train.backend import Backend, BackendConfig
+from ray.train.v2._internal.execution.callback import ControllerCallback
 
 from surg.progress import Report
 from surg.search.broker import Broker, Snapshot
@@ -26,6 +28,7 @@ from surg.search.shape import MOST_WORKERS, Demand, choose_shape, cluster_nodes
 IDLE_SECONDS = 60.0
 POLL_SECONDS = 0.25
 MOST_FAILED_STARTS = 5
+SECONDS_TO_CLOSE = 20.0
 SECONDS_FOR_NODES_TO_RETURN = 600.0
 
 
@@ -42,6 +45,17 @@ class _OwnProcessGroup(BackendConfig):
     @property
     def backend_cls(self) -> type[Backend]:
         return _SharedDevices
+
+
+class _EndWithSweep(ControllerCallback):
+    """Train can abort a run only from a main thread, and a busy or unplaced one would outlast us."""
+
+    def __init__(self, broker: Any) -> None:
+        self._broker = broker
+
+    def after_controller_start(self, train_run_context: Any) -> None:
+        # Ray then ends the controller's workers, and frees their resources.
+        self._broker.until_closed.remote().future().add_done_callback(lambda _: os._exit(0))
 
 
 def _serve(config: dict[str, Any]) -> None:
@@ -79,11 +93,16 @@ class Pool:
         self._closing = threading.Event()
         logging.getLogger("ray.train").setLevel(logging.CRITICAL)  # the driver reports failures
         self._start_trainer(1)
-        threading.Thread(target=self._follow_demand, daemon=True).start()
+        self._follower = threading.Thread(target=self._follow_demand, daemon=True)
+        self._follower.start()
 
     def close(self) -> None:
+        """Waits for our threads: one that calls Ray after its shutdown ends the whole process."""
         self._closing.set()
-        self.broker.limit.remote(0)
+        self.broker.close.remote()
+        self._follower.join(SECONDS_TO_CLOSE)
+        for thread in self._trainers:
+            thread.join(SECONDS_TO_CLOSE)
 
     def _follow_demand(self) -> None:
         while not self._closing.wait(POLL_SECONDS):
@@ -158,5 +177,9 @@ class Pool:
                 use_gpu=shape.gpus > 0,
                 resources_per_worker={"CPU": shape.cpus, "GPU": shape.gpus},
             ),
-            run_config=RunConfig(name=f"worker-{worker}", storage_path=str(self._scratch)),
+            run_config=RunConfig(
+                name=f"worker-{worker}",
+                storage_path=str(self._scratch),
+                callbacks=[_EndWithSweep(self.broker)],
+            ),
         )
