@@ -64,21 +64,25 @@ def sweep(
     repeats: int | None = None,
 ) -> dict[str, Any]:
     """`surg sweep`: run or continue a sweep. It returns what `status` does."""
-    from surg.search.confirm import confirm_request
-    from surg.search.define import define_sweep, read_space, space_file
-    from surg.search.driver import Budget, run_sweep
+    from surg.search.driver import run_sweep
+    from surg.search.request import request_sweep
     from surg.search.summary import summarise
 
-    path = space_file(os.fspath(space))
-    definition = define_sweep(read_space(path), data, preset, _overrides(set, seed))
-    budget = Budget(
+    request = request_sweep(
+        os.fspath(space),
+        data,
+        name,
+        preset,
+        _overrides(set, seed),
         trials=trials,
-        seconds=timeout,
+        timeout=timeout,
         gpu_share=gpu_share,
         concurrency=concurrency,
-        confirm=confirm_request(definition, confirm, confirm_on, repeats),
+        confirm=confirm,
+        confirm_on=confirm_on,
+        repeats=repeats,
     )
-    return summarise(run_sweep(name or f"{path.stem}-{data}", definition, budget))
+    return summarise(run_sweep(*request))
 
 
 def status(sweep: str) -> dict[str, Any]:

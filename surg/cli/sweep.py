@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from surg.cli.options import DataOption, PresetOption, SeedOption, SetOption, overrides
 from surg.cli.output import JsonOption, print_json, print_table, run_reporting_mistakes
+from surg.report.wording import count_states
 
 TRIALS_SHOWN = 10
 
@@ -54,21 +55,24 @@ def sweep(
     as_json: JsonOption = False,
 ) -> None:
     """Search a space. Kill it at any time; the same command continues it."""
-    from surg.search.confirm import confirm_request
-    from surg.search.define import define_sweep, read_space, space_file
-    from surg.search.driver import Budget, run_sweep
+    from surg.search.driver import run_sweep
+    from surg.search.request import request_sweep
     from surg.search.summary import summarise
 
-    path = space_file(space)
     values = overrides(assignments, seed) | ({"workers": workers} if workers else {})
-    definition = define_sweep(read_space(path), data, preset, values)
-    name = name or f"{path.stem}-{data}"
-    budget = Budget(
+    name, definition, budget = request_sweep(
+        space,
+        data,
+        name,
+        preset,
+        values,
         trials=trials,
-        seconds=timeout,
+        timeout=timeout,
         gpu_share=gpu_share,
         concurrency=concurrency,
-        confirm=confirm_request(definition, confirm, confirm_on, repeats),
+        confirm=confirm,
+        confirm_on=confirm_on,
+        repeats=repeats,
     )
     if dry_run:
         from surg.search.forecast import forecast
@@ -80,7 +84,7 @@ def sweep(
         print_json(summary)
     else:
         print_sweep(summary)
-        print(f"Browse: surg ui\nPromote: surg promote {name}")
+        print(f"Browse: surg ui\nReport: surg report {name}\nPromote: surg promote {name}")
 
 
 def _print_forecast(forecast: dict[str, Any]) -> None:
@@ -143,11 +147,7 @@ def status(
 
 
 def _progress(summary: dict[str, Any]) -> str:
-    words = {"COMPLETE": "complete", "PRUNED": "pruned", "FAIL": "failed"}
-    words |= {"RUNNING": "running", "WAITING": "interrupted"}
-    states = [trial["state"] for trial in summary["trials"]]
-    counts = [f"{states.count(state)} {word}" for state, word in words.items() if state in states]
-    return ", ".join(counts) or "none"
+    return count_states(trial["state"] for trial in summary["trials"])
 
 
 def print_sweep(summary: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ class Judgement(Settings):
     split: Literal["validation", "test"] = "validation"
     trial: int | None = None  # the best trial but the published setting
     scored_gain: float | None = None  # its score minus the published setting's, luck included
+    published_leads: bool = False
     verdict: Verdict | None = None
     obstacle: str = ""  # why there is no verdict, as a sentence
     reruns: Literal["seeds", "folds"] = "seeds"
@@ -30,9 +31,10 @@ class Judgement(Settings):
     @property
     def headline(self) -> str:
         who = "a trial" if self.trial is None else f"trial {self.trial}"
+        lead = "The published setting has the best score. " * self.published_leads
         if self.word == "cannot tell":
-            return f"Cannot tell whether {who} beats the published setting."
-        return f"{who.capitalize()} is {self.word} than the published setting."
+            return f"{lead}Cannot tell whether {who} beats the published setting."
+        return f"{lead}{who.capitalize()} is {self.word} than the published setting."
 
     @property
     def detail(self) -> str:

@@ -84,7 +84,16 @@ def _mark(axes: Axes, trials: Trials, place: Callable[[TrialRow], Sequence[float
             look = {"marker": marker, "color": colour, "edgecolors": INK, "linewidths": 0.9}
             axes.scatter(*point, s=size, label=label, zorder=5, clip_on=False, **look)  # type: ignore[arg-type,misc]
     if axes.get_legend_handles_labels()[0]:
-        axes.legend(loc="lower left", bbox_to_anchor=(0, 1.01), ncols=4, borderaxespad=0)
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 1.01), ncols=5, borderaxespad=0)
+
+
+def _edge_of_interest(trials: Trials, scores: NDArray[np.float64]) -> float:
+    """The worst score that a scale shows. A few collapsed trials would otherwise take all of it."""
+    low, high = np.quantile(trials.sign * scores, [0.3, 1])
+    marked = [row for row in (trials.numbered(0), trials.numbered(trials.winner)) if row]
+    edge = min(2 * low - high, *(trials.sign * row.metrics[trials.metric] for row in marked))
+    worst = (trials.sign * scores).min()
+    return float(trials.sign * (max(edge, worst) if edge < high else worst))
 
 
 @_svg
@@ -99,9 +108,14 @@ def progress(trials: Trials) -> Figure:
         if row.state == "COMPLETE"
     }
     points = np.array(list(places.values()))
-    best = trials.sign * np.maximum.accumulate(trials.sign * points[:, 1])
     figure, axes = _canvas(9.6, 3.3)
-    _dots(axes, points, color=MUTED, alpha=0.7, linewidths=0, label="trial")
+    edge = _edge_of_interest(trials, points[:, 1])
+    far = trials.sign * points[:, 1] < trials.sign * edge
+    _dots(axes, points[~far], color=MUTED, alpha=0.7, linewidths=0, label="trial")
+    if far.any():
+        points[far, 1], marker = edge, "v" if trials.sign > 0 else "^"
+        _dots(axes, points[far], color=MUTED, marker=marker, linewidths=0, label="far worse")
+    best = trials.sign * np.maximum.accumulate(trials.sign * points[:, 1])
     steps = [*points[:, 0], spent[-1]], [*best, best[-1]]
     axes.step(*steps, where="post", color=ACCENT, linewidth=1.8, label="best so far")
     if 0 in places:
@@ -168,16 +182,13 @@ def surface(contents: Contents, pair: tuple[str, str]) -> Figure:
             axis.set_major_locator(LogLocator(subs=steps))
             axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))  # no mathtext
             axis.set_minor_formatter(NullFormatter())
-    # A few collapsed trials would otherwise take the whole range of colours.
-    low, high = np.quantile(scores, [0.1, 1] if trials.sign > 0 else [0, 0.9])
+    low, high = sorted([_edge_of_interest(trials, scores), scores[-1]])
     if low == high:
         low, high = scores.min() - 0.01, scores.max() + 0.01
     colours = {"cmap": "viridis" if trials.sign > 0 else "viridis_r", "vmin": low, "vmax": high}
     smooth = smoothed(spread[0], spread[1], scores.clip(low, high))
     axes.pcolormesh(*grids, smooth, shading="gouraud", rasterized=True, **colours)  # type: ignore[arg-type]
-    dots = _dots(
-        axes, points, c=scores, edgecolors="white", linewidths=0.5, clip_on=False, **colours
-    )
+    dots = _dots(axes, points, c=scores, edgecolors=INK, linewidths=0.4, clip_on=False, **colours)
     bar = figure.colorbar(dots, label=trials.metric, extend="min" if trials.sign > 0 else "max")
     bar.outline.set_visible(False)  # type: ignore[operator]
     _mark(axes, trials, lambda row: _place(row, pair))

@@ -8,16 +8,17 @@ from surg.errors import StoppedError, UserError
 from surg.metrics.counts import VideoCounts, ratio_score
 from surg.metrics.judgement import Judgement
 from surg.metrics.verdict import paired_verdict
-from surg.search.judging import TEST_NOTE, confirmed_runs, counts_of, ratios_for
+from surg.search.confirm import FOLD
+from surg.search.judging import TEST_NOTE, are_folds, confirmed_runs, counts_of, ratios_for
 from surg.search.record import Record
-from surg.search.trial import Rerun, Trial
+from surg.search.trial import Trial
 from surg.tracking.promotion import Candidate, packaged
 
 
 def judge_on_test(
     record: Record, trial: Trial, candidate: Callable[[Trial], Candidate]
 ) -> Judgement:
-    """If both the trial and the published setting were confirmed on seeds, those runs are judged."""
+    """If the trial and the published setting were confirmed on seeds, those runs are judged."""
     objective, trials = record.definition.space.objective, record.trials()
     metric = objective.metric.replace("val/", "test/", 1)
     about = Judgement(metric=metric, split="test", trial=trial.number or None)
@@ -27,14 +28,14 @@ def judge_on_test(
         return about.without_verdict("Trial 0, the published setting, has no score.")
     if ratios_for(counts_of(trial), objective.metric) is None:
         return about.without_verdict(f"There are no counts per video that give {metric}.")
-    fold = record.definition.trial_values(trial.params)["data.fold"]
+    fold = record.definition.trial_values(trial.params)[FOLD]
     if "test" not in candidate(trial).dataset.splits(fold):
         return about.without_verdict("The dataset has no test split.")
 
     reruns = confirmed_runs(record, trials)
     pair = [trial], [trials[0]]
     # Models of other folds may have been trained on these videos.
-    if any(isinstance(run, Rerun) and "seed" in run.fresh for run in reruns.get(trial.number, ())):
+    if trial.number in reruns and not are_folds(reruns[0]):
         pair = reruns[trial.number], reruns[0]
     labels = [run.label for runs in pair for run in runs]
     if (noted := record.note(f"{TEST_NOTE}{trial.number}")) and noted["runs"] == labels:

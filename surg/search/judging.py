@@ -8,9 +8,10 @@ import numpy as np
 from surg.metrics.counts import Ratios, VideoCounts
 from surg.metrics.judgement import Judgement
 from surg.metrics.verdict import Reruns, cross_fitted_verdict
+from surg.search.confirm import FOLD
 from surg.search.record import Record
 from surg.search.space import Objective
-from surg.search.trial import Trial
+from surg.search.trial import Rerun, Trial
 
 TEST_NOTE = "test-verdict/"  # and a trial's number
 
@@ -42,6 +43,10 @@ def confirmed_runs(record: Record, trials: list[Trial]) -> dict[int, list[Trial]
     return runs if is_current and 0 in runs and all(s.is_over for s in standings) else {}
 
 
+def are_folds(runs: Sequence[Trial]) -> bool:
+    return any(isinstance(run, Rerun) and FOLD in run.fresh for run in runs)
+
+
 def judge(record: Record, trials: list[Trial], objective: Objective | None = None) -> Judgement:
     """On the trial that is best in `objective`, by default the first one."""
     objective = objective or record.definition.space.objective
@@ -66,7 +71,8 @@ def judge(record: Record, trials: list[Trial], objective: Objective | None = Non
         metric=metric,
         trial=best,
         scored_gain=means[best] - means[0],
-        reruns="folds" if reruns and reruns[0][0].params.keys() & {"data.fold"} else "seeds",
+        published_leads=objective.sign * (means[best] - means[0]) <= 0,
+        reruns="folds" if reruns and are_folds(reruns[0]) else "seeds",
     )
     everyone = [*complete, *(run for its in reruns.values() for run in its)]
     counts = {trial.label: found for trial in everyone if (found := counts_of(trial))}

@@ -1,0 +1,196 @@
+"""Verdicts and reports of sweeps that really ran."""
+
+import json
+import shutil
+import sys
+from statistics import fmean
+
+import pytest
+
+import surg
+from surg.errors import UserError
+from surg.metrics.counts import COUNTS_FILE, ratio_score
+from surg.pipeline.cache import StageCache
+from surg.pipeline.config import build_recipe, parse_assignments, recipe_values, resolve_recipe
+from surg.search.confirm import Confirm
+from surg.search.gather import gather_contents
+from surg.search.judging import counts_of, ratios_for
+from surg.search.rebuild import rebuild_command
+from surg.search.record import open_sweep
+from surg.tracking.store import connect
+from tests.report.sweeps import FUSIONS, HOSTILE, definition_of, run_trials
+from tests.support import command
+
+pytestmark = pytest.mark.usefixtures("sweeps")
+
+ROSIS = {"data.size": [32, 64], "train.max_updates": 3}
+
+
+def unexplained(trial):
+    """Checks each metric that follows from the trial's counts, and names the others."""
+    found = {name: ratios_for(counts_of(trial), name) for name in trial.outcome.metrics}
+    for name, ratios in found.items():
+        if ratios is not None:
+            score = float(ratio_score(ratios.sum(0)))
+            expected = trial.outcome.metrics[name]
+            assert score == pytest.approx(expected) or (score != score and expected == 0), name
+    return {name for name, ratios in found.items() if ratios is None}
+
+
+def test_the_records_counts_give_every_score_of_the_final_model():
+    trial = open_sweep("main").best()
+    assert all("_before_" in name for name in unexplained(trial))
+    assert {"val/miou_old", "val/miou_new", f"val/iou/{HOSTILE[2]}"} <= trial.outcome.metrics.keys()
+
+
+def test_status_gives_the_verdict_without_the_cache_or_heavy_imports(sweeps, tmp_path):
+    expected = surg.status("main")
+    verdict, published = expected["verdict"], expected["trials"][0]["value"]
+    assert verdict["scored_gain"] == max(t["value"] for t in expected["trials"][1:]) - published
+    assert verdict["low"] < verdict["gain"] < verdict["high"] and verdict["videos"] == 6
+    shutil.copytree(sweeps / "sweeps", tmp_path / "bare" / "sweeps")
+    script = (
+        "import sys; from surg.cli.main import app; app(['status', 'main'], standalone_mode=False);"
+        "print({'torch', 'ray', 'mlflow', 'matplotlib'} & sys.modules.keys())"
+    )
+    printed = command(sys.executable, "-c", script, SURG_HOME=tmp_path / "bare").stdout
+    assert verdict["text"] in printed
+    assert printed.endswith("set()\n")
+
+
+def test_a_report_without_the_cache_lacks_only_its_frames(sweeps, tmp_path, monkeypatch):
+    whole = gather_contents(open_sweep("main"), frames=False)
+    for part in ("sweeps", "datasets"):
+        shutil.copytree(sweeps / part, tmp_path / "bare" / part)
+    monkeypatch.setenv("SURG_HOME", str(tmp_path / "bare"))
+    bare = gather_contents(open_sweep("main"), frames=True)
+    assert "no longer here" in bare.gallery.note
+    assert (bare.class_gains, bare.stage_seconds) == (whole.class_gains, whole.stage_seconds)
+    assert bare.class_gains and not list((tmp_path / "bare" / "cache").iterdir())
+
+
+def test_damaged_counts_are_counted_again():
+    params = {"fuse.mode": "replace", "fuse.top_k": 0.7}
+    first = run_trials("whole", [params]).best()
+    StageCache().find(first.outcome.stages["evaluate"]).path(COUNTS_FILE).write_bytes(b"torn")
+    second = run_trials("mended", [params]).best()
+    assert (second.outcome.computed, second.outcome.counts) == (["evaluate"], first.outcome.counts)
+
+
+def test_an_objective_without_counts_cannot_tell():
+    run_trials("early", FUSIONS[:2], definition_of(objective="val/miou_before_fusion"))
+    verdict = surg.status("early")["verdict"]
+    assert (verdict["word"], verdict["low"]) == ("cannot tell", None)
+    assert "no counts per video that give val/miou_before_fusion" in verdict["text"]
+
+
+def test_each_objective_of_a_front_has_its_verdict():
+    definition = definition_of(objective="val/miou_old", against="val/miou_new")
+    record = run_trials("front", FUSIONS, definition)
+    table = surg.trials("front")
+    judged = {j.metric: j.trial for j in gather_contents(record, frames=False).trials.judgements}
+    assert judged == {name: table[name][1:].idxmax() for name in ("val/miou_old", "val/miou_new")}
+    assert sorted(table.index[table["pareto"]]) == sorted(surg.status("front")["front"])
+
+
+def test_promotion_judges_on_the_test_split():
+    run_trials("promoted", [FUSIONS[0], FUSIONS[-1]])
+    ours, theirs = (surg.promote("promoted", trial=n, alias=f"trial{n}") for n in (1, 0))
+    gain = ours.metrics["test/miou"] - theirs.metrics["test/miou"]
+    verdict = ours.verdict
+    assert gain and verdict["gain"] == pytest.approx(gain)
+    assert (verdict["split"], verdict["videos"], verdict["trial"]) == ("test", 6, 1)
+    assert "the published setting itself" in theirs.verdict["text"]
+    assert surg.status("promoted")["test_verdicts"] == [verdict]
+
+
+def test_a_confirmed_sweep_is_judged_over_its_seeds():
+    seeds = [{"seed": 1}, {"seed": 2}]
+    run_trials("confirmed", [FUSIONS[0], FUSIONS[-1]], confirm=Confirm(2, seeds))
+    summary = surg.status("confirmed")
+    means = {each["number"]: fmean(each["scores"]) for each in summary["confirmation"]["ranking"]}
+    verdict = summary["verdict"]
+    assert verdict["gain"] == pytest.approx(means[1] - means[0])  # one trial leaves no pick
+    assert "over 6 validation videos and 2 seeds" in verdict["text"]
+    assert surg.trials("confirmed")["confirmed_value"].to_dict() == means
+    assert surg.promote("confirmed", trial=1).verdict["runs"] == 2
+
+
+def test_rosis_has_a_verdict_and_frames():
+    space = {"recipe": "rosis", "objective": "val/mc_iou", "baseline": {}}
+    space["params"] = {"combine.threshold": {"low": 0, "high": 1}}
+    trials = [{"combine.threshold": 0.9}, {"combine.threshold": 0.0}]
+    record = run_trials("text", trials, definition_of(values=ROSIS, **space))
+    assert not unexplained(record.trials()[1])
+    contents = gather_contents(record, frames=True)
+    (judgement,) = contents.trials.judgements
+    assert judgement.verdict.gain == pytest.approx(judgement.scored_gain)
+    assert len(contents.gallery.worst) == 4
+    scores = record.trials()[1].outcome.metrics
+    assert [gain.trial for gain in contents.class_gains] == pytest.approx(
+        [scores[f"val/class_iou/{name}"] for name in HOSTILE]
+    )
+
+
+def words_of(line):
+    """The arguments that a real shell would give to `surg`."""
+    echo = f"{sys.executable} -c 'import json, sys; print(json.dumps(sys.argv[1:]))'"
+    return json.loads(command("sh", "-c", echo + line.removeprefix("surg")).stdout)
+
+
+def test_the_pages_command_rebuilds_the_winner():
+    record = open_sweep("main")
+    _, recipe, _, data, _, preset, *rest = words_of(gather_contents(record, frames=False).command)
+    result = surg.run(recipe, data=data, preset=preset, set=parse_assignments(rest[1::2]))
+    assert (result.computed, result.metrics["val/miou"]) == ([], record.best().value)
+
+
+@pytest.mark.parametrize("text", [*HOSTILE, "1e-3", "null", "a: b", "two\nlines", " x ", ""])
+def test_any_value_survives_the_shell(text):
+    chosen = {"data.task": text, "data.class_order": [text, "b"], "base.lr": 1e-5}
+    values = recipe_values(build_recipe("surgcss", chosen))
+    _, _, _, _, _, preset, *rest = words_of(rebuild_command("surgcss", "odd", values))
+    overrides = parse_assignments(rest[1::2])
+    _, read = resolve_recipe("surgcss", preset=preset, default_preset="", overrides=overrides)
+    assert recipe_values(build_recipe("surgcss", read)) == values
+
+
+def test_the_command_writes_the_page_and_logs_it(tmp_path, capsys):
+    from surg.cli.main import app
+
+    out = tmp_path / "new" / "main.html"
+    app(["report", "main", "--out", str(out), "--no-frames", "--json"], standalone_mode=False)
+    written = json.loads(capsys.readouterr().out)
+    assert written["mlflow_run_id"] == surg.status("main")["mlflow_run_id"]
+    connect().download_artifacts(written["mlflow_run_id"], "report.html", str(tmp_path))
+    assert (tmp_path / "report.html").read_bytes() == out.read_bytes()
+
+
+def test_the_page_is_written_though_mlflow_is_broken(tmp_path, monkeypatch, capsys):
+    (tmp_path / "broken.db").write_text("This is no database. " * 20)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/broken.db")
+    run_trials("offline", [])
+    assert surg.write_report("offline", tmp_path / "page.html").mlflow_run_id is None
+    assert "not in MLflow" in capsys.readouterr().err
+    assert "Cannot tell" in (tmp_path / "page.html").read_text()
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet", "tex"])
+def test_an_empty_sweep_exports_its_headings(tmp_path, suffix):
+    run_trials("empty", [])
+    surg.write_report("empty", out := tmp_path / f"empty.{suffix}")
+    assert (b"Trial &" if suffix == "tex" else b"number") in out.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("sweep", "out", "message"),
+    [
+        ("mian", "a.csv", "Did you mean 'main'"),
+        ("main", "a.pdf", "must end in .html"),
+        ("main", "file/a.csv", "Cannot write"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, sweep, out, message):
+    (tmp_path / "file").touch()
+    with pytest.raises(UserError, match=message):
+        surg.write_report(sweep, tmp_path / out)
