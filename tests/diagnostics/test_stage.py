@@ -166,6 +166,20 @@ def test_without_rebalancing_it_describes_what_rebalancing_starts_from(diagnose,
     assert not [name for name in metrics if "before" in name]
 
 
+def test_another_fusion_reuses_all_training(diagnose, result):
+    assert diagnose({"fuse.top_k": 0.3})[0].computed == ["fuse", "evaluate", "diagnose"]
+
+
+@pytest.mark.parametrize(
+    ("values", "columns"),
+    [({"rebalance.after": "each"}, 5), ({"incremental.method": "offline"}, 3)],
+)
+def test_other_courses_get_a_column_for_each_of_their_steps(values, columns, diagnose):
+    quick = {f"{stage}.max_updates": 2 for stage in ("base", "incremental", "rebalance")}
+    walk, _ = diagnose(values | quick)
+    assert len(table(walk, "forgetting")["'=1+1"]) == columns
+
+
 def test_a_single_step_with_one_class_has_nothing_to_forget_or_separate(diagnose):
     walk, metrics = diagnose({"rebalance.enabled": False, "data.class_order": ["=1+1"]})
     assert pictures(walk) == PICTURES
