@@ -13,6 +13,7 @@ from surg.rosis.model.blueprint import (
     Existence,
     FusedBlueprint,
     Fusion,
+    Norm,
     Tokens,
 )
 from surg.rosis.model.layers import CHANNELS_PER_HEAD
@@ -72,6 +73,8 @@ class ModelSettings(Settings):
     """MMFB's learned tokens sum up the words, or the pixels, or are left out."""
     token_count: int = Field(20, ge=2, le=256)
     """MMFB's learned tokens, or VLTF's memory tokens."""
+    norm: Norm = "instance"
+    """After MMFB's attentions: normalise over the channels, or over the tokens and pixels."""
     words_attend: bool = False
     """VLTF's words first attend to the pixels, as in its paper but not its released code."""
     decoder: Decoder | None = None
@@ -100,9 +103,9 @@ class ModelSettings(Settings):
 
     def blueprint(self, size: tuple[int, int]) -> Blueprint:
         """Settings without effect are normalised, so that they do not change a stage's key."""
-        if any(side % COARSEST_STRIDE or side < 2 * COARSEST_STRIDE for side in size):
+        if any(side % COARSEST_STRIDE for side in size):
             raise UserError(
-                f"data.size: text-prompted models need sides of 64, 96, 128 and so on, not {size}."
+                f"data.size: text-prompted models need sides that are multiples of 32, not {size}."
             )
         shape: dict[str, Any] = {"size": size, "width": self.width, "layers": self.layers}
         if self.family == "tpsis":
@@ -121,6 +124,7 @@ class ModelSettings(Settings):
             swin=self.swin,
             swin_options=self._swin_options(),
             tokens=tokens,
+            norm=self.norm if wiring["fusion"] == "mmfb" else "instance",
             token_count=self.token_count * counted,
             words_attend=self.words_attend and wiring["fusion"] == "vltf",
         )

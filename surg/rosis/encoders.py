@@ -2,12 +2,14 @@
 
 import json
 import string
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from tokenizers import BertWordPieceTokenizer, Tokenizer
 
@@ -193,9 +195,10 @@ def _load_swin(network: Network, source: Source) -> None:
 
     swin = network.image_encoder
     try:
-        weights = checkpoint_filter_fn(load_file(fetch_pretrained(source)), swin)
+        with warnings.catch_warnings(action="ignore"):  # about timm's own indexing
+            weights = checkpoint_filter_fn(load_file(fetch_pretrained(source)), swin)
         _refuse_missing(source, swin.load_state_dict(weights, strict=False).missing_keys)
-    except (RuntimeError, AttributeError, AssertionError) as error:
+    except (RuntimeError, AttributeError, AssertionError, SafetensorError) as error:
         raise UserError(
             f"model.weights: '{source.location}' is not for this Swin. Set model.swin to match."
         ) from error

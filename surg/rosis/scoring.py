@@ -1,10 +1,12 @@
 """Scoring class maps on a split, with counts kept per video."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
@@ -15,9 +17,12 @@ from surg.data.runs import Runs
 from surg.data.store import IGNORE, Dataset
 from surg.metrics.frame_iou import RATIOS, Rules
 from surg.metrics.tally import Tally
-from surg.rosis.model.combine import label_map
+from surg.rosis.model.combine import Rule, class_maps, decide, label_map
+from surg.rosis.model.prompter import Prompter
+from surg.rosis.prompts import Texts
 
 SHEET_FRAMES = 6
+MOST_QUICK_FRAMES = 100
 THREE_METRICS = ("challenge_iou", "isi_iou", "mc_iou")
 
 
@@ -94,6 +99,22 @@ def score(
     }
     images, pictures = frames.images(shown), (frames.masks(shown), np.stack(examples))
     return Score(metrics, counts, sheet([overlay(images, labels) for labels in pictures]))
+
+
+def quick_score(
+    prompter: Prompter, frames: Frames, texts: Texts, class_ids: Sequence[int]
+) -> float:
+    """ISINet IoU of one kind of prompt, in one pass, at the network's size: enough to prune by."""
+    rows, text, rule = frames.rows("val"), prompter.read(texts.flat()), Rule()
+    tally = Tally(frames.classes, frames.video[rows])
+    for row in rows[:: math.ceil(len(rows) / MOST_QUICK_FRAMES), None]:
+        answers = prompter.ask_all(prompter.look(torch.from_numpy(frames.images(row))), text)
+        first = answers.each(lambda part: part.transpose(0, 1))
+        maps = class_maps(first, decide(first, None, rule, frames.size), frames.size)
+        labels = label_map(maps, class_ids, rule.mask_threshold, frames.size)
+        video = frames.video[row[0]]
+        tally.add(video, Runs.of(frames.masks(row)[0]), Runs.of(labels), frames.unlabelled[video])
+    return tally.frame_metrics().get("isi_iou", 0.0)
 
 
 def _existence(verdicts: NDArray[np.int64]) -> dict[str, float]:

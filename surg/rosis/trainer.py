@@ -1,5 +1,6 @@
 """Training a text-prompted network: L = BCE(p, y) + λ (CE₊ + 0.4 CE₋)."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from surg.rosis.model.prompter import Prompter
 from surg.rosis.model.text import tokenise
 from surg.rosis.pairs import Example, Pairs
 from surg.training.learner import Batch, Learner, ParameterGroup
+from surg.training.ranks import rank_mean
 from surg.training.reductions import masked_mean
 from surg.training.schedule import Schedule
 
@@ -48,7 +50,9 @@ def mask_loss(logits: Tensor, target: Tensor, counted: Tensor, foreground_weight
     if foreground_weight == 1:
         return masked_mean(error, counted)
     weights = torch.where(target, foreground_weight, 2 - foreground_weight)
-    return masked_mean(error * weights, counted) / masked_mean(weights, counted).clamp(min=1e-6)
+    return masked_mean(error * weights, counted) / rank_mean(masked_mean(weights, counted)).clamp(
+        min=1e-6
+    )
 
 
 class PromptLearner(Learner):
@@ -56,10 +60,16 @@ class PromptLearner(Learner):
     real: Tensor
 
     def __init__(
-        self, prompter: Prompter, pairs: Pairs, schedule: PromptSchedule, foreground_weight: float
+        self,
+        prompter: Prompter,
+        pairs: Pairs,
+        schedule: PromptSchedule,
+        foreground_weight: float,
+        validate: Callable[[], float],
     ) -> None:
         super().__init__()
         self.network: Any = prompter.network
+        self._validate = validate
         self._pairs, self._schedule, self._foreground_weight = pairs, schedule, foreground_weight
         self.sample_count, self.sample_weights = len(pairs.samples), pairs.weights
         tokens, real = tokenise(prompter.tokenizer, pairs.texts)
@@ -121,6 +131,9 @@ class PromptLearner(Learner):
             exempt = part in encoders and ("norm" in name.lower() or "position" in name)
             groups.setdefault((encoders.get(part, 1.0), not exempt), []).append(weight)
         return [ParameterGroup(weights, *kind) for kind, weights in groups.items()]
+
+    def validate(self) -> float:
+        return self._validate()
 
     def after_backward(self) -> None:
         if self._schedule.clip_norm:

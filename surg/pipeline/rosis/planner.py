@@ -52,9 +52,9 @@ class Planner:
         self.trained = recipe.train.kinds or self.habits.kinds
         self.first_kinds = combine.kinds or tuple(k for k in self.trained if k != "location")
         self.refines = _unless_null(combine.refine, "location" in self.trained)
-        if not self.first_kinds or "location" in self.first_kinds:
+        if self.trained == ("location",) or "location" in self.first_kinds:
             raise UserError(
-                f"{'combine' if combine.kinds else 'train'}.kinds: the first pass needs names or "
+                f"{'train' if self.trained == ('location',) else 'combine'}.kinds: the first pass needs names or "
                 "descriptions. Location prompts are the second pass, which combine.refine switches."
             )
         self.rule = Rule(

@@ -25,6 +25,7 @@ PAPER: dict[str, Any] = {
     "data.size": (480, 480),
     "model.swin": "swin_base_patch4_window12_384.ms_in22k",
     "model.window": 12,
+    "model.norm": "layer",
     "model.drop_path": 0.3,
     "model.bert": "google-bert/bert-base-uncased",
     "model.width": 256,
@@ -38,6 +39,7 @@ PAPER: dict[str, Any] = {
     "train.min_updates": 1,
     "train.batch_size": 16,  # frames, each with a positive and a negative prompt
     "train.clip_norm": None,
+    "train.mask_weight": 1.0,
     "train.balance": 1.0,
     "train.flip": False,
     "train.crop": 1.0,

@@ -41,6 +41,7 @@ class RoSIS(Recipe):
         epochs=0,
         min_updates=3000,
         clip_norm=1.0,
+        mask_weight=5.0,
     )
     predict: PromptSettings = PromptSettings()
     """Wording for inference alone, over that of `prompts`. Changing it trains nothing."""

@@ -1,5 +1,7 @@
 """The `train` stage."""
 
+from functools import partial
+
 from surg.data.frames import Frames
 from surg.pipeline.decode import frames_of
 from surg.pipeline.stage import Job, Stage
@@ -8,6 +10,7 @@ from surg.rosis.model.blueprint import Blueprint
 from surg.rosis.model.prompter import NETWORK_FILE, TOKENIZER_FILE, Prompter
 from surg.rosis.pairs import Pairs, Sampling
 from surg.rosis.prompts import Kind, Texts
+from surg.rosis.scoring import quick_score
 from surg.rosis.trainer import PromptLearner, PromptSchedule
 from surg.settings import Source
 from surg.training.device import Precision
@@ -16,6 +19,7 @@ from surg.training.loop import fit
 
 class Train(Stage):
     version = 1
+    data_parallel = True
     checkpoints = (NETWORK_FILE, TOKENIZER_FILE)
 
     blueprint: Blueprint
@@ -43,7 +47,10 @@ class Train(Stage):
             every_kind=getattr(self.blueprint, "mix_prompts", False),
         )
         prompter = new_prompter(self.blueprint, self.swin, self.text_encoder, self.all_texts())
-        return prompter, PromptLearner(prompter, pairs, self.schedule, self.foreground_weight)
+        first_kind = next(iter(self.texts.values()))
+        validate = partial(quick_score, prompter, frames, first_kind, self.class_ids)
+        learner = PromptLearner(prompter, pairs, self.schedule, self.foreground_weight, validate)
+        return prompter, learner
 
     def run(self, job: Job) -> None:
         prompter, learner = self.prepare(frames_of(job))

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 Fusion = Literal["mmfb", "pwam", "vltf"]
 Tokens = Literal["language", "spatial", "none"]
+Norm = Literal["layer", "instance"]
 Existence = Literal["language", "tokens", "memory", "none"]
 Decoder = Literal["deformable", "convolutional"]
 DecoderInput = Literal["fused", "message"]
@@ -22,6 +23,7 @@ class FusedBlueprint:
     gate: bool
     tokens: Tokens
     token_count: int
+    norm: Norm
     words_attend: bool
     decoder: Decoder
     decoder_input: DecoderInput

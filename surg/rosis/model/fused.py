@@ -33,7 +33,7 @@ def _fusion_block(plan: FusedBlueprint, width: int, word_width: int) -> FusionBl
         return PWAM(width, word_width)
     if plan.fusion == "vltf":
         return VLTF(width, word_width, plan.token_count, plan.words_attend)
-    return MMFB(width, word_width, plan.tokens, plan.token_count)
+    return MMFB(width, word_width, plan.tokens, plan.token_count, plan.norm)
 
 
 class FusedNetwork(Network):
@@ -99,7 +99,7 @@ class FusedNetwork(Network):
             prefix = f"{at}/"
             own = {k.removeprefix(prefix): v for k, v in text.items() if k.startswith(prefix)}
             message, tokens[at] = self.fusions[str(at)](maps.flatten(1, 2), own)
-            message = message.view_as(maps)
+            message = message.reshape(maps.shape)
             if str(at) in self.gates:
                 maps = maps + self.gates[str(at)](message)
             stages.append(maps if self.blueprint.decoder_input == "fused" else message)

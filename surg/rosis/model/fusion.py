@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .blueprint import Tokens
-from .layers import Attention, instance_norm, unit_linear
+from .blueprint import Norm, Tokens
+from .layers import Attention, as_maps, as_sequence, instance_norm, unit_linear
 from .network import Parts
 
 BLANK_TOKENS = 10
@@ -34,21 +34,32 @@ def _for_each(tokens: Tensor, batch: Tensor) -> Tensor:
     return tokens.expand(len(batch), -1, -1)
 
 
+class _InstanceNorm(nn.Module):
+    def forward(self, sequence: Tensor) -> Tensor:
+        return instance_norm(sequence)
+
+
+def _norm(kind: Norm, width: int) -> nn.Module:
+    return nn.LayerNorm(width) if kind == "layer" else _InstanceNorm()
+
+
 class MMFB(FusionBlock):
     """RoSIS's multi-modal fusion block: learned tokens sum up the words, and pixels read them."""
 
-    def __init__(self, width: int, word_width: int, tokens: Tokens, token_count: int) -> None:
+    def __init__(
+        self, width: int, word_width: int, tokens: Tokens, token_count: int, norm: Norm
+    ) -> None:
         super().__init__()
         self.kind = tokens
         self.pixels, self.words = unit_linear(width, width), unit_linear(word_width, width)
         if tokens != "none":
             self.queries, self.gather = _learned_tokens(token_count, width), Attention(width)
         if tokens == "language":
-            self.token_norm = nn.LayerNorm(width)
+            self.token_norm = _norm(norm, width)
         if tokens == "spatial":
             self.scatter = Attention(width)
         self.attention = Attention(width)
-        self.out = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width))
+        self.out = nn.Sequential(_norm(norm, width), nn.Linear(width, width))
 
     def read(self, words: Tensor, real: Tensor) -> Parts:
         tokens, text = self.words(words), {"real": real}
@@ -97,7 +108,7 @@ class VLTF(FusionBlock):
         self.ground = Attention(width) if words_attend else None
         self.memory, self.gather = _learned_tokens(token_count, width), Attention(width)
         self.blank, self.attention = _learned_tokens(BLANK_TOKENS, width), Attention(width)
-        self.out, self.norm = nn.Linear(width, width), nn.BatchNorm1d(width)
+        self.out, self.norm = nn.Linear(width, width), nn.BatchNorm2d(width)
         nn.init.zeros_(self.norm.weight)
 
     def _tokens(self, words: Tensor, real: Tensor) -> Tensor:
@@ -117,7 +128,7 @@ class VLTF(FusionBlock):
             words, real = text["words"], text["real_words"]
             tokens = self._tokens(words + instance_norm(self.ground(words, pixels), real), real)
         message = self.out(instance_norm(self.attention(pixels, tokens)))
-        return self.norm(message.flatten(0, 1)).view_as(message), tokens
+        return as_sequence(self.norm(as_maps(message, (-1, 1)))), tokens
 
 
 class Gate(nn.Module):

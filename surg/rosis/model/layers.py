@@ -71,7 +71,7 @@ def pixel_centres(size: tuple[int, ...], device: torch.device) -> Tensor:
 
 def sine_positions(centres: Tensor, width: int) -> Tensor:
     count = width // 4
-    frequencies = 2 * math.pi * 1e-4 ** (torch.arange(count, device=centres.device) / count)
+    frequencies = 2 * math.pi * torch.logspace(0, -4, count + 1, device=centres.device)[:-1]
     angles = (centres[..., None] * frequencies).flatten(1)
     return torch.cat([angles.sin(), angles.cos()], 1)
 

@@ -1,0 +1,32 @@
+# Which prompts should RoSIS be trained on, and how should it be asked?
+# Every `train` and `model` key retrains. Pin them with --set to search on one model alone.
+recipe: rosis
+# Unlike Challenge IoU, ISINet IoU counts false alarms.
+objective: {metric: val/isi_iou, direction: maximize}
+cost_aware: true
+params:
+  train.kinds: {choices: [[name, description, location], [name, location], [name, description]]}
+  train.negative_ratio: {choices: [0.5, 1.0, 2.0]}
+  model.token_count: {choices: [10, 20]}
+  # Other wording runs the trained model again, on that kind of prompt alone.
+  predict.name: {choices: ["The {name}", "The {name} in the picture"]}
+  # The rest combine cached answers, and run no network.
+  combine.kinds:
+    choices: [[name, description], [name], [description]]
+    when: {train.kinds: [[name, description, location], [name, description]]}
+  combine.refine:
+    choices: [true, false]
+    when: {train.kinds: [[name, description, location], [name, location]]}
+  combine.threshold: {low: 0.1, high: 0.9}
+  combine.location_threshold: {low: 0.1, high: 0.9, when: {combine.refine: true}}
+  combine.mask_threshold: {low: 0.2, high: 0.8}
+baseline:  # the published setting
+  train.kinds: [name, description, location]
+  train.negative_ratio: 1.0
+  model.token_count: 20
+  predict.name: The {name}
+  combine.kinds: [name, description]
+  combine.refine: true
+  combine.threshold: 0.5
+  combine.location_threshold: 0.5
+  combine.mask_threshold: 0.5

@@ -1,0 +1,12 @@
+"""`surg prompts`: a prompt file to edit."""
+
+from surg.cli.options import DataOption
+
+
+def prompts(data: DataOption = "phantom") -> None:
+    """Print the text prompts for a dataset's classes, as a file for --set prompts.file=FILE."""
+    from surg.data.phantom import find_dataset
+    from surg.rosis.prompts import Wording
+
+    classes = find_dataset(data).classes[1:]
+    print(Wording().as_yaml(classes), end="")
