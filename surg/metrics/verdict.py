@@ -87,7 +87,7 @@ def cross_fitted_verdict(
     scored on the third, so no video vouches for a trial that it helped to pick. With `reruns`,
     they pick as the sweep did: a short list from the search, then the best mean of the reruns.
     """
-    showing = _showing(trials) | _showing(published)
+    showing = in_search = _showing(trials) | _showing(published)
     by_video = np.ascontiguousarray(np.moveaxis(trials, 1, 0))
 
     @cache
@@ -97,7 +97,7 @@ def cross_fitted_verdict(
     again: dict[int, Floats] = {}
     drift = np.zeros((1, len(showing)))
     if reruns:
-        showing |= _showing(reruns.published)
+        showing = _showing(np.stack([reruns.published, *reruns.trials.values()]))
         again = {at: gain_by_video(runs, reruns.published) for at, runs in reruns.trials.items()}
         # Some parts pick a trial that was not rerun. It is taken to lose what the others lost.
         drift = np.mean([shares - searched(place) for place, shares in again.items()], 0)
@@ -111,16 +111,16 @@ def cross_fitted_verdict(
         return int(max(short_list, key=lambda place: sign * shares_of(place)[:, videos].sum()))
 
     shares = np.zeros((DEALS, *drift.shape))
-    for held_out, parts in zip(shares, _deals(showing), strict=True):
+    for held_out, parts in zip(shares, _deals(showing, in_search), strict=True):
         for part in range(PARTS):
             held_out[:, parts == part] = shares_of(pick(parts != part))[:, parts == part]
     return _judge(shares, showing, sign)
 
 
-def _deals(showing: NDArray[np.bool_]) -> NDArray[np.int64]:
+def _deals(showing: NDArray[np.bool_], in_search: NDArray[np.bool_]) -> NDArray[np.int64]:
     """Deals × videos: each video's part. Those that show the objective's classes spread evenly."""
     luck = np.random.default_rng(0).random((DEALS, len(showing)))
-    return np.asarray((luck + showing).argsort(1).argsort(1) % PARTS)
+    return np.asarray((luck + showing + 2 * in_search).argsort(1).argsort(1) % PARTS)
 
 
 def _judge(shares: Floats, showing: NDArray[np.bool_], sign: int) -> Verdict:

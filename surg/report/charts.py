@@ -71,7 +71,9 @@ def _canvas(width: float, height: float) -> tuple[Figure, Axes]:
 
 def _dots(axes: Axes, points: NDArray[np.float64], **look: Any) -> Any:
     crowded = len(points) > MOST_SHAPES
-    return axes.scatter(*points.T, s=7 if crowded else 24, rasterized=crowded, **look)
+    return axes.scatter(
+        points[:, 0], points[:, 1], s=7 if crowded else 24, rasterized=crowded, **look
+    )
 
 
 def _mark(axes: Axes, trials: Trials, place: Callable[[TrialRow], Sequence[float] | None]) -> None:
@@ -187,7 +189,7 @@ def surface(contents: Contents, pair: tuple[str, str]) -> Figure:
         low, high = scores.min() - 0.01, scores.max() + 0.01
     colours = {"cmap": "viridis" if trials.sign > 0 else "viridis_r", "vmin": low, "vmax": high}
     smooth = smoothed(spread[0], spread[1], scores.clip(low, high))
-    axes.pcolormesh(*grids, smooth, shading="gouraud", rasterized=True, **colours)  # type: ignore[arg-type]
+    axes.pcolormesh(*grids, smooth, shading="gouraud", rasterized=True, **colours)
     dots = _dots(axes, points, c=scores, edgecolors=INK, linewidths=0.4, clip_on=False, **colours)
     bar = figure.colorbar(dots, label=trials.metric, extend="min" if trials.sign > 0 else "max")
     bar.outline.set_visible(False)  # type: ignore[operator]

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from surg.data.phantom import NAME as PHANTOM
+from surg.data.store import open_dataset
+from surg.errors import UserError
 from surg.home import without_credentials
 from surg.metrics.counts import ratio_score
 from surg.pipeline.keys import recipe_yaml
 from surg.report.contents import ClassGain, Contents, Gallery, TrialRow, Trials
+from surg.search.definition import Definition
 from surg.search.judging import confirmed_runs, counts_of, judge, judged_on_test
 from surg.search.outcome import LATENCY
 from surg.search.record import Record
@@ -65,6 +68,8 @@ def gather_contents(record: Record, *, frames: bool) -> Contents:
             values["precision"] = winner.outcome.precision
         values = {key: _unsigned(value) for key, value in values.items()}
         command = rebuild_command(definition.pipeline, definition.dataset_name, values)
+        if not _is_still_named(definition):
+            command = f"# First import the sweep's data under this name again.\n{command}"
         recipe = recipe_yaml(definition.pipeline, values)
         gallery = gallery_of(definition, winner) if frames else Gallery(note="Left out on request.")
     if (best := table.judgements[0].trial) is not None:
@@ -88,6 +93,13 @@ def gather_contents(record: Record, *, frames: bool) -> Contents:
         command=command,
         recipe=recipe,
     )
+
+
+def _is_still_named(definition: Definition) -> bool:
+    try:
+        return open_dataset(definition.dataset_name).digest == definition.dataset_digest
+    except UserError:
+        return False
 
 
 def _class_gains(ours: Sequence[Trial], theirs: Sequence[Trial], metric: str) -> list[ClassGain]:

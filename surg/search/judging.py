@@ -94,11 +94,11 @@ def judge(record: Record, trials: list[Trial], objective: Objective | None = Non
     paired = [
         t for t in others if t.label in counts and counts[t.label].videos == counts["0"].videos
     ]
-    found = {t.number: its for t in paired if (its := ratios(t)) is not None}
-    again = {at: stacked(reruns[number]) for at, number in enumerate(found) if number in reruns}
+    searched = {t.number: table for t in paired if (table := ratios(t)) is not None}
+    again = {at: stacked(reruns[number]) for at, number in enumerate(searched) if number in reruns}
     return about.with_verdict(
         cross_fitted_verdict(
-            np.array(list(found.values())),
+            np.array(list(searched.values())),
             stacked([published])[0],
             objective.sign,
             Reruns(again, stacked(reruns[0])) if again else None,

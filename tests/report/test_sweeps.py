@@ -3,20 +3,22 @@
 import json
 import shutil
 import sys
+from dataclasses import replace
 from statistics import fmean
 
 import pytest
 
 import surg
+from surg.data import phantom
 from surg.errors import UserError
-from surg.metrics.counts import COUNTS_FILE, ratio_score
+from surg.metrics.counts import COUNTS_FILE, VideoCounts, ratio_score
 from surg.pipeline.cache import StageCache
 from surg.pipeline.config import build_recipe, parse_assignments, recipe_values, resolve_recipe
-from surg.search.confirm import Confirm
+from surg.search.confirm import Confirm, plan_confirmation
 from surg.search.gather import gather_contents
 from surg.search.judging import counts_of, ratios_for
 from surg.search.rebuild import rebuild_command
-from surg.search.record import open_sweep
+from surg.search.record import drive_sweep, open_sweep
 from surg.tracking.store import connect
 from tests.report.sweeps import FUSIONS, HOSTILE, definition_of, run_trials
 from tests.support import command
@@ -67,6 +69,9 @@ def test_a_report_without_the_cache_lacks_only_its_frames(sweeps, tmp_path, monk
     assert "no longer here" in bare.gallery.note
     assert (bare.class_gains, bare.stage_seconds) == (whole.class_gains, whole.stage_seconds)
     assert bare.class_gains and not list((tmp_path / "bare" / "cache").iterdir())
+    assert bare.command == whole.command
+    phantom.make_phantom("odd", {"train": 1, "val": 1})  # other data takes the name
+    assert gather_contents(open_sweep("main"), frames=False).command.startswith("# First import")
 
 
 def test_damaged_counts_are_counted_again():
@@ -194,3 +199,26 @@ def test_mistakes_are_named(tmp_path, sweep, out, message):
     (tmp_path / "file").touch()
     with pytest.raises(UserError, match=message):
         surg.write_report(sweep, tmp_path / out)
+
+
+def test_reruns_on_folds_add_their_videos():
+    """The outcomes are the real ones of `main`, told as if each fold had other videos."""
+    published, *_, trial = (each.outcome for each in open_sweep("main").trials())
+
+    def on_fold(outcome, fold):
+        counts = VideoCounts.unpack(outcome.counts)
+        moved = replace(counts, videos=[video + 100 * fold for video in counts.videos])
+        return outcome.model_copy(update={"counts": moved.pack()})
+
+    with drive_sweep("folds", definition_of()) as record:
+        for params, outcome in ((FUSIONS[0], published), (FUSIONS[-1], trial)):
+            record.end(record.begin(params).number, outcome)
+        alone = surg.status("folds")["verdict"]
+        folds = Confirm(2, [{"data.fold": 1}, {"data.fold": 2}])
+        for again, fresh in plan_confirmation(record, folds):
+            assert surg.status("folds")["verdict"] == alone  # until the confirmation is over
+            rerun = record.begin_rerun(again, fresh)
+            record.end(rerun.number, on_fold(again.outcome, fresh["data.fold"]), rerun=True)
+    verdict = surg.status("folds")["verdict"]
+    assert verdict["gain"] == pytest.approx(alone["gain"])
+    assert "over 12 validation videos and 2 folds" in verdict["text"]
