@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from surg.cli import models, sweep
+from surg.cli import models, predict, sweep
 from surg.cli.options import SetOption
 
 SWEEP = "demo"
@@ -17,13 +17,13 @@ def demo(
     assignments: SetOption = None,
 ) -> None:
     """Sweep, promote and predict on generated frames. It downloads nothing."""
-    from surg.data.phantom import NAME, find_dataset
+    from surg.data.phantom import NAME, PHANTOM_REMARK, find_dataset
 
-    print("The phantom's frames are generated, so its scores say nothing about real surgery.")
+    print(PHANTOM_REMARK)
     sweep.sweep("dwf", data=NAME, name=SWEEP, trials=trials, assignments=assignments)
     models.promote(SWEEP)
     dataset = find_dataset(NAME)
     out.mkdir(parents=True, exist_ok=True)
     dataset.image(dataset.splits().index("test")).save(frame := out / "phantom-frame.png")
-    models.predict(f"models:/{SWEEP}@champion", frame, out)
+    predict.predict(f"models:/{SWEEP}@champion", frame, out)
     print("Browse the trials with: surg ui")

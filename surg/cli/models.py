@@ -1,48 +1,121 @@
-"""`surg promote` and `surg predict`."""
+"""`surg promote` and `surg models`."""
 
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
+import typer
 from typer import Argument, Option
 
 from surg.cli.output import JsonOption, print_json, print_table
 
+app = typer.Typer(help="List promoted models, show their cards, copy them, and roll back.")
+
+ModelArgument = Annotated[
+    str, Argument(help="models:/NAME@ALIAS, models:/NAME/VERSION, or a model's folder.")
+]
+AliasOption = Annotated[str, Option(help="The alias to move.")]
+
 
 def promote(
-    sweep: Annotated[str, Argument(help="The sweep's name.")], as_json: JsonOption = False
+    sweep: Annotated[str, Argument(help="The sweep's name.")],
+    trial: Annotated[
+        int | None, Option(min=0, help="Any complete trial. Default: the best.")
+    ] = None,
+    model: Annotated[str | None, Option(help="The model's name. Default: the sweep's.")] = None,
+    alias: AliasOption = "champion",
+    force: Annotated[
+        bool, Option("--force", help="Even if it is worse than the alias's holder, or unlike it.")
+    ] = False,
+    as_json: JsonOption = False,
 ) -> None:
-    """Check the best trial's model, score it on the test split, and make it the champion."""
+    """Check a trial's model, score it on the test split, and make it the champion."""
     from surg.progress import Progress
-    from surg.search.record import open_sweep
-
-    record = open_sweep(sweep)
-    from surg.search.winner import best_candidate
-    from surg.tracking import promotion
+    from surg.search.winner import promote_sweep
+    from surg.tracking.card import SCORE_COLUMNS, score_rows
 
     with Progress() as progress:
-        promoted = promotion.promote(best_candidate(record, progress), sweep)
+        promoted = promote_sweep(
+            sweep, trial=trial, model=model, alias=alias, force=force, report=progress
+        )
     if as_json:
         print_json(asdict(promoted))
         return
-    scores = promoted.metrics
-    names = [n.removeprefix("val/") for n in scores if n.startswith("val/") and "/share/" not in n]
-    rows = [[name, scores[f"val/{name}"], scores.get(f"test/{name}", "-")] for name in names]
-    print_table(["%", "validation", "test"], rows)
-    print(f"Trial {promoted.trial} is now {promoted.uri} (version {promoted.version}).")
+    print_table(["%", *SCORE_COLUMNS], score_rows(promoted.metrics))
+    if promoted.verdict:
+        print(f"Verdict on test: {promoted.verdict['text']}")
+    for remark in promoted.remarks:
+        print(remark)
+    version = f"version {promoted.version}{'' if promoted.new_version else ', registered earlier'}"
+    print(f"Trial {promoted.trial} is {promoted.uri} ({version}).")
+    if promoted.replaced:
+        undo = f"surg models rollback {model or sweep}" + f" --alias {alias}" * (
+            alias != "champion"
+        )
+        print(f"It replaces version {promoted.replaced}. To undo: {undo}")
 
 
-def predict(
-    model: Annotated[str, Argument(help="Such as models:/dwf@champion.")],
-    source: Annotated[Path, Argument(metavar="INPUT", help="A picture.")],
-    out: Annotated[Path, Option(help="The folder for label maps and overlays.")],
+@app.callback(invoke_without_command=True)
+def _list_by_default(context: typer.Context, as_json: JsonOption = False) -> None:
+    if context.invoked_subcommand is None:
+        list_models(as_json=as_json)
+
+
+@app.command("list")
+def list_models(
+    model: Annotated[str | None, Argument(help="A model's name. Default: all.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Segment a picture with a promoted model."""
-    from surg.tracking import predict as prediction
+    """List the versions, with their aliases, origin and scores."""
+    from surg.tracking.catalogue import list_versions
 
-    written = prediction.predict(model, source, out)
+    versions = list_versions(model)
     if as_json:
-        print_json(written)
+        print_json({"versions": versions})
+    elif not versions:
+        print("There are no models yet. Make one with: surg promote SWEEP")
     else:
-        print("\n".join(f"Wrote {path}" for path in written.values()))
+        rows = [version | {"aliases": ", ".join(version["aliases"])} for version in versions]
+        cells = [["-" if cell is None else cell for cell in row.values()] for row in rows]
+        print_table(list(rows[0]), cells)
+
+
+@app.command()
+def show(model: ModelArgument, as_json: JsonOption = False) -> None:
+    """Print a model's card."""
+    from surg.tracking.card import CARD_FILE
+    from surg.tracking.lineage import LINEAGE_FILE
+    from surg.tracking.registry import fetched_model
+
+    with fetched_model(model, LINEAGE_FILE if as_json else CARD_FILE) as path:
+        print(path.read_text("utf-8").rstrip())
+
+
+@app.command()
+def save(model: ModelArgument, out: Annotated[Path, Option(help="A new folder.")]) -> None:
+    """Copy a model to a folder, which works without surg and without the registry."""
+    from surg.tracking.catalogue import save_copy
+
+    save_copy(model, out)
+    print(f"Wrote {out}")
+
+
+@app.command()
+def rollback(
+    model: Annotated[str, Argument(help="The model's name.")],
+    alias: AliasOption = "champion",
+    to: Annotated[
+        int | None, Option(min=1, metavar="VERSION", help="Default: the alias's previous holder.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Give an alias back to an earlier version. No version is deleted."""
+    from surg.tracking.registry import changing_registry
+
+    with changing_registry() as registry:
+        before, after = registry.roll_back(model, alias, to)
+    uri = f"models:/{model}@{alias}"
+    if as_json:
+        print_json({"uri": uri, "version": after.number, "replaced": before.number})
+    else:
+        print(f"{uri} is version {after.number}; it was version {before.number}.")

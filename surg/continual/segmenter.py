@@ -23,7 +23,7 @@ class Segmenter:
         self.classes: list[str] = facts["classes"]
         self.size: tuple[int, int] = (facts["size"][0], facts["size"][1])
         self.device = device
-        self._class_ids = np.array(facts["channels"], np.uint8)
+        self.class_ids: list[int] = facts["channels"]
         backbone, head = Backbone(facts["backbone"]), Head(**facts["head"])
         backbone.load_state_dict(load_file(folder / "backbone.safetensors"))
         head.load_state_dict(load_file(folder / "head.safetensors"))
@@ -44,6 +44,16 @@ class Segmenter:
     def segment(self, images: Sequence[NDArray[np.uint8]]) -> list[NDArray[np.uint8]]:
         """RGB frames → maps of class ids, each of its frame's size."""
         return [
-            self._class_ids[best_channels(logits[None], image.shape[:2])[0].cpu().numpy()]
+            self._label_map(logits, image.shape[:2])
             for image, logits in zip(images, self.coarse_logits(images), strict=True)
         ]
+
+    def _label_map(self, logits: Tensor, size: tuple[int, int]) -> NDArray[np.uint8]:
+        # A class that is nowhere above the background cannot win between the samples either.
+        rivals = [0, *(logits > logits[0]).flatten(1).any(1).nonzero().flatten().tolist()]
+        if len(rivals) == 1:
+            return np.zeros(size, np.uint8)
+        winners = best_channels(logits[None, rivals], size)[0].cpu().numpy()
+        class_ids = bytes(self.class_ids[channel] for channel in rivals).ljust(256, b"\0")
+        # `translate` is a table look-up that, unlike NumPy's, does not widen each pixel first.
+        return np.frombuffer(bytearray(winners.data).translate(class_ids), np.uint8).reshape(size)

@@ -59,6 +59,13 @@ INSTRUMENTS = [
 CLASSES = ["background", *(instrument.name for instrument in INSTRUMENTS)]
 
 
+PHANTOM_REMARK = "The phantom's frames are generated, so its scores say nothing about real surgery."
+
+
+def is_phantom(dataset: Dataset) -> bool:
+    return dataset.classes == CLASSES and set(dataset.index["source"].to_pylist()) == {NAME}
+
+
 def default_preset(data: str) -> str:
     return "demo" if data == NAME else "small"
 

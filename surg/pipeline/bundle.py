@@ -1,8 +1,13 @@
 """A model that stands alone: a folder with its weights, its facts and its own inference code.
 
-The code's `segmenter.py` defines `Segmenter(folder, device)`, which has `classes` (names in id
-order) and `segment(images)` (RGB frames of any size → maps of class ids). Its modules import one
-another relatively, and nothing of surg.
+The code's `segmenter.py` defines `Segmenter(folder, device)`, which has:
+
+- `classes`, the names in id order, and `class_ids`, those of them that it can predict;
+- `segment(images)`: RGB frames of any size → maps of class ids;
+- if it reads text, `find(images, prompt)`: for each frame `present`, `existence` and `mask`.
+  It raises ValueError for a prompt that it cannot read.
+
+Its modules import one another relatively, and nothing of surg.
 """
 
 import json
@@ -12,19 +17,18 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-
-from surg.data.frames import Frames
 from surg.data.overlay import PALETTE
-from surg.data.runs import Runs
-from surg.data.store import Dataset
-from surg.metrics.tally import Tally
+from surg.errors import UserError
 from surg.pipeline import loader
 
 FORMAT_VERSION = 1
 FACTS_FILE = "model.json"
 LOADER_FILE = "loader.py"
-NATIVE_BATCH = 8
+NOTICE = "For research only. This model is not a medical device, and not for clinical use."
+PREPROCESSING = (
+    "RGB, uint8. Each frame is resized to `size` (height, width) with Pillow's bilinear filter, "
+    "whatever its aspect ratio. The network normalises the colours itself."
+)
 
 
 def write_bundle(
@@ -42,28 +46,36 @@ def write_bundle(
     shutil.copy(loader.__file__, folder / LOADER_FILE)
     common = {
         "format": FORMAT_VERSION,
+        "notice": NOTICE,
         "classes": list(classes),
         "colours": PALETTE[: len(classes)].tolist(),
+        "preprocessing": PREPROCESSING,
         "requirements": list(requirements),
     }
     (folder / FACTS_FILE).write_text(json.dumps(common | dict(facts), indent=2), "utf-8")
 
 
 def bundle_facts(folder: Path) -> dict[str, Any]:
-    return dict(json.loads((folder / FACTS_FILE).read_text("utf-8")))
+    try:
+        facts = dict(json.loads((folder / FACTS_FILE).read_text("utf-8")))
+        newer = facts["format"] > FORMAT_VERSION
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(
+            f"The model's {FACTS_FILE} is missing or damaged. Copy or promote the model again."
+        ) from error
+    if newer:
+        raise UserError("This model was promoted by a newer surg. Upgrade to use it.")
+    return facts
 
 
-def native_metrics(
-    segmenter: Any, dataset: Dataset, frames: Frames, split: str
-) -> dict[str, float]:
-    """Both sets of metrics at annotation resolution: what `surg score` gives for its label maps."""
-    rows = frames.rows(split)
-    tally = Tally(dataset.classes, frames.video[rows])
-    for start in range(0, len(rows), NATIVE_BATCH):
-        batch = rows[start : start + NATIVE_BATCH].tolist()
-        predicted = segmenter.segment([np.asarray(dataset.image(row)) for row in batch])
-        for row, labels in zip(batch, predicted, strict=True):
-            video, truth = frames.video[row], Runs.of(np.asarray(dataset.mask(row)))
-            tally.add(video, truth, Runs.of(labels), frames.unlabelled[video])
-    metrics = tally.frame_metrics() | tally.pooled_metrics()
-    return {f"native/{split}/{name}": value for name, value in metrics.items()}
+def open_bundle(folder: Path, device: Any = None) -> Any:
+    """The segmenter of a model that a user named."""
+    from safetensors import SafetensorError
+
+    bundle_facts(folder)
+    try:
+        return loader.load_segmenter(folder, device)
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"The model's files are incomplete or damaged ({error}). Copy or promote it again."
+        ) from error

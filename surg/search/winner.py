@@ -1,32 +1,79 @@
-"""From a sweep's record to a candidate for promotion."""
+"""From a sweep's record to a promoted model."""
+
+from dataclasses import replace
+from functools import partial
 
 from surg.data.store import dataset_by_id
 from surg.errors import UserError
+from surg.home import check_name
 from surg.pipeline.config import build_recipe
 from surg.pipeline.runner import Runner
-from surg.progress import Report
+from surg.progress import Report, ignore_progress
+from surg.search.held_out import judge_on_test
 from surg.search.mirror import catch_up
-from surg.search.record import Record
-from surg.tracking.promotion import Candidate
+from surg.search.record import Record, Trial, open_sweep
+from surg.tracking.kept import KeptStages
+from surg.tracking.promotion import Candidate, Promoted, promote
+from surg.tracking.registry import CHAMPION, Registry, check_alias
 
 
-def best_candidate(record: Record, report: Report) -> Candidate:
-    """Stages that have left the cache are computed again."""
-    if (trial := record.best()) is None or trial.value is None:
-        raise UserError(f"The sweep '{record.name}' has no complete trial to promote.")
+def promote_sweep(
+    sweep: str,
+    *,
+    trial: int | None = None,
+    model: str | None = None,
+    alias: str = CHAMPION,
+    force: bool = False,
+    report: Report = ignore_progress,
+) -> Promoted:
+    """By default the best trial, as `models:/<sweep>@champion`."""
+    record = open_sweep(sweep)
+    model, alias = check_name(sweep if model is None else model, "model"), check_alias(alias)
+    chosen = choose_trial(record, trial)
+    Registry()  # says so plainly if MLflow is down
     catch_up(record)
-    definition = record.definition
+    candidate = partial(candidate_of, record, report=report)
+    promoted = promote(candidate(chosen), model, alias, force=force, report=report)
+    return replace(promoted, verdict=judge_on_test(record, chosen, candidate).as_json())
+
+
+def choose_trial(record: Record, number: int | None) -> Trial:
+    if number is None:
+        if (best := record.winner()) is None:
+            raise UserError(
+                f"The sweep '{record.name}' has no complete trial to promote. "
+                f"See: surg status {record.name}"
+            )
+        return best
+    trial = next((trial for trial in record.trials() if trial.number == number), None)
+    if trial is None or trial.state != "COMPLETE":
+        problem = f"is {trial.state}, not COMPLETE" if trial else "does not exist"
+        raise UserError(
+            f"Trial {number} of '{record.name}' {problem}. "
+            f"Choose another --trial from: surg status {record.name}"
+        )
+    return trial
+
+
+def candidate_of(record: Record, trial: Trial, report: Report = ignore_progress) -> Candidate:
+    """It costs little: a stage is fetched when `entries` is asked for it."""
+    definition, run_id = record.definition, record.note(f"mlflow/{trial.label}")
     recipe = build_recipe(definition.pipeline, definition.trial_values(trial.params))
-    dataset = dataset_by_id(definition.dataset_id)
-    precision = recipe.resolve_precision(record.note("precision"))
-    walk = Runner(report=report).run(recipe.full_plan(dataset, precision, diagnose=True))
+    dataset, objective = dataset_by_id(definition.dataset_id), definition.space.objective
+    precision = recipe.resolve_precision(trial.outcome.precision or record.note("precision"))
+    plan = recipe.full_plan(dataset, precision, diagnose=False)
     return Candidate(
+        identity=f"{record.note('id')}/{trial.number}",
         sweep=record.name,
         trial=trial.number,
-        trial_run_id=record.note(f"mlflow/{trial.number}"),
+        trial_run_id=run_id,
+        params=trial.params,
         recipe=recipe,
+        data=definition.dataset_name,
         dataset=dataset,
-        entries=walk.entries,
-        metric=definition.space.objective.metric,
-        value=trial.value,
+        stages=trial.outcome.stages,
+        entries=KeptStages(plan, run_id, Runner(report=report)),
+        metric=objective.metric,
+        higher_is_better=objective.sign > 0,
+        recorded=trial.outcome.metrics,
     )

@@ -1,109 +1,219 @@
 """Promotion: prove a candidate from the very files to be registered, then register it."""
 
-from dataclasses import dataclass
-from importlib import metadata
+import math
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
-import numpy as np
-
+from surg import __version__
 from surg.data.frames import Frames
+from surg.data.phantom import PHANTOM_REMARK, is_phantom
 from surg.data.store import Dataset
-from surg.errors import StoppedError
-from surg.pipeline.bundle import bundle_facts, native_metrics
-from surg.pipeline.cache import Entry
+from surg.digests import json_digest
+from surg.errors import StoppedError, UserError
+from surg.pipeline.bundle import bundle_facts, open_bundle
+from surg.pipeline.config import recipe_values
 from surg.pipeline.decode import FRAMES_FILE
-from surg.pipeline.loader import load_segmenter
+from surg.pipeline.entry import Entry
+from surg.pipeline.keys import recipe_yaml
+from surg.pipeline.native import native_metrics, split_digest
 from surg.pipeline.recipe import Recipe
+from surg.progress import Report, ignore_progress
+from surg.tracking.card import CARD_FILE, model_card
+from surg.tracking.flavor import save_for_mlflow
+from surg.tracking.guard import objection
+from surg.tracking.lineage import LINEAGE_FILE, Lineage
+from surg.tracking.registry import BUNDLE_PATH, CHAMPION, Registry, Version, changing_registry
 from surg.tracking.runs import Experiment, Run
-from surg.tracking.stages import StageRuns
-from surg.tracking.store import tracking_uri
 
-CHAMPION = "champion"
+# Apart from the sweeps' experiments, so that deleting a sweep takes no model with it.
+MODELS_EXPERIMENT = "surg models"
+IDENTITY_TAG = "surg.trial"
 # In points of the metric. Other devices round differently, which flips a few border pixels.
 TOLERANCE = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
 class Candidate:
+    identity: str  # of the trial, though sweeps of one name come and go
     sweep: str
     trial: int
-    trial_run_id: str
+    trial_run_id: str | None
+    params: dict[str, Any]
     recipe: Recipe
+    data: str
     dataset: Dataset
-    entries: dict[str, Entry]
+    stages: dict[str, str]  # name → key
+    entries: Mapping[str, Entry]
     metric: str
-    value: float  # as the sweep recorded it
+    higher_is_better: bool
+    recorded: dict[str, float]  # the trial's metrics, as the sweep has them
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Promoted:
     uri: str
     version: int
     trial: int
     metrics: dict[str, float]
+    new_version: bool
+    replaced: int | None  # the version that lost the alias
+    remarks: list[str] = field(default_factory=list)
+    verdict: dict[str, Any] | None = None  # against the published setting, on the test split
 
 
-def promote(candidate: Candidate, model: str) -> Promoted:
-    with TemporaryDirectory() as scratch:
-        (bundle := Path(scratch, "bundle")).mkdir()
-        candidate.recipe.package(candidate.entries, candidate.dataset, bundle)
-        metrics = _prove(candidate, bundle)
-        _save_for_mlflow(bundle, Path(scratch, "model"))
-        experiment = Experiment(candidate.sweep)
-        run = Run(
-            identity=f"promotion/{candidate.trial_run_id}",
-            name=f"promoted trial {candidate.trial}",
-            # Under another name, so that these do not sort among the trials' own.
-            metrics={f"promoted/{name}": value for name, value in metrics.items()},
-            tags={"trial.run_id": candidate.trial_run_id},
-        )
-        StageRuns().attach(run, candidate.entries)
-        experiment.load(run.identity)
-        run_id = experiment.write(run)
-        experiment.client.log_artifacts(run_id, str(Path(scratch, "model")), "model")
-    client = experiment.client
-    if not client.search_registered_models(f"name = '{model}'"):
-        client.create_registered_model(model)
-    source = f"{client.get_run(run_id).info.artifact_uri}/model"
-    version = client.create_model_version(model, source, run_id).version
-    client.set_registered_model_alias(model, CHAMPION, version)
-    return Promoted(f"models:/{model}@{CHAMPION}", int(version), candidate.trial, metrics)
-
-
-def _prove(candidate: Candidate, bundle: Path) -> dict[str, float]:
-    recipe, dataset, entries = candidate.recipe, candidate.dataset, candidate.entries
-    segmenter, frames = load_segmenter(bundle), Frames(entries["data"].path(FRAMES_FILE))
-    metrics = recipe.rescore(segmenter, entries, dataset, "val")
-    # An objective that describes an earlier stage cannot be had from the final model.
-    found = (recipe.metrics(entries) | metrics)[candidate.metric]
-    if abs(found - candidate.value) > TOLERANCE:
-        raise StoppedError(
-            f"Trial {candidate.trial} was recorded with {candidate.metric} {candidate.value:.2f}, "
-            f"but its model scores {found:.2f}. Nothing was registered. If its stages were removed "
-            "from the cache and trained again on another device, run the sweep under a new name."
-        )
-    metrics |= native_metrics(segmenter, dataset, frames, "val")
-    if len(frames.rows("test")):
-        metrics |= recipe.rescore(segmenter, entries, dataset, "test")
-        metrics |= native_metrics(segmenter, dataset, frames, "test")
-    return metrics
-
-
-def _save_for_mlflow(bundle: Path, path: Path) -> None:
-    import mlflow
-    from mlflow.models import ModelSignature
-    from mlflow.types import Schema, TensorSpec
-
-    mlflow.set_tracking_uri(tracking_uri())  # it would otherwise make a store in the working folder
-    packages = ["mlflow", *bundle_facts(bundle)["requirements"]]
-    mlflow.pyfunc.save_model(
-        str(path),
-        python_model=str(Path(__file__).with_name("served.py")),
-        artifacts={"bundle": str(bundle)},
-        signature=ModelSignature(
-            Schema([TensorSpec(np.dtype(np.uint8), (-1, -1, -1, 3))]),
-            Schema([TensorSpec(np.dtype(np.uint8), (-1, -1, -1))]),
-        ),
-        pip_requirements=[f"{name}=={metadata.version(name).split('+')[0]}" for name in packages],
+def promote(
+    candidate: Candidate,
+    model: str,
+    alias: str = CHAMPION,
+    *,
+    force: bool = False,
+    report: Report = ignore_progress,
+) -> Promoted:
+    """A trial that is registered already keeps its version, and only the alias moves."""
+    with changing_registry() as registry:
+        holder = None if force else registry.holder(model, alias)
+        if known := _registered(registry, model, candidate):
+            version, lineage = known
+            if holder != version:
+                _guard(registry, lineage, holder, alias)
+        else:
+            with packaged(candidate) as (bundle, segmenter):
+                lineage = _prove(candidate, segmenter, bundle, report)
+                _guard(registry, lineage, holder, alias)  # first, so that a refusal shows no test
+                lineage.metrics |= _test_scores(candidate, segmenter, report)
+                version = _register(registry, model, candidate, lineage, bundle, segmenter)
+        replaced = registry.move(alias, version)
+    return Promoted(
+        uri=f"models:/{model}@{alias}",
+        version=version.number,
+        trial=candidate.trial,
+        metrics=lineage.metrics,
+        new_version=known is None,
+        replaced=replaced.number if replaced else None,
+        remarks=lineage.remarks,
     )
+
+
+@contextmanager
+def packaged(candidate: Candidate) -> Iterator[tuple[Path, Any]]:
+    """The candidate's bundle, and the segmenter that the bundle's own code makes of it."""
+    with TemporaryDirectory() as scratch:
+        (bundle := Path(scratch, Path(BUNDLE_PATH).name)).mkdir()  # MLflow keeps the name
+        candidate.recipe.package(candidate.entries, candidate.dataset, bundle)
+        yield bundle, open_bundle(bundle)
+
+
+def _registered(
+    registry: Registry, model: str, candidate: Candidate
+) -> tuple[Version, Lineage] | None:
+    for version in registry.versions(model):
+        same = version.tags.get(IDENTITY_TAG) == candidate.identity
+        if same and (lineage := registry.lineage(version)):
+            return version, lineage
+    return None
+
+
+def _guard(registry: Registry, lineage: Lineage, holder: Version | None, alias: str) -> None:
+    if holder and (reason := objection(lineage, registry.lineage(holder))):
+        raise UserError(
+            f"Trial {lineage.trial} of '{lineage.sweep}' does not replace version {holder.number} "
+            f"as models:/{holder.model}@{alias}: {reason}. Nothing was changed. Promote it under "
+            "another --model or --alias, or add --force."
+        )
+
+
+def _frames(candidate: Candidate) -> Frames:
+    return Frames(candidate.entries["data"].path(FRAMES_FILE))
+
+
+def _prove(candidate: Candidate, segmenter: Any, bundle: Path, report: Report) -> Lineage:
+    recipe, dataset, frames = candidate.recipe, candidate.dataset, _frames(candidate)
+    scores = recipe.rescore(segmenter, candidate.entries, dataset, "val")
+    _check_reproduced(candidate, scores)
+    metrics = scores | native_metrics(segmenter, dataset, frames, "val", report)
+    # The guard ranks by the recorded objective, as the sweep did, whichever device promotes.
+    metrics[candidate.metric] = candidate.recorded[candidate.metric]
+    scoring = recipe.plan(dataset, "float32")[-1].stage.model_dump(mode="json")
+    return Lineage(
+        surg_version=__version__,
+        sweep=candidate.sweep,
+        trial=candidate.trial,
+        trial_run_id=candidate.trial_run_id,
+        params=candidate.params,
+        pipeline=recipe.pipeline,
+        recipe=recipe_values(recipe),
+        stages=candidate.stages,
+        data=candidate.data,
+        data_digest=dataset.digest,
+        validation_digest=split_digest(dataset, frames, "val"),
+        scoring_digest=json_digest([bundle_facts(bundle)["size"], scoring]),
+        objective=candidate.metric,
+        higher_is_better=candidate.higher_is_better,
+        metrics=_finite(metrics),
+        remarks=[PHANTOM_REMARK] if is_phantom(dataset) else [],
+    )
+
+
+def _check_reproduced(candidate: Candidate, scores: Mapping[str, float]) -> None:
+    names = [candidate.metric]
+    if candidate.metric not in scores:  # it describes an earlier stage, so the summaries stand in
+        names = [name for name in scores if name.count("/") == 1 and name in candidate.recorded]
+    for name in names:
+        if not abs(scores[name] - candidate.recorded[name]) <= TOLERANCE:
+            raise StoppedError(
+                f"Trial {candidate.trial} was recorded with {name} {candidate.recorded[name]:.2f}, "
+                f"but its model scores {scores[name]:.2f}. Nothing was registered. If its weights "
+                "were lost and trained again on another device, run the sweep under a new name."
+            )
+
+
+def _test_scores(candidate: Candidate, segmenter: Any, report: Report) -> dict[str, float]:
+    dataset, frames = candidate.dataset, _frames(candidate)
+    if not len(frames.rows("test")):
+        return {}
+    scores = candidate.recipe.rescore(segmenter, candidate.entries, dataset, "test")
+    return _finite(scores | native_metrics(segmenter, dataset, frames, "test", report))
+
+
+def _finite(metrics: Mapping[str, float]) -> dict[str, float]:
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+
+def _register(
+    registry: Registry,
+    model: str,
+    candidate: Candidate,
+    lineage: Lineage,
+    bundle: Path,
+    segmenter: Any,
+) -> Version:
+    card = model_card(lineage, bundle_facts(bundle), segmenter.class_ids)
+    experiment = Experiment(MODELS_EXPERIMENT)
+    origin = {"sweep": lineage.sweep, "trial": str(lineage.trial), "data": lineage.data}
+    run = Run(
+        identity=f"promotion/{uuid.uuid4().hex}",
+        name=f"{model} from {lineage.sweep}, trial {lineage.trial}",
+        params=lineage.params,
+        metrics=lineage.metrics,
+        tags=origin | {"trial.run_id": lineage.trial_run_id or "", "mlflow.note.content": card},
+    )
+    with TemporaryDirectory() as scratch:
+        folder = Path(scratch, "model")
+        save_for_mlflow(bundle, folder, reads_text=hasattr(segmenter, "find"))
+        (folder / CARD_FILE).write_text(card, "utf-8")
+        (folder / LINEAGE_FILE).write_text(lineage.model_dump_json(indent=2), "utf-8")
+        (folder / "recipe.yaml").write_text(recipe_yaml(lineage.pipeline, lineage.recipe), "utf-8")
+        run_id = experiment.write(run)
+        # Before the version exists: the registry would accept one whose files do not.
+        experiment.client.log_artifacts(run_id, str(folder), "model")
+    tags = origin | {IDENTITY_TAG: candidate.identity, "objective": lineage.objective}
+    tags["val"] = str(lineage.metrics[lineage.objective])
+    on_test = f"test/{lineage.objective.removeprefix('val/')}"
+    if on_test in lineage.metrics:
+        tags["test"] = str(lineage.metrics[on_test])
+    return registry.add(model, run_id, tags, card)

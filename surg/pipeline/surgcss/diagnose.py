@@ -1,9 +1,6 @@
 """The `diagnose` stage: figures and tables that say why a model scores as it does."""
 
 import copy
-import csv
-from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -14,6 +11,7 @@ from surg.continual.deeplab import Head
 from surg.continual.scoring import SCORING_BATCH
 from surg.data.frames import Rows
 from surg.data.store import Dataset
+from surg.data.tables import write_table
 from surg.metrics.confusion import Counts, iou_metrics
 from surg.metrics.embedding import Points, separation, tsne
 from surg.metrics.forgetting import forgetting
@@ -39,7 +37,6 @@ SOURCE_COLUMNS = {
     "miou": "All",
     "miou_instruments": "All without background",
 }
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 class Diagnose(Stage):
@@ -163,18 +160,6 @@ def _region_vectors(job: Job, head: Head, split: str, chosen: NDArray[np.bool_])
             labels = (torch.from_numpy(a).to(device) for a in (frames.masks(batch), chosen[batch]))
             vectors.append(region_features(features_of(batch), *labels))
     return _array(torch.cat(vectors))
-
-
-def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A CSV file in which no spreadsheet takes a name for a formula. NaN is an empty cell."""
-
-    def cell(value: object) -> object:
-        if isinstance(value, float):
-            return "" if np.isnan(value) else f"{value:.6g}"
-        return f"'{value}" if isinstance(value, str) and value.startswith(FORMULA_STARTS) else value
-
-    with path.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows([cell(value) for value in row] for row in (header, *rows))
 
 
 def diagnosis_plan(dataset: Dataset, plan: Plan) -> Plan:

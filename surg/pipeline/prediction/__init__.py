@@ -1,0 +1,1 @@
+"""Segmenting pictures and videos with a packaged model."""

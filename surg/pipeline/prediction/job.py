@@ -1,0 +1,106 @@
+"""What a prediction reads and where it writes, settled before any work. It overwrites no input."""
+
+import json
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from surg.data.files import PICTURE, Tree
+from surg.data.names import fold, natural_key
+from surg.errors import UserError
+
+FORMAT_VERSION = 1
+VIDEO = r"\.(?:mp4|m4v|mov|avi|mkv|webm|mpe?g|wmv|m2?ts|ts|h264)"
+OUTPUT_FOLDERS = ("labels", "overlays", "tables")
+MARKER = ".surg-prediction"  # says that those folders are ours, and not someone's annotations
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    path: Path
+    shown: str  # its path within the input folder
+    name: str  # that of its outputs, which add an extension
+
+    @property
+    def is_video(self) -> bool:
+        return re.fullmatch(PICTURE, self.path.suffix, re.IGNORECASE) is None
+
+
+@dataclass(frozen=True)
+class Job:
+    inputs: list[Input]
+    labels: Path
+    overlays: Path
+    table: Path
+
+    def label_map(self, source: Input, frame: int | None) -> Path:
+        name = source.name if frame is None else f"{source.name}/{frame:06}"
+        return self.labels / f"{name}.png"
+
+    def overlay(self, source: Input) -> Path:
+        return self.overlays / f"{source.name}.{'mp4' if source.is_video else 'jpg'}"
+
+    def claim(self) -> None:
+        out = self.labels.parent
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+            (out / MARKER).write_text(json.dumps({"format": FORMAT_VERSION}), "utf-8")
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {out}: {error.strerror}. Choose another --out."
+            ) from error
+
+
+def plan_prediction(source: Path, out: Path) -> Job:
+    if not source.exists():
+        raise UserError(f"{source} does not exist. Give a picture, a video, or a folder of them.")
+    labels, overlays, tables = folders = [out / name for name in OUTPUT_FOLDERS]
+    for folder in folders:
+        taken = any(folder.iterdir()) if folder.is_dir() else folder.exists()
+        if taken and not (out / MARKER).exists():
+            raise UserError(
+                f"{folder} exists, and surg predict did not make it. Choose another --out."
+            )
+    root, paths = _list(source, [folder.resolve() for folder in folders])
+    stem = source.resolve().name if source.is_dir() else source.stem
+    return Job(_named(root, paths), labels, overlays, tables / f"{stem or 'frames'}.csv")
+
+
+def _list(source: Path, outputs: list[Path]) -> tuple[Path, list[Path]]:
+    def is_output(path: Path) -> bool:
+        real = path.resolve()
+        return any(real.is_relative_to(folder) for folder in outputs)
+
+    if is_output(source):
+        raise UserError(f"{source} lies where the results would go. Choose another --out.")
+    if not source.is_dir():
+        return source.parent, [source]
+    tree = Tree([source])
+    root, paths = tree.root.resolve(), []
+    for path, _ in tree.find(f"[^/]*(?:{PICTURE}|{VIDEO})"):
+        if not is_output(path):
+            paths.append(path)
+        elif path.resolve() != root / path.relative_to(tree.root):  # not just an earlier result
+            raise UserError(f"{path} links to where the results would go. Choose another --out.")
+    if not paths:
+        raise UserError(f"{source} holds no pictures (PNG, JPEG, BMP, TIFF, WebP) and no videos.")
+    return tree.root, sorted(paths, key=lambda path: natural_key(str(path)))
+
+
+def _named(root: Path, paths: list[Path]) -> list[Input]:
+    """Outputs drop the extension, as `surg score` expects, unless that makes two names one."""
+    relative = [path.relative_to(root) for path in paths]
+    stems = [path.with_suffix("").as_posix() for path in relative]
+    folders = {parent.as_posix() for path in relative for parent in path.parents}
+    uses = Counter(map(fold, stems))
+    inputs, taken = [], set[str]()
+    for path, shown, stem in zip(paths, map(Path.as_posix, relative), stems, strict=True):
+        # A video's label maps fill a folder of its name.
+        clashes = uses[fold(stem)] > 1 or (Input(path, shown, stem).is_video and stem in folders)
+        name = shown if clashes else stem
+        while fold(name) in taken:  # a.PNG beside a.png, on their way to a disk that ignores case
+            name += "_"
+        taken.add(fold(name))
+        inputs.append(Input(path, shown, name))
+    return inputs

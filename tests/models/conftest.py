@@ -1,0 +1,76 @@
+"""One home for the whole folder, in which the sweep `main` has been promoted."""
+
+import pytest
+
+from surg.cli.main import app
+from surg.cli.output import run_reporting_mistakes
+from surg.data.store import open_dataset
+from surg.pipeline.bundle import open_bundle
+from surg.search.winner import promote_sweep
+from surg.tracking.catalogue import save_copy
+from surg.tracking.registry import BUNDLE_PATH
+from tests.models.shelf import ROSIS, fill_sweep, frames_of
+from tests.support import make_tiny
+
+
+def _settle(patch, home):
+    patch.setenv("SURG_HOME", str(home))
+    for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
+        patch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="session")
+def shelf(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shelf")
+    with pytest.MonkeyPatch.context() as patch:
+        _settle(patch, folder / "home")
+        make_tiny()
+        fill_sweep("main")
+        promote_sweep("main")
+        save_copy("main", folder / "surgcss")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def home(shelf, monkeypatch):
+    _settle(monkeypatch, shelf / "home")
+    return shelf / "home"
+
+
+@pytest.fixture
+def model(shelf):
+    return shelf / "surgcss"
+
+
+@pytest.fixture
+def text_model(shelf, home):
+    if not (shelf / "rosis").exists():
+        fill_sweep("text", [{}], recipe="rosis", values=ROSIS, objective="val/challenge_iou")
+        promote_sweep("text")
+        save_copy("text", shelf / "rosis")
+    return shelf / "rosis"
+
+
+@pytest.fixture(scope="session")
+def segmenter(shelf):
+    return open_bundle(shelf / "surgcss" / BUNDLE_PATH)
+
+
+@pytest.fixture
+def frames(home):
+    return frames_of(open_dataset("tiny"), "test")
+
+
+@pytest.fixture
+def cli(capsys):
+    """The real commands, without the seconds that a new process spends on imports."""
+
+    def run(*words, status=0):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            run_reporting_mistakes(lambda: app(list(map(str, words))))
+        output = capsys.readouterr()
+        assert ended.value.code == status, output
+        return output
+
+    return run

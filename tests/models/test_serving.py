@@ -1,0 +1,124 @@
+"""A promoted model in a process that cannot import surg."""
+
+import json
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+
+import numpy as np
+import psutil
+import pytest
+from PIL import Image
+
+from surg.pipeline.bundle import open_bundle
+from surg.search.head import free_port
+from surg.tracking.registry import BUNDLE_PATH
+from surg.tracking.store import tracking_uri
+from tests.support import TOOLS, command, environment
+
+SHAPES = [(1, 128, 224), (11, 37, 53), (2, 301, 1)]
+PROMPT = "the hook"
+LOAD_AND_PREDICT = f"""
+import sys, mlflow, numpy as np
+try:
+    import surg
+    sys.exit("surg can be imported")
+except ImportError:
+    pass
+batches = np.load("batches.npz")
+models = {{n: mlflow.pyfunc.load_model(f"models:/{{n}}@champion") for n in ("main", "text")}}
+results = {{name + key: models[name].predict(batches[key]) for name in models for key in batches}}
+results["found"] = models["text"].predict(batches["1"], params={{"prompt": "{PROMPT}"}})
+np.savez("results.npz", **results)
+"""
+
+
+@pytest.fixture
+def without_surg(tmp_path):
+    (folder := tmp_path / "shadow").mkdir()
+    (folder / "surg.py").write_text("raise ImportError('surg is not installed')")
+    return {"PYTHONPATH": folder, "MLFLOW_TRACKING_URI": tracking_uri()}
+
+
+@pytest.fixture
+def batches(frames):
+    return [
+        np.stack([Image.fromarray(frame).resize((width, height)) for frame in frames[:count]])
+        for count, height, width in SHAPES
+    ]
+
+
+def test_both_families_load_and_predict(text_model, segmenter, batches, without_surg, tmp_path):
+    np.savez(tmp_path / "batches.npz", **{str(at): batch for at, batch in enumerate(batches)})
+    command(sys.executable, "-c", LOAD_AND_PREDICT, cwd=tmp_path, **without_surg)
+    results, reader = np.load(tmp_path / "results.npz"), open_bundle(text_model / BUNDLE_PATH)
+    assert results["main0"].any()
+    for name, own in (("main", segmenter), ("text", reader)):
+        for at, batch in enumerate(batches):
+            assert results[f"{name}{at}"].shape == SHAPES[at]
+            assert (results[f"{name}{at}"] == own.segment(batch)).mean() > 0.9999
+    masks = [finding.mask for finding in reader.find(batches[1], PROMPT)]
+    assert np.array_equal(results["found"], masks)
+
+
+@contextmanager
+def served(uri, folder, changes):
+    port = free_port(0)
+    words = ["models", "serve", "-m", uri, "--env-manager", "local", "-h", "127.0.0.1", "-p", port]
+    with (folder / "server.log").open("w") as log:
+        server = subprocess.Popen(
+            [TOOLS / "mlflow", *map(str, words)],
+            cwd=folder,
+            env=environment(**changes),
+            stdout=log,
+            stderr=log,
+        )
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def ask(content):
+        body, kind = json.dumps(content).encode(), {"Content-Type": "application/json"}
+        request = urllib.request.Request(f"http://127.0.0.1:{port}/invocations", body, kind)
+        while True:
+            assert server.poll() is None, (folder / "server.log").read_text()
+            try:
+                with direct.open(request) as answer:
+                    return np.array(json.load(answer)["predictions"])
+            except urllib.error.HTTPError as error:
+                pytest.fail(error.read().decode())
+            except urllib.error.URLError:  # it is still starting
+                time.sleep(0.3)
+
+    try:
+        yield ask
+    finally:
+        if server.poll() is None:
+            for process in psutil.Process(server.pid).children(recursive=True):
+                process.kill()
+        server.kill()
+        server.wait()
+
+
+@pytest.mark.parametrize(("name", "fixture"), [("main", "model"), ("text", "text_model")])
+def test_mlflow_serves_it(name, fixture, request, batches, without_surg, tmp_path):
+    own = open_bundle(request.getfixturevalue(fixture) / BUNDLE_PATH)
+    with served(f"models:/{name}@champion", tmp_path, without_surg) as ask:
+        for batch in batches:
+            labels = ask({"inputs": batch.tolist()})
+            assert labels.shape == batch.shape[:3]
+            assert (labels == own.segment(batch)).mean() > 0.9999
+        if name == "text":
+            (mask,) = ask({"inputs": batches[0].tolist(), "params": {"prompt": PROMPT}})
+            assert np.array_equal(mask, own.find(batches[0], PROMPT)[0].mask)
+
+
+def test_a_model_needs_no_surg_and_holds_no_pixels(model, text_model):
+    for folder in (model, text_model):
+        for name in ("requirements.txt", "conda.yaml", "python_env.yaml"):
+            assert "surg" not in (folder / name).read_text()
+        assert "torch==" in (folder / "requirements.txt").read_text()
+    weights = {path.name for path in model.rglob("*.safetensors")}
+    assert weights == {"backbone.safetensors", "head.safetensors"}
+    assert not [path for path in model.rglob("*") if path.suffix in (".jpg", ".png", ".arrow")]
