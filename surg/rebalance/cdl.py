@@ -30,8 +30,8 @@ def contrastive(features: Tensor, coverage: Tensor, class_ids: Tensor, margin: f
     `coverage` (samples × pastes × height × width) is the share of each feature cell that a paste
     shows. Pairs with a fully hidden paste are skipped.
     """
-    pooled = coverage.flatten(2).float() @ features.flatten(2).transpose(1, 2).float()
-    embeddings = F.normalize(pooled, dim=2)  # so a sum over the mask serves as its mean
+    pooled = coverage.flatten(2).to(features.dtype) @ features.flatten(2).transpose(1, 2)
+    embeddings = F.normalize(pooled.float(), dim=2)  # so a sum over the mask serves as its mean
     distance = (embeddings[:, 1:] - embeddings[:, :1]).square().sum(2)
     same = class_ids[:, 1:] == class_ids[:, :1]
     visible = coverage.flatten(2).sum(2) > 0

@@ -15,6 +15,7 @@ from surg.continual.trainer import HeadSchedule, freeze_norm_statistics, head_gr
 from surg.data.store import IGNORE
 from surg.rebalance.cdl import binary_cross_entropy, contrastive, soft_dice
 from surg.rebalance.compose import CHUNK, Composites
+from surg.rebalance.depthwise import speed_up_depthwise
 from surg.training.device import Precision, autocast
 from surg.training.features import Chunk
 from surg.training.learner import Batch, Learner, ParameterGroup, Session
@@ -80,6 +81,7 @@ class RebalanceLearner(Learner):
         schedule: RebalanceSchedule,
     ) -> None:
         super().__init__()
+        speed_up_depthwise(head)
         self.head, self.sample_count = head, sample_count
         self._chunks, self._schedule = chunks, schedule
         channel_of = torch.full((IGNORE + 1,), IGNORE)
