@@ -4,6 +4,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from surg.errors import UserError
+
 DataOption = Annotated[str, Option(help="A dataset's name. The phantom is generated on demand.")]
 PresetOption = Annotated[
     str | None, Option(help="demo, small or paper. Default: demo on the phantom, else small.")
@@ -12,6 +14,27 @@ SetOption = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a field of the recipe.")
 ]
 SeedOption = Annotated[int | None, Option(min=0, help="Short for --set seed=N.")]
+FromOption = Annotated[
+    str | None,
+    Option("--from", metavar="MODEL", help="Teach this promoted model the new classes of --data."),
+]
+EvalDataOption = Annotated[
+    str | None,
+    Option(help="With --from: a dataset whose val and test frames label the old instruments."),
+]
+
+
+def teaching(parent: str | None, data: str, eval_data: str | None) -> tuple[str, dict[str, Any]]:
+    """The dataset and the overrides that `--from` stands for."""
+    if parent is None:
+        if eval_data:
+            raise UserError("--eval-data scores what a taught model retains. Add --from MODEL.")
+        return data, {}
+    from surg.progress import Progress
+    from surg.tracking.teaching import prepare_teaching
+
+    with Progress() as progress:
+        return prepare_teaching(parent, data, eval_data, progress)
 
 
 def overrides(assignments: list[str] | None, seed: int | None) -> dict[str, Any]:

@@ -5,7 +5,16 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from surg.cli.options import DataOption, PresetOption, SeedOption, SetOption, overrides
+from surg.cli.options import (
+    DataOption,
+    EvalDataOption,
+    FromOption,
+    PresetOption,
+    SeedOption,
+    SetOption,
+    overrides,
+    teaching,
+)
 from surg.cli.output import JsonOption, print_json, print_table
 
 
@@ -15,6 +24,8 @@ def run(
     preset: PresetOption = None,
     assignments: SetOption = None,
     seed: SeedOption = None,
+    parent: FromOption = None,
+    eval_data: EvalDataOption = None,
     diagnose: Annotated[bool, Option("--diagnose", help="Add the diagnostics.")] = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -22,12 +33,13 @@ def run(
     from surg.progress import Progress
     from surg.tracking.single import run_recipe
 
+    data, inherited = teaching(parent, data, eval_data)
     with Progress() as progress:
         result = run_recipe(
             recipe,
             data,
             preset=preset,
-            overrides=overrides(assignments, seed),
+            overrides=inherited | overrides(assignments, seed),
             diagnose=diagnose,
             report=progress,
         )

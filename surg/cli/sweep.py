@@ -7,7 +7,16 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
-from surg.cli.options import DataOption, PresetOption, SeedOption, SetOption, overrides
+from surg.cli.options import (
+    DataOption,
+    EvalDataOption,
+    FromOption,
+    PresetOption,
+    SeedOption,
+    SetOption,
+    overrides,
+    teaching,
+)
 from surg.cli.output import JsonOption, print_json, print_table, run_reporting_mistakes
 from surg.report.wording import count_states
 
@@ -26,6 +35,8 @@ def sweep(
     preset: PresetOption = None,
     assignments: SetOption = None,
     seed: SeedOption = None,
+    parent: FromOption = None,
+    eval_data: EvalDataOption = None,
     timeout: Annotated[
         float | None, Option(min=0, metavar="SECONDS", help="Stop after this long.")
     ] = None,
@@ -59,7 +70,8 @@ def sweep(
     from surg.search.request import request_sweep
     from surg.search.summary import summarise
 
-    values = overrides(assignments, seed) | ({"workers": workers} if workers else {})
+    data, inherited = teaching(parent, data, eval_data)
+    values = inherited | overrides(assignments, seed) | ({"workers": workers} if workers else {})
     name, definition, budget = request_sweep(
         space,
         data,

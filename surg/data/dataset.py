@@ -116,6 +116,11 @@ class Dataset:
             return image
         return image.crop((left, top, left + width, top + height))
 
+    def encoded(self, row: int) -> tuple[bytes, tuple[int, int]]:
+        """The stored picture, and the frame's left and top within it."""
+        left, top = self._cells(row, "left", "top")
+        return self._stored(row, "image"), (left, top)
+
     def mask(self, row: int) -> Image.Image:
         height, width = self._cells(row, "height", "width")
         runs = Runs.from_bytes((height, width), self._stored(row, "mask"))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
-from surg.data.store import Dataset, Frame, dataset_names, open_dataset, write_dataset
+from surg.data.store import SPLITS, Dataset, Frame, dataset_names, open_dataset, write_dataset
 
 NAME = "phantom"
 WIDTH, HEIGHT = 224, 128
@@ -63,7 +63,9 @@ PHANTOM_REMARK = "The phantom's frames are generated, so its scores say nothing 
 
 
 def is_phantom(dataset: Dataset) -> bool:
-    return dataset.classes == CLASSES and set(dataset.index["source"].to_pylist()) == {NAME}
+    videos = zip(*(dataset.index[key].to_pylist() for key in ("source", "video")), strict=True)
+    # A dataset that was joined from it keeps these names, within longer ones.
+    return all(NAME in source and video.startswith(SPLITS) for source, video in videos)
 
 
 def default_preset(data: str) -> str:

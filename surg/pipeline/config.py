@@ -18,7 +18,11 @@ from surg.settings import Settings
 S = TypeVar("S", bound=Settings)
 
 # Name → the module that has its RECIPE.
-PIPELINES = {"surgcss": "surg.pipeline.surgcss.recipe", "rosis": "surg.pipeline.rosis.recipe"}
+PIPELINES = {
+    "surgcss": "surg.pipeline.surgcss.recipe",
+    "rosis": "surg.pipeline.rosis.recipe",
+    "teach": "surg.pipeline.teach.recipe",
+}
 ENTRY_POINT_GROUP = "surg.pipelines"  # through which other packages add a Recipe
 LARGEST_YAML_BYTES = 1_000_000
 
@@ -132,11 +136,16 @@ def resolve_recipe(
     """The pipeline, and the values that `build_recipe` takes: overrides, over file, over preset."""
     written = flatten(read_yaml(Path(source))) if is_file_name(source) else {"pipeline": source}
     pipeline = str(written.pop("pipeline", "surgcss"))
+    overrides = dict(overrides)
+    variant = str(overrides.pop("pipeline", pipeline))  # as `--from` makes SurgCSS teach
+    if not issubclass(recipe_class(variant), recipe_class(pipeline)):
+        raise UserError(f"'{variant}' does not build on {pipeline}. --from needs a SurgCSS recipe.")
+    pipeline = variant
     written_preset = str(written.pop("preset", default_preset))
     presets, preset = recipe_class(pipeline).presets, preset or written_preset
     if preset not in presets:
         raise UserError(f"There is no preset '{preset}'. {suggest(preset, presets)}")
-    return pipeline, presets[preset] | written | dict(overrides)
+    return pipeline, presets[preset] | written | overrides
 
 
 def is_file_name(source: str) -> bool:

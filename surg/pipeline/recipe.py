@@ -75,6 +75,10 @@ class Recipe(Settings):
         """Those figures, with the per-video counts that they follow from."""
         raise UserError(f"Models of the {self.pipeline} pipeline cannot be promoted.")
 
+    def remarks(self, dataset: Dataset) -> list[str]:
+        """What the reader of a promoted model's scores should know."""
+        return []
+
     def check(self) -> None:
         """Checks too slow to repeat for every trial."""
 

@@ -69,6 +69,7 @@ def candidate_of(record: Record, trial: Trial, report: Report = ignore_progress)
         trial_run_id=run_id,
         params=trial.params,
         recipe=recipe,
+        precision=precision,
         data=definition.dataset_name,
         dataset=dataset,
         stages=trial.outcome.stages,

@@ -30,7 +30,7 @@ class Lineage(BaseModel):
     higher_is_better: bool
     metrics: dict[str, float]
     remarks: list[str] = []  # what a reader of the scores should know
-    memory: str | None = None  # the digest of its stored memory, which is kept apart
+    memory: dict[str, str] = {}  # part → digest; the files are kept apart from the model
 
     @classmethod
     def read(cls, text: str) -> Self:

@@ -22,6 +22,8 @@ from surg.pipeline.entry import Entry
 from surg.pipeline.keys import recipe_yaml
 from surg.pipeline.native import native_metrics, split_digest
 from surg.pipeline.recipe import Recipe
+from surg.pipeline.runner import Runner
+from surg.pipeline.teach.memories import keep_memory
 from surg.progress import Report, ignore_progress
 from surg.tracking.card import CARD_FILE, model_card
 from surg.tracking.flavor import save_for_mlflow
@@ -29,6 +31,7 @@ from surg.tracking.guard import objection
 from surg.tracking.lineage import LINEAGE_FILE, Lineage
 from surg.tracking.registry import BUNDLE_PATH, CHAMPION, Registry, Version, changing_registry
 from surg.tracking.runs import Experiment, Run
+from surg.training.device import Precision
 
 # Apart from the sweeps' experiments, so that deleting a sweep takes no model with it.
 MODELS_EXPERIMENT = "surg models"
@@ -45,6 +48,7 @@ class Candidate:
     trial_run_id: str | None
     params: dict[str, Any]
     recipe: Recipe
+    precision: Precision
     data: str
     dataset: Dataset
     stages: dict[str, str]  # name → key
@@ -86,6 +90,7 @@ def promote(
                 lineage = _prove(candidate, segmenter, bundle, report)
                 _guard(registry, lineage, holder, alias)  # first, so that a refusal shows no test
                 lineage.metrics |= _test_scores(candidate, segmenter, report)
+                _remember(candidate, lineage, report)
                 version = _register(registry, model, candidate, lineage, bundle, segmenter)
         replaced = registry.move(alias, version)
     return Promoted(
@@ -155,7 +160,7 @@ def _prove(candidate: Candidate, segmenter: Any, bundle: Path, report: Report) -
         objective=candidate.metric,
         higher_is_better=candidate.higher_is_better,
         metrics=_finite(metrics),
-        remarks=[PHANTOM_REMARK] if is_phantom(dataset) else [],
+        remarks=[PHANTOM_REMARK] * is_phantom(dataset) + recipe.remarks(dataset),
     )
 
 
@@ -178,6 +183,14 @@ def _test_scores(candidate: Candidate, segmenter: Any, report: Report) -> dict[s
         return {}
     scores = candidate.recipe.rescore(segmenter, candidate.entries, dataset, "test")
     return _finite(scores | native_metrics(segmenter, dataset, frames, "test", report))
+
+
+def _remember(candidate: Candidate, lineage: Lineage, report: Report) -> None:
+    recipe, runner = candidate.recipe, Runner(report=report)
+    try:
+        lineage.memory = keep_memory(recipe, candidate.dataset, candidate.precision, runner)
+    except UserError as error:  # a recipe that never rebalanced has not met this before
+        lineage.remarks.append(f"It has no memory, so it cannot be taught: {error}")
 
 
 def _finite(metrics: Mapping[str, float]) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """The SurgCSS recipe, and the plan of stages that it stands for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +80,18 @@ class SurgCSS(Recipe):
         learning = learning_plan(
             steps, self.model, self.base, self.incremental, self.seed, precision
         )
+        inpainting = partial(inpaint_plan, steps[0], self.inpaint, self.seed, precision)
+        stages = self.finish_plan(steps, learning, inpainting, precision)
+        return [decode_node(dataset, self.data), *stages]
+
+    def finish_plan(
+        self,
+        steps: list[Step],
+        learning: Plan,
+        inpainting: Callable[[], Plan],
+        precision: Precision,
+    ) -> Plan:
+        """`learning`, with the stages that rebalance and evaluate its model."""
         plan, model = learning, learning[-1].name
         if self.rebalance.enabled:
             plan = Rebalancing(
@@ -90,10 +103,10 @@ class SurgCSS(Recipe):
                 fuse=self.fuse,
                 seed=self.seed,
                 precision=precision,
-            ).plan(learning, inpaint_plan(steps[0], self.inpaint, self.seed, precision))
+            ).plan(learning, inpainting())
         evaluate = Evaluate(split="val", channels=steps[-1].channels, base_count=len(steps[0].new))
         parents = {"data": "data", "model": model, "head": plan[-1].name}
-        return [decode_node(dataset, self.data), *plan, Node("evaluate", evaluate, parents)]
+        return [*plan, Node("evaluate", evaluate, parents)]
 
     def metric_names(self, dataset: Dataset) -> list[str]:
         steps = self.steps(dataset)
