@@ -70,7 +70,8 @@ def _canvas(width: float, height: float) -> tuple[Figure, Axes]:
 
 
 def _dots(axes: Axes, points: NDArray[np.float64], **look: Any) -> Any:
-    crowded = len(points) > MOST_SHAPES
+    if crowded := len(points) > MOST_SHAPES:
+        look["linewidths"] = 0.15 * bool(look["linewidths"])
     return axes.scatter(
         points[:, 0], points[:, 1], s=7 if crowded else 24, rasterized=crowded, **look
     )
@@ -201,7 +202,7 @@ def smoothed(
     across: NDArray[np.float64], up: NDArray[np.float64], scores: NDArray[np.float64]
 ) -> NDArray[np.float64]:
     """Cells up × across the unit square: the mean of the scores nearby, by a Gaussian weight."""
-    reach = max(0.45 / np.sqrt(len(scores)), 0.03)
+    reach = 0.2 * len(scores) ** -0.2  # more trials can bear finer detail
     cells = np.linspace(0, 1, SURFACE_CELLS)[:, None]
     near_across, near_up = (np.exp(-0.5 * ((cells - at) / reach) ** 2) for at in (across, up))
     weight = np.maximum(near_up @ near_across.T, np.finfo(float).tiny)

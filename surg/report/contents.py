@@ -88,6 +88,7 @@ class Contents:
     is_phantom: bool = False
     running: bool = False
     logarithmic: Sequence[str] = ()  # keys that were sampled on that scale
+    reseeded: Sequence[str] = ()  # stages that a confirmation computed afresh
     class_gains: Sequence[ClassGain] = ()
     gallery: Gallery | None = None
     stage_seconds: Mapping[str, float] = field(default_factory=dict)  # by key, where known

@@ -1,4 +1,4 @@
-"""Which parameters move the score: permutation importance in a forest fitted to the trials."""
+"""Which parameters move the score: permutation importance in a forest fitted to their ranks."""
 
 from dataclasses import dataclass
 
@@ -30,14 +30,15 @@ def parameter_importance(trials: Trials) -> Importance | None:
     ]
     if len(rows) < FEWEST_TRIALS or not keys or not np.ptp(scores):
         return None
+    from scipy.stats import rankdata
     from sklearn.ensemble import RandomForestRegressor
     from sklearn.inspection import permutation_importance
 
-    rng = np.random.default_rng(0)
+    rng, ranks = np.random.default_rng(0), rankdata(scores)  # or one collapse would decide all
     features = np.stack([_feature(trials, key, rng) for key in keys], 1)
     forest = RandomForestRegressor(TREES, min_samples_leaf=2, oob_score=True, random_state=0)
-    forest.fit(features, scores)
-    found = permutation_importance(forest, features, scores, n_repeats=SHUFFLES, random_state=0)
+    forest.fit(features, ranks)
+    found = permutation_importance(forest, features, ranks, n_repeats=SHUFFLES, random_state=0)
     losses = found.importances_mean.clip(0)
     if not losses.any():
         return None

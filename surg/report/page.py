@@ -37,6 +37,7 @@ def as_html(contents: Contents) -> bytes:
         "base64": _base64,
         "brief": brief,
         "duration": _duration,
+        "gain": "{:+z.2f}".format,
         "mean": fmean,
         "points": "{:.2f}".format,
         "signed": signed,

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from surg.report.contents import TrialRow
 
@@ -18,6 +19,7 @@ class Branch:
     seconds: float  # to compute each of them once
     has_winner: bool
     variants: int = 1
+    params: dict[str, Any] = field(default_factory=dict)  # what sets it apart from its siblings
     branches: list["Branch"] = field(default_factory=list)
 
 
@@ -33,6 +35,14 @@ def stage_sharing(
     rows: Sequence[TrialRow], seconds: Mapping[str, float], winner: int | None
 ) -> Sharing:
     paths = {row.number: list(row.stages.items()) for row in rows if row.stages}
+    params = {row.number: row.params for row in rows}
+
+    def common(numbers: list[int]) -> dict[str, Any]:
+        return {
+            key: value
+            for key, value in params[numbers[0]].items()
+            if all(params[number].get(key, ...) == value for number in numbers)
+        }
 
     def folded(numbers: list[int], start: int, stop: int | None, variants: int = 1) -> Branch:
         stages = dict.fromkeys(stage for number in numbers for stage in paths[number][start:stop])
@@ -49,12 +59,14 @@ def stage_sharing(
 
     def grow(numbers: list[int], depth: int) -> list[Branch]:
         groups, branches = split(numbers, depth), []
+        settled = common(numbers) if groups else {}
         shown = [group for group in groups if len(group) > 1][:BRANCHES_SHOWN]
         for group in shown:
             stop = depth + 1
             while split(group, stop) == [group]:
                 stop += 1
             branches.append(branch := folded(group, depth, stop))
+            branch.params.update(item for item in common(group).items() if item[0] not in settled)
             branch.branches.extend(grow(group, stop))
         if rest := [group for group in groups if group not in shown]:
             branches.append(folded([n for group in rest for n in group], depth, None, len(rest)))

@@ -26,7 +26,7 @@ from surg.search.trial import Trial
 
 FRAMES_SHOWN = 4  # at each end
 BATCH = 8
-SECONDS_FOR_FRAMES = 4.0  # a large model on a CPU must not hold up the report
+SECONDS_FOR_FRAMES = 3.0  # a large model on a CPU must not hold up the report
 PICTURE_WIDTH = 960
 
 

@@ -83,6 +83,7 @@ def gather_contents(record: Record, *, frames: bool) -> Contents:
         is_phantom=definition.dataset_name == PHANTOM,
         running=record.is_live(),
         logarithmic=[key for key, parameter in definition.space.params.items() if parameter.log],
+        reseeded=list(dict.fromkeys(s for each in record.standings(trials) for s in each.reseeded)),
         class_gains=class_gains,
         gallery=gallery,
         stage_seconds={

@@ -92,7 +92,7 @@ def test_a_real_sweeps_page_has_every_part(sweeps, show):
     assert scores[:4] + scores[:3:-1] == sorted(scores, reverse=True) and scores[0] > scores[4]
     assert all(caption.startswith("val") for caption in captions)
 
-    shared, own = page.locator(".tree li > div").all_text_contents()
+    shared, own = page.locator(".stage").all_text_contents()
     assert "data → base" in shared and "12 trials" in shared and "fuse → evaluate" in own
     assert shlex.split(page.text_content("#command"))[:3] == ["surg", "run", "surgcss"]
     for width in (1280, 380):

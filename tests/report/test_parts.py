@@ -58,7 +58,7 @@ def test_the_tree_counts_each_stage_once():
         TrialRow(
             number=at,
             state="COMPLETE",
-            params={},
+            params={"rate": path[1:2], "size": 1, "share": at},
             metrics={},
             seconds=0,
             stages=dict(zip(("data", "base", "fuse"), path, strict=False)),
@@ -78,4 +78,4 @@ def test_the_tree_counts_each_stage_once():
         (["fuse"], 3, 2, True),
         (["base", "fuse"], 1, 201, False),
     ]
-    assert fusions.variants == 3
+    assert (fusions.variants, shared.params, data.params) == (3, {"rate": ("b1",)}, {})

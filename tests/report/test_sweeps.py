@@ -222,3 +222,12 @@ def test_reruns_on_folds_add_their_videos():
     verdict = surg.status("folds")["verdict"]
     assert verdict["gain"] == pytest.approx(alone["gain"])
     assert "over 12 validation videos and 2 folds" in verdict["text"]
+
+
+@pytest.mark.parametrize("suffix", ["html", "csv", "tex"])
+def test_credentials_reach_no_report(tmp_path, suffix):
+    with drive_sweep("secret", definition_of()) as record:
+        trial = record.begin({"model.weights": "https://me:hunter2@store/w?token=hunter2"})
+        record.end(trial.number, open_sweep("main").best().outcome)
+    surg.write_report("secret", out := tmp_path / f"report.{suffix}", frames=False)
+    assert "@store/w" in out.read_text() and "hunter2" not in out.read_text()
