@@ -101,9 +101,7 @@ def teach(source: Path, work: Path) -> None:
                 else ("-", f"{now:.1f}", "-")
             )
             print(f"| {split} | {name} | {' | '.join(cells)} |")
-    print(
-        f"Val mIoU of the old classes before rebalancing: {after['val/miou_old_before_rebalance']:.1f}"
-    )
+    print(f"Old classes before rebalancing, val: {after['val/miou_old_before_rebalance']:.1f}")
     print(f"Learning took {before['seconds']:.0f} s, and teaching {after['seconds']:.0f} s.")
 
 

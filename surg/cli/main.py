@@ -3,6 +3,7 @@
 import typer
 
 from surg.cli import (
+    about,
     cache,
     cluster,
     data,
@@ -40,6 +41,8 @@ app.command()(predict.predict)
 app.command()(predict.export)
 app.command()(score.score)
 app.command()(prompts.prompts)
+app.command()(about.settings)
+app.command()(about.doctor)
 
 
 def main() -> None:

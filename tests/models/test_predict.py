@@ -2,7 +2,6 @@ import csv
 import json
 import shutil
 import socket
-from fractions import Fraction
 
 import av
 import numpy as np
@@ -18,6 +17,7 @@ from surg.pipeline.prediction.drawing import Artist
 from surg.pipeline.prediction.job import plan_prediction
 from surg.pipeline.prediction.stream import BATCH_FRAMES, stream
 from surg.tracking.registry import BUNDLE_PATH
+from tests.models.shelf import write_video
 
 
 @pytest.fixture
@@ -38,23 +38,6 @@ def read(path):
 def rows(path):
     with path.open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
-
-
-def write_video(path, frames, times=None, codec="libx264", pixels="yuv420p", turn=0, **options):
-    with av.open(path, "w", options=options) as container:
-        video = container.add_stream(codec, 25)
-        video.height, video.width = frames[0].shape[:2]
-        video.pix_fmt = pixels
-        if times:
-            video.codec_context.time_base = Fraction(1, 1000)
-        if turn:
-            video.set_display_rotation(turn)
-        for at, image in enumerate(frames):
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(image), "rgb24")
-            frame.pts = times[at] if times else at
-            container.mux(video.encode(frame))
-        container.mux(video.encode(None))
-    return path
 
 
 def decode(path):

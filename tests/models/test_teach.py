@@ -1,14 +1,12 @@
-import io
 import json
 import shutil
 
 import numpy as np
 import pytest
-from PIL import Image
 from safetensors.torch import load_file
 
 from surg.data.phantom import CLASSES
-from surg.data.store import Frame, open_dataset, remove_dataset, write_dataset
+from surg.data.store import open_dataset
 from surg.errors import UserError
 from surg.pipeline.bundle import open_bundle
 from surg.pipeline.config import build_recipe
@@ -17,47 +15,20 @@ from surg.progress import ignore_progress
 from surg.search.winner import promote_sweep
 from surg.tracking.registry import BUNDLE_PATH, Registry, fetched_model
 from surg.tracking.teaching import prepare_teaching
-from tests.models.shelf import LEARNING, fill_sweep, frames_of
-
-SHORT = {
-    key: value
-    for key, value in LEARNING.items()
-    if key.startswith(("incremental", "blend", "rebalance", "precision"))
-}
-OPTIONS = [part for key, value in SHORT.items() for part in ("--set", f"{key}={value}")]
-OLD = ["grasper", "hook"]
-
-
-def labelling(name, classes, splits=("train", "val", "test"), rename=str, move=str):
-    """The tiny phantom, with masks of these classes alone."""
-    tiny, table = open_dataset("tiny"), np.zeros(256, np.uint8)
-    table[[CLASSES.index(each) for each in classes]] = range(1, len(classes) + 1)
-    frames = []
-    for row, split in enumerate(tiny.splits()):
-        if split in splits:
-            Image.fromarray(table[np.asarray(tiny.mask(row))]).save(mask := io.BytesIO(), "PNG")
-            place = {"video": tiny.index["video"][row].as_py(), "split": move(split)}
-            pixels = {"image": tiny.encoded(row)[0], "mask": mask.getvalue()}
-            frames.append(Frame(name=str(row), source="phantom", **place, **pixels))
-    return write_dataset(name, ["background", *map(rename, classes)], frames)
+from tests.models.shelf import (
+    OLD,
+    SHORT,
+    SHORT_OPTIONS,
+    fill_sweep,
+    frames_of,
+    labelling,
+    promote_parent,
+)
 
 
 @pytest.fixture
 def parent(home):
-    """It had one step and no rebalancing. Its frames are gone."""
-    if "parent" not in Registry().names:
-        labelling("old", OLD)
-        fill_sweep(
-            "parent",
-            [{}],
-            data="old",
-            values=LEARNING | {"data.task": "2-1", "rebalance.enabled": False},
-        )
-        promote_sweep("parent")
-        remove_dataset("old", force=True)
-        labelling("kept", OLD[::-1], ("val", "test"), rename=str.upper)
-        labelling("scissors", ["scissors"])
-    return "models:/parent@champion"
+    return promote_parent()
 
 
 def lineage_of(model):
@@ -114,7 +85,7 @@ def test_old_instruments_in_new_frames_are_not_background(parent):
 
 
 def test_the_commands_teach(cli, parent):
-    teach = ("--from", parent, "--data", "scissors", *OPTIONS)
+    teach = ("--from", parent, "--data", "scissors", *SHORT_OPTIONS)
     output = cli("run", "surgcss", *teach, "--diagnose", "--json")
     assert "agreement with the parent" in output.err
     metrics = json.loads(output.out)["metrics"]

@@ -1,0 +1,30 @@
+"""`surg doctor` and `surg settings`."""
+
+from dataclasses import asdict
+
+import typer
+
+from surg.cli.output import JsonOption, print_json
+
+
+def doctor(as_json: JsonOption = False) -> None:
+    """Check versions, devices, storage, tracking and the cluster, and say how to mend each."""
+    from surg.search.doctor import examine
+
+    findings = examine()
+    healthy = all(finding.state != "problem" for finding in findings.values())
+    if as_json:
+        print_json({"ok": healthy, "checks": {k: asdict(v) for k, v in findings.items()}})
+    else:
+        for topic, finding in findings.items():
+            print(f"{finding.state:<8} {topic}: {finding.found}")
+            if finding.mend:
+                print(f"{'':<8} Mend: {finding.mend}")
+    raise typer.Exit(0 if healthy else 1)
+
+
+def settings() -> None:
+    """Print every key of the recipes and of search spaces, with its values and meaning."""
+    from surg.search.reference import settings_manual
+
+    print(settings_manual(), end="")

@@ -1,0 +1,67 @@
+"""surg as users install it: outside the checkout. The dependencies are this environment's."""
+
+import ast
+import json
+import sys
+import sysconfig
+import tomllib
+import venv
+from importlib.metadata import packages_distributions
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from tests.support import ROOT, TINY, command
+
+PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
+OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
+QUICK = ["--trials", 2, *(part for k, v in TINY.items() for part in ("--set", f"{k}={v}"))]
+
+
+def install(source, folder):
+    """Returns a way to run the installed command, from an empty folder."""
+    venv.create(folder / "venv", symlinks=True)
+    python, desk = folder / "venv/bin/python", folder / "desk"
+    desk.mkdir()
+    # A listed folder's own .pth files are not read, so the checkout stays out of reach.
+    (site,) = folder.glob("venv/lib/*/site-packages")
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    command(python, *PIP[1:], "install", *OFFLINE, "--ignore-installed", source, cwd=desk)
+    where = command(python, "-c", "import surg; print(surg.__file__)", cwd=desk, PYTHONPATH="")
+    assert where.stdout.startswith(str(site))
+    return lambda *words: command(python.with_name("surg"), *words, cwd=desk, PYTHONPATH="").stdout
+
+
+def test_the_wheel_runs_the_demo(tmp_path):
+    command(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, ROOT)
+    surg = install(next(tmp_path.glob("surg-*.whl")), tmp_path)
+    assert "models:/demo@champion" in surg("demo", *QUICK)
+    assert list((tmp_path / "desk/out/overlays").iterdir())
+    assert [path.name for path in (tmp_path / "desk").iterdir()] == ["out"]
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is no git checkout")
+def test_an_install_from_git_runs_a_sweep(tmp_path):
+    surg = install(f"git+{ROOT.as_uri()}", tmp_path)
+    trials = json.loads(surg("sweep", "dwf", *QUICK, "--json"))["trials"]
+    assert [trial["state"] for trial in trials] == ["COMPLETE"] * 2
+    assert not list((tmp_path / "desk").iterdir())
+
+
+def test_every_import_is_a_declared_dependency():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    listed = project["dependencies"] + project["optional-dependencies"]["cluster"]
+    declared = {canonicalize_name(Requirement(line).name) for line in listed}
+    imported = set()
+    for path in ROOT.glob("surg/**/*.py"):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name.split(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                imported.add(node.module.split(".")[0])
+    owners = packages_distributions()
+    outside = imported - sys.stdlib_module_names - {"surg"}
+    assert {
+        n for n in outside if not declared & set(map(canonicalize_name, owners.get(n, [n])))
+    } == set()
