@@ -56,6 +56,8 @@ class Row(Settings):
     """By column: the paper's test score."""
     after: str | None = None
     """Score the model as this stage left it, instead of the final one."""
+    variant: str | None = None
+    """Take what the preset PRESET-VARIANT changes, if there is one: a baseline's own schedule."""
     lacking: str | None = None
     """Why we cannot run this row."""
 
@@ -68,6 +70,8 @@ class Table(Settings):
     """Its metrics come from the diagnostics."""
     benchmark: Benchmark | None = None
     """Instead of the paper's."""
+    folds: tuple[int, ...] = ()
+    """Each figure is the mean over these of the dataset's folds."""
     columns: dict[Name, Column]
     rows: dict[Name, Row]
 

@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache
+from statistics import fmean
 from typing import Any, Literal
 
 from surg.data.phantom import default_preset
 from surg.data.store import dataset_by_id
 from surg.errors import UserError, suggest
-from surg.pipeline.config import build_recipe
+from surg.pipeline.config import build_recipe, recipe_class
 from surg.pipeline.keys import Values
 from surg.pipeline.runner import Runner
 from surg.pipeline.stage import Node
@@ -33,7 +34,7 @@ class Grid:
 
     table: Table
     definition: Definition
-    cells: dict[tuple[str, str], Values]  # row, column → a trial's params
+    cells: dict[tuple[str, str, int], Values]  # row, column, place among folds → a trial's params
     skipped: list[str]  # what, and why
     compared: bool  # whether the data is that of the published figures
 
@@ -55,17 +56,22 @@ def fit_table(
 
     plain, cells, skipped = define([]), {}, {}
     dataset = dataset_by_id(plain.dataset_id)
+    folds: list[Values] = [{"data.fold": fold} for fold in table.folds] or [{}]
     for row_name, row in table.rows.items():
         if row.lacking:
             skipped[row_name] = row.lacking
             continue
         for column_name, column in table.columns.items():
-            values = row.set | column.set
+            own = _variant(plain.pipeline, preset or default_preset(data), row.variant, overrides)
+            values = own | row.set | column.set
             # Only the data's own settings can be a misfit. Anything else is a mistake.
             of_data = {key: value for key, value in values.items() if key.startswith("data.")}
             try:
-                build_recipe(plain.pipeline, plain.values | of_data).plan(dataset, "float32")
-                cells[row_name, column_name] = values
+                for fold in folds:
+                    build_recipe(plain.pipeline, plain.values | of_data | fold).plan(
+                        dataset, "float32"
+                    )
+                cells |= {(row_name, column_name, at): values | f for at, f in enumerate(folds)}
             except UserError as error:
                 name = column_name if of_data.keys() & column.set.keys() else row_name
                 skipped[name] = re.split(r" \(|\. ", str(error))[0] + "."
@@ -77,6 +83,15 @@ def fit_table(
         [f"{name}: {reason}" for name, reason in skipped.items()],
         compared=benchmark is not None and benchmark.matches(dataset, definition.values),
     )
+
+
+def _variant(pipeline: str, preset: str, name: str | None, overrides: Mapping[str, Any]) -> Values:
+    presets = recipe_class(pipeline).presets
+    return {
+        key: value
+        for key, value in presets.get(f"{preset}-{name}", {}).items()
+        if key not in overrides and (key, value) not in presets[preset].items()
+    }
 
 
 def reproduce(
@@ -143,13 +158,19 @@ def fill_table(grid: Grid, record: Record, split: Split | None, runner: Runner) 
         for name, row in table.rows.items()
     }
     failures = {}
-    for (row, column), params in grid.cells.items():
+    by_fold: dict[tuple[str, str], list[float]] = {}
+    for (row, column, _), params in grid.cells.items():
         trial = trials[identity := definition.identity(params)]
         metrics = metrics_of(identity, table.rows[row].after)
-        rows[row]["ours"] |= _figures(metrics, split, column, table.columns[column].metric)
+        for name, value in _figures(metrics, split, column, table.columns[column].metric).items():
+            by_fold.setdefault((row, name), []).append(value)
         rows[row]["trials"] = sorted({*rows[row]["trials"], trial.number})
         if trial.outcome.error:
             failures[trial.number] = f"{row}: trial {trial.number} failed: {trial.outcome.error}"
+    for (row, name), values in by_fold.items():
+        # A class may be missing from a fold, but a failed fold must not pass for one.
+        if not (table.folds and failures.keys() & set(rows[row]["trials"])):
+            rows[row]["ours"][name] = fmean(values)
     named = dict.fromkeys(c for r in rows.values() for c in [*r["ours"], *r["published"]])
     patterns = [_pattern(column) for column in table.columns]
     columns = [name for pattern in patterns for name in named if pattern.fullmatch(name)]

@@ -68,6 +68,8 @@ PAPER_TPSIS = PAPER | {
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": DEMO,
     "small": {},
+    # Without negatives a frame is asked one prompt, so twice the frames make as many pairs.
+    "small-lavt": {"model.family": "lavt", "train.batch_size": 8},
     "paper": PAPER,
     "paper-lavt": PAPER_LAVT,
     "paper-refsegformer": PAPER | {"model.family": "refsegformer"},

@@ -1,0 +1,144 @@
+"""How fast text-prompted models train and answer, on this machine's device.
+
+    python benchmarks/rosis_speed.py updates --data endoscapes rosis lavt refsegformer deeplab
+    python benchmarks/rosis_speed.py updates --preset paper --set model.weights=random rosis
+    python benchmarks/rosis_speed.py inference --data endoscapes --updates 300
+
+`updates` times the models of rosis_compare.py. `inference` times all-class prompting against one
+forward pass per prompt, then trials that change a threshold against recomputing the answers.
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+from rosis_compare import add_recipe_options, recipe_for
+
+from surg.data.frames import Frames
+from surg.data.phantom import find_dataset
+from surg.pipeline.cache import StageCache
+from surg.pipeline.decode import FRAMES_FILE
+from surg.pipeline.runner import Runner
+from surg.rosis.model.prompter import NETWORK_FILE, TOKENIZER_FILE, Prompter
+from surg.rosis.model.text import tokenise
+from surg.training.device import best_precision, default_device, exact_inference
+
+WARM_UP_UPDATES = 5
+DEVICE = default_device()
+
+
+class Enough(Exception):
+    """Ends a training that has been timed."""
+
+
+def time_updates(model, options):
+    total, moments = WARM_UP_UPDATES + options.updates, {}
+
+    def note(label, done, _):
+        if label in ("train", "base"):
+            moments[done] = time.perf_counter()
+            if done == total:
+                raise Enough
+
+    recipe = recipe_for(model, options, total)
+    plan = recipe.plan(find_dataset(options.data), best_precision(DEVICE))
+    with tempfile.TemporaryDirectory() as cache, suppress(Enough):
+        Runner(StageCache(Path(cache)), report=note).run(plan)
+    counts = [done for done in moments if done >= WARM_UP_UPDATES]
+    seconds = np.diff([moments[done] for done in counts]) / np.diff(counts)
+    frames = (recipe.base if model == "deeplab" else recipe.train).batch_size
+    # The lower quartile, since other programs can only slow an update down.
+    quartile, median = np.quantile(seconds, [0.25, 0.5])
+    return {"seconds_per_update": quartile, "median": median, "frames_per_second": frames / median}
+
+
+def timed(work):
+    started = time.perf_counter()
+    result = work()
+    return time.perf_counter() - started, result
+
+
+def time_prompting(prompter, images, texts):
+    def one_by_one():
+        masks = []
+        with exact_inference():
+            for image in images.to(DEVICE):
+                for text in texts:
+                    tokens, real = (
+                        x[None].to(DEVICE) for x in tokenise(prompter.tokenizer, [text])
+                    )
+                    masks.append(prompter.network(image[None], tokens, real).mask.cpu())
+        return torch.cat(masks).flatten(0, 1)
+
+    def shared():
+        return prompter.ask_all(prompter.look(images), prompter.read(texts)).mask.flatten(0, 1)
+
+    rounds = [(timed(one_by_one), timed(shared)) for _ in range(3)]
+    slow, fast = (min(seconds for seconds, _ in arm) for arm in zip(*rounds, strict=True))
+    expected, found = (masks.float().sigmoid() for _, masks in rounds[0])
+    return {
+        "prompts_per_frame": len(texts),
+        "seconds_per_frame_one_by_one": slow / len(images),
+        "seconds_per_frame_shared": fast / len(images),
+        "speed_up": slow / fast,
+        "largest_difference_in_probability": float((expected - found).abs().max()),
+    }
+
+
+def time_inference(options):
+    """The model comes from the stage cache, if it is there. All inference is computed afresh."""
+    dataset, precision, runner = find_dataset(options.data), best_precision(DEVICE), Runner()
+
+    def plan(values=None):
+        return recipe_for("rosis", options, options.updates, values).plan(dataset, precision)
+
+    def forget(entries):
+        for entry in entries:
+            runner.cache.discard(entry.key)
+
+    walk = runner.run(plan())
+    forget(walk.entries[name] for name in walk.reused if name not in ("data", "train"))
+    entries = runner.run(plan()).entries
+    inference = [entry for name, entry in entries.items() if name not in ("data", "train")]
+    recomputing, trials = sum(entry.manifest.seconds for entry in inference), []
+    for threshold in (0.3, 0.4, 0.45, 0.55, 0.6):
+        values = {"combine.threshold": threshold, "combine.mask_threshold": threshold}
+        trials.append(timed(lambda values=values: runner.run(plan(values))))
+        forget(trials[-1][1].entries[name] for name in ("combine", "evaluate"))
+    cached = statistics.median(seconds for seconds, _ in trials)
+    frames, model = Frames(entries["data"].path(FRAMES_FILE)), entries["train"]
+    prompter = Prompter.load(model.path(NETWORK_FILE), model.path(TOKENIZER_FILE), DEVICE)
+    images = torch.from_numpy(frames.images(frames.rows("val")[: options.frames]))
+    asked = [entry.manifest.settings.get("texts", {"rows": []})["rows"] for entry in inference]
+    return time_prompting(prompter, images, [t for rows in asked for row in rows for t in row]) | {
+        "seconds_recomputing": recomputing,
+        "seconds_cached_trial": cached,
+        "cached_trial_computes": trials[0][1].computed,
+        "cached_speed_up": recomputing / cached,
+        "val/challenge_iou": entries["evaluate"].metrics["val/challenge_iou"],
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("what", choices=["updates", "inference"])
+    parser.add_argument("models", nargs="*", default=["rosis"])
+    parser.add_argument("--updates", type=int, default=20)
+    parser.add_argument("--frames", type=int, default=4)
+    add_recipe_options(parser)
+    options = parser.parse_intermixed_args()
+    if options.what == "inference":
+        print(json.dumps(time_inference(options), indent=2))
+        return
+    for model in options.models:
+        print(json.dumps({"model": model} | time_updates(model, options)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
