@@ -1,7 +1,7 @@
 # The tables of Zhao et al. 2025 (doi 10.1016/j.media.2025.103728). surg/search/paper.py explains
 # the fields. Only task 13-1 is compared: the paper's other figures mix conventions.
 recipe: surgcss
-set: {incremental.method: ewf, blend.mode: class_aware}
+set: {incremental.method: ewf, blend.mode: class_aware, rebalance.dice: 0}
 benchmark:
   name: the 18-class benchmark
   sources: [cholecseg8k, endovis2017, endovis2018, sar-rarp50]
