@@ -54,7 +54,8 @@ def fit_table(
         )
         return define_sweep(space, data, preset, {})
 
-    plain, cells, skipped = define([]), {}, {}
+    plain, skipped = define([]), {}
+    cells: dict[tuple[str, str, int], Values] = {}
     dataset = dataset_by_id(plain.dataset_id)
     folds: list[Values] = [{"data.fold": fold} for fold in table.folds] or [{}]
     for row_name, row in table.rows.items():

@@ -52,9 +52,9 @@ class Planner:
         self.trained = recipe.train.kinds or self.habits.kinds
         self.first_kinds = combine.kinds or tuple(k for k in self.trained if k != "location")
         self.refines = _unless_null(combine.refine, "location" in self.trained)
-        if self.trained == ("location",) or "location" in self.first_kinds:
+        if (untrainable := self.trained == ("location",)) or "location" in self.first_kinds:
             raise UserError(
-                f"{'train' if self.trained == ('location',) else 'combine'}.kinds: the first pass needs names or "
+                f"{'train' if untrainable else 'combine'}.kinds: the first pass needs names or "
                 "descriptions. Location prompts are the second pass, which combine.refine switches."
             )
         self.rule = Rule(
@@ -119,7 +119,9 @@ class Planner:
         if settings.split not in dataset.splits(fold):
             whose = f"'{settings.cross_data}'" if prefix else "The dataset"
             raise UserError(f"{whose} has no {settings.split} frames. Change evaluate.split.")
-        used: tuple[Kind, ...] = (*self.first_kinds, *(["location"] if self.refines else []))
+        used: tuple[Kind, ...] = (
+            (*self.first_kinds, "location") if self.refines else self.first_kinds
+        )
         # All that the model was trained on is asked, so that no later combination needs it again.
         plan = [
             Node(

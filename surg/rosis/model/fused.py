@@ -38,7 +38,6 @@ def _fusion_block(plan: FusedBlueprint, width: int, word_width: int) -> FusionBl
 
 class FusedNetwork(Network):
     blueprint: FusedBlueprint
-    image_encoder: Any
 
     def __init__(self, plan: FusedBlueprint) -> None:
         super().__init__()

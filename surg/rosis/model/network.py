@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -30,8 +30,8 @@ def select(parts: Parts, rows: Tensor | slice) -> Parts:
 
 class Network(nn.Module, ABC):
     blueprint: Blueprint
-    image_encoder: nn.Module
-    text_encoder: nn.Module
+    image_encoder: Any
+    text_encoder: Any
 
     @abstractmethod
     def read(self, tokens: Tensor, real: Tensor) -> Parts:

@@ -1,6 +1,7 @@
 """TP-SIS: CLIP's encoders, a text-modulated pyramid, and a kernel made from the sentence."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -33,7 +34,7 @@ class ClipNetwork(Network):
     def __init__(self, plan: ClipBlueprint) -> None:
         super().__init__()
         self.blueprint, width = plan, plan.width
-        config = CLIPConfig.from_dict(plan.config)
+        config: Any = CLIPConfig.from_dict(plan.config)
         vision, text = config.vision_config, config.text_config
         self._patch: int = vision.patch_size
         self.standardise = Standardise(CLIP_MEAN, CLIP_STD)
