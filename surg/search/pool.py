@@ -6,63 +6,26 @@ been idle for a while. A data-parallel stage gets a trainer of its own: a gang.
 
 import itertools
 import logging
-import os
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray.train import RunConfig, ScalingConfig
-from ray.train.backend import Backend, BackendConfig
-from ray.train.v2._internal.execution.callback import ControllerCallback
 
 from surg.progress import Report
 from surg.search.broker import Broker, Snapshot
 from surg.search.nodes import DriverSettings, check_nodes_share_state
 from surg.search.shape import MOST_WORKERS, Demand, choose_shape, cluster_nodes
+from surg.search.trainers import run_trainer
 
 IDLE_SECONDS = 60.0
 POLL_SECONDS = 0.25
 MOST_FAILED_STARTS = 5
 SECONDS_TO_CLOSE = 20.0
 SECONDS_FOR_NODES_TO_RETURN = 600.0
-
-
-class _SharedDevices(Backend):
-    share_cuda_visible_devices = True  # NCCL connects a node's GPUs directly only if it sees them
-
-
-@dataclass
-class _OwnProcessGroup(BackendConfig):
-    """Train's own would listen on every interface, even for one worker. Gangs form theirs."""
-
-    backend: str = "none"
-
-    @property
-    def backend_cls(self) -> type[Backend]:
-        return _SharedDevices
-
-
-class _EndWithSweep(ControllerCallback):
-    """Train can abort a run only from a main thread, and a busy or unplaced one would outlast us."""
-
-    def __init__(self, broker: Any) -> None:
-        self._broker = broker
-
-    def after_controller_start(self, train_run_context: Any) -> None:
-        # Ray then ends the controller's workers, and frees their resources.
-        self._broker.until_closed.remote().future().add_done_callback(lambda _: os._exit(0))
-
-
-def _serve(config: dict[str, Any]) -> None:
-    config.pop("settings").apply()
-    from surg.search import gang, worker  # only a worker should pay for these imports
-
-    (gang.serve if config.pop("size") > 1 else worker.serve)(**config)
 
 
 class Pool:
@@ -148,7 +111,7 @@ class Pool:
     def _train(self, worker: int, size: int) -> None:
         cause = ""
         try:
-            self._trainer(worker, size).fit()
+            run_trainer(self.broker, worker, size, self._shape, self._settings, self._scratch)
         except Exception as error:  # Train wraps every way of losing a worker
             cause = str(error)
         if self._closing.is_set():
@@ -157,29 +120,3 @@ class Pool:
         self._failed_starts = 0 if started else self._failed_starts + 1
         if self._failed_starts >= MOST_FAILED_STARTS:
             self._give_up(f"No Ray Train worker could start: {cause}")
-
-    def _trainer(self, worker: int, size: int) -> Any:
-        from ray.train.torch import TorchTrainer
-
-        shape = self._shape
-        return TorchTrainer(
-            _serve,
-            train_loop_config={
-                "settings": self._settings,
-                "size": size,
-                "broker": self.broker,
-                "worker": worker,
-                "shape": shape,
-            },
-            torch_config=_OwnProcessGroup(),  # type: ignore[arg-type]
-            scaling_config=ScalingConfig(
-                num_workers=size,
-                use_gpu=shape.gpus > 0,
-                resources_per_worker={"CPU": shape.cpus, "GPU": shape.gpus},
-            ),
-            run_config=RunConfig(
-                name=f"worker-{worker}",
-                storage_path=str(self._scratch),
-                callbacks=[_EndWithSweep(self.broker)],
-            ),
-        )

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from surg.continual.methods import method_names
@@ -42,11 +43,16 @@ def plan_of(case):
     for key in recipe_values(build_recipe(pipeline, written)):
         if key.endswith("max_updates"):
             written[key] = 1
-        elif key.endswith(("drop_path", "dropout")):  # each rank draws its own
-            written[key] = 0
     plan = build_recipe(pipeline, written).plan(open_dataset("tiny"), "float32")
     last = max(at for at, n in enumerate(plan) if n.stage.data_parallel or n.name == "rebalance")
     return plan[: last + 1]
+
+
+def without_dropout(module, inputs):
+    """Each rank draws its own, so it would differ from a single worker's."""
+    for name in ("p", "dropout", "drop_prob"):
+        if isinstance(getattr(module, name, None), float):
+            setattr(module, name, 0.0)
 
 
 def main(folder, rank, ranks):
@@ -60,6 +66,7 @@ def main(folder, rank, ranks):
         steps.append(torch.cat([w.grad.flatten() for w in weights if w.grad is not None]))
 
     register_optimizer_step_pre_hook(record)
+    register_module_forward_pre_hook(without_dropout)
     done = set()
     for case in CASES:
         entries = runner.run(plan := plan_of(case)).entries  # with two ranks, all are cached

@@ -1,0 +1,94 @@
+"""One `TorchTrainer`, set up to serve a sweep and to end with it."""
+
+import os
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.train import RunConfig, ScalingConfig
+from ray.train.backend import Backend, BackendConfig
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2._internal.execution.callback import ControllerCallback
+from ray.util.placement_group import PlacementGroup
+
+from surg.search.nodes import DriverSettings
+from surg.search.shape import Shape
+
+
+class _SharedDevices(Backend):
+    share_cuda_visible_devices = True  # NCCL connects a node's GPUs directly only if it sees them
+
+
+@dataclass
+class _OwnProcessGroup(BackendConfig):
+    """Train's own would listen on every interface, even for one worker. Gangs form theirs."""
+
+    backend: str = "none"
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _SharedDevices
+
+
+class _EndWithSweep(ControllerCallback):
+    """Train aborts a run only from a main thread, and a busy or unplaced one would outlast us."""
+
+    def __init__(self, broker: Any) -> None:
+        self._broker = broker
+
+    def after_controller_start(self, train_run_context: Any) -> None:
+        # Ray then ends the controller's workers, and frees their resources.
+        self._broker.until_closed.remote().future().add_done_callback(lambda _: os._exit(0))
+
+
+def _serve(config: dict[str, Any]) -> None:
+    config.pop("settings").apply()
+    from surg.search import gang, worker  # only a worker should pay for these imports
+
+    (gang.serve if config.pop("size") > 1 else worker.serve)(**config)
+
+
+def run_trainer(
+    broker: Any, worker: int, size: int, shape: Shape, settings: DriverSettings, scratch: Path
+) -> None:
+    """Returns when its workers have been released, and raises if one is lost."""
+    from ray.train.torch import TorchTrainer
+
+    class Trainer(TorchTrainer):
+        def _create_default_callbacks(self) -> list[Any]:
+            # That cleaner is a detached actor, which without a dashboard never ends or cleans.
+            every = super()._create_default_callbacks()
+            return [each for each in every if not isinstance(each, PlacementGroupCleanerCallback)]
+
+    # Train does not name its placement group, so a few unique bytes of memory mark it as ours.
+    mark = 2**20 + secrets.randbelow(2**22)
+    config = {
+        "settings": settings,
+        "size": size,
+        "broker": broker,
+        "worker": worker,
+        "shape": shape,
+    }
+    try:
+        Trainer(
+            _serve,
+            train_loop_config=config,
+            torch_config=_OwnProcessGroup(),  # type: ignore[arg-type]
+            scaling_config=ScalingConfig(
+                num_workers=size,
+                use_gpu=shape.gpus > 0,
+                resources_per_worker={"CPU": shape.cpus, "GPU": shape.gpus, "memory": mark},
+            ),
+            run_config=RunConfig(
+                name=f"worker-{worker}",
+                storage_path=str(scratch),
+                callbacks=[_EndWithSweep(broker)],
+            ),
+        ).fit()
+    finally:
+        for group_id, group in ray.util.placement_group_table().items():
+            if group["state"] != "REMOVED" and group["bundles"][0].get("memory") == mark:
+                identity = ray.PlacementGroupID(bytes.fromhex(group_id))
+                ray.util.remove_placement_group(PlacementGroup(identity))
