@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 from surg.data.store import dataset_by_id
 from surg.errors import UserError
@@ -15,6 +16,7 @@ from surg.search.record import Record, Trial, open_sweep
 from surg.tracking.kept import KeptStages
 from surg.tracking.promotion import Candidate, Promoted, promote
 from surg.tracking.registry import CHAMPION, Registry, check_alias
+from surg.training.device import Precision
 
 
 def promote_sweep(
@@ -60,7 +62,7 @@ def candidate_of(record: Record, trial: Trial, report: Report = ignore_progress)
     definition, run_id = record.definition, record.note(f"mlflow/{trial.label}")
     recipe = build_recipe(definition.pipeline, definition.trial_values(trial.params))
     dataset, objective = dataset_by_id(definition.dataset_id), definition.space.objective
-    precision = recipe.resolve_precision(trial.outcome.precision or record.note("precision"))
+    precision = recipe.resolve_precision(cast(Precision, trial.outcome.precision))
     plan = recipe.full_plan(dataset, precision, diagnose=False)
     return Candidate(
         identity=f"{record.note('id')}/{trial.number}",

@@ -32,7 +32,7 @@ def save_for_mlflow(bundle: Path, path: Path, *, reads_text: bool) -> None:
             signature=ModelSignature(
                 Schema([TensorSpec(np.dtype(np.uint8), (-1, -1, -1, 3))]),
                 Schema([TensorSpec(np.dtype(np.uint8), (-1, -1, -1))]),
-                ParamSchema([ParamSpec("prompt", "string", "")]) if reads_text else None,
+                ParamSchema([ParamSpec("prompt", "string", "")]) if reads_text else None,  # type: ignore[arg-type]
             ),
             pip_requirements=[_pinned(name) for name in packages],
         )

@@ -67,7 +67,7 @@ def _video_frames(source: Input) -> Iterator[Frame]:
             stated = -1 if frame.pts is None else frame.pts - start
             time = stated if stated > time else max(0, time + duration)
             duration = frame.duration or max(1, round(1 / timing.rate / timing.time_base))
-            image = np.ascontiguousarray(np.rot90(to_rgb(frame).to_ndarray(), turns))
+            image = np.ascontiguousarray(np.rot90(to_rgb(frame).to_ndarray(), turns), np.uint8)
             yield Frame(source, image, index, timing, time, duration)
             index += 1
         if timing is None:

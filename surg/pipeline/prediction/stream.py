@@ -71,7 +71,7 @@ def stream(
             ThreadPoolExecutor(1) as writer,
         ):
             written: Future[None] = writer.submit(lambda: None)
-            upcoming = reader.submit(next, batches, [])
+            upcoming: Future[list[Frame]] = reader.submit(next, batches, [])
             while batch := upcoming.result():
                 upcoming = reader.submit(next, batches, [])
                 answers = _answer(segmenter, batch, prompt)
