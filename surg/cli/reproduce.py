@@ -59,6 +59,7 @@ def _print_figures(table: dict[str, Any]) -> None:
         else "No published figure compares."
     )
     rows = [[name, *(cell(row, c) for c in columns)] for name, row in table["rows"].items()]
-    print_table(["", *columns], rows)
+    if rows:
+        print_table(["", *columns], rows)
     for line in [*(f"Skipped {what}" for what in table["skipped"]), *table["failed"], ""]:
         print(line)

@@ -60,8 +60,11 @@ def define_sweep(
     for key, parameter in space.params.items():
         if key not in overrides:
             params[key] = checker.parameter(
-                key, parameter, later=space.params.keys() - params.keys()
+                key, parameter, later=space.params.keys() - params.keys() - overrides.keys()
             )
+
+    for key, parameter in params.items():
+        _check_conditions(key, parameter, params)
 
     def unpinned(configuration: Values) -> Values:
         return {k: value for k, value in flatten(configuration).items() if k not in overrides}
@@ -97,6 +100,18 @@ def define_sweep(
             lambda chosen: build_recipe(pipeline, values | chosen).plan(dataset, "float32"),
         ),
     )
+
+
+def _check_conditions(key: str, parameter: Parameter, searched: Mapping[str, Parameter]) -> None:
+    """A key that could never be drawn would leave the search without a word."""
+    for other, allowed in parameter.when.items():
+        switch = searched.get(other)
+        if switch and not is_finite({other: switch}):
+            raise UserError(f"params.{key} depends on {other}, so give that choices or a step.")
+        if not allowed or (switch and not any(map(switch.contains, allowed))):
+            raise UserError(
+                f"params.{key}: its condition never holds, since {other} takes none of {allowed}."
+            )
 
 
 def _check_objectives(space: Space, names: list[str]) -> None:

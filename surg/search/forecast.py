@@ -55,9 +55,18 @@ def forecast(name: str, definition: Definition, budget: Budget) -> dict[str, Any
     count = wanted if len(coming) == MOST_TRIALS_PLANNED else len(coming)
     reruns = []
     if confirm := budget.confirm:
-        leaders = [] if coming or not record else [t.params for t in record.ranked(earlier)]
-        chosen = [definition.space.baseline, *(leaders or coming[::-1])[: confirm.top]]
-        reruns = [params | fresh for fresh in confirm.fresh for params in chosen]
+        # Any of the coming trials may lead.
+        leaders = coming[::-1] + [trial.params for trial in (record.ranked() if record else [])]
+        chosen = [definition.space.baseline, *leaders[: confirm.top]]
+        asked = (params | fresh for fresh in confirm.fresh for params in chosen)
+        done = {
+            definition.identity(r.params) for r in (record.reruns() if record else []) if r.is_over
+        }
+        reruns = [
+            params
+            for key, params in {definition.identity(p): p for p in asked}.items()
+            if key not in done
+        ]
     cache, dataset = StageCache(), dataset_by_id(definition.dataset_id)
     with TemporaryDirectory() as scratch:
         rehearsal = Rehearsal(cache, Path(scratch), budget.seconds or REHEARSAL_SECONDS)

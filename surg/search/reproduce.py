@@ -76,6 +76,15 @@ def fit_table(
             except UserError as error:
                 name = column_name if of_data.keys() & column.set.keys() else row_name
                 skipped[name] = re.split(r" \(|\. ", str(error))[0] + "."
+    # The diagnostics' metrics are known only once they have run.
+    if cells and not table.diagnose:
+        recipe = build_recipe(plain.pipeline, plain.values | next(iter(cells.values())))
+        offered = dict.fromkeys(recipe.metric_names(dataset), 0.0)
+        if not any(_figures(offered, "val", "", c.metric) for c in table.columns.values()):
+            cells, skipped["every row"] = (
+                {},
+                "with these settings, none of this table's metrics exist.",
+            )
     definition, benchmark = define(list(cells.values())), table.benchmark or paper.benchmark
     return Grid(
         table,
@@ -118,9 +127,11 @@ def reproduce(
     }
     for grid in grids.values():
         _check_split(grid, split)
-    records = {}
+    records: dict[str, Record | None] = dict.fromkeys(grids)
     with ExitStack() as ray:
         for number, grid in grids.items():
+            if not grid.cells:
+                continue
             sweep = f"{name or f'{path.stem}-{data}'}-table{number}"
             console.print(f"Table {number}, as the sweep {sweep}")
             records[number] = run_sweep(sweep, grid.definition, Budget(trials=None), ray)
@@ -142,9 +153,13 @@ def _split_of(grid: Grid, asked: Split | None) -> Split:
     return asked or ("test" if grid.compared else "val")
 
 
-def fill_table(grid: Grid, record: Record, split: Split | None, runner: Runner) -> dict[str, Any]:
+def fill_table(
+    grid: Grid, record: Record | None, split: Split | None, runner: Runner
+) -> dict[str, Any]:
     table, definition, split = grid.table, grid.definition, _split_of(grid, split)
-    trials = {definition.identity(trial.params): trial for trial in record.trials()}
+    trials = {
+        definition.identity(trial.params): trial for trial in (record.trials() if record else [])
+    }
     beside = grid.compared and split == "test"
 
     @cache
@@ -177,7 +192,7 @@ def fill_table(grid: Grid, record: Record, split: Split | None, runner: Runner) 
     columns = [name for pattern in patterns for name in named if pattern.fullmatch(name)]
     return {
         "title": table.title,
-        "sweep": record.name,
+        "sweep": record and record.name,
         "split": split,
         "compared": beside,
         "columns": list(dict.fromkeys(columns)),

@@ -115,7 +115,11 @@ class Parameter(Settings):
     def decode(self, encoded: Any) -> Any:
         if self.choices is not None:
             return next(choice for choice in self.choices if self.encode(choice) == encoded)
-        return encoded if self.integer else float(f"{encoded:.12g}")  # 0.3, not 0.30000000000000004
+        if self.integer:
+            return encoded
+        if self.step and abs(encoded) < self.step * 1e-9:
+            return 0.0  # what steps from below 0 leave of it has no right digit to round to
+        return float(f"{encoded:.12g}")  # 0.3, not 0.30000000000000004
 
     def contains(self, value: Any) -> bool:
         if self.choices is not None:

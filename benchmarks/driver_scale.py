@@ -1,0 +1,53 @@
+"""The driver's own cost per trial and its memory, at 200 trials and at 2,000.
+
+    python benchmarks/driver_scale.py dwf
+    python benchmarks/driver_scale.py joint
+
+The proposer, the record and the driver are real. Scores are made up, and Ray and MLflow are absent.
+"""
+
+import argparse
+import os
+import time
+from statistics import fmean
+from tempfile import TemporaryDirectory
+from unittest.mock import Mock
+
+import psutil
+
+from surg.data.phantom import make_phantom
+from surg.digests import derive_seed
+from surg.progress import console, ignore_progress
+from surg.search.define import define_sweep, read_space, space_file
+from surg.search.driver import Budget, Driver
+from surg.search.outcome import Outcome
+from surg.search.record import drive_sweep
+
+MARKS, TRIALS_AVERAGED = (200, 2000), 100
+STAGE_SECONDS = {"incremental-1": 15.0, "blend": 1.0, "rebalance": 5.0, "evaluate": 0.1}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("space")
+    space = read_space(space_file(parser.parse_args().space))
+    make_phantom("few", {"train": 1, "val": 1})
+    definition, seconds, console.quiet = define_sweep(space, "few", "demo", {}), [], True
+    with drive_sweep("scale", definition) as record:
+        no_mirror = Mock(show=lambda trial: None)
+        driver = Driver(record, Budget(trials=MARKS[-1]), no_mirror, ignore_progress)
+        clock = time.process_time()
+        while task := driver.next_task():
+            noise = (derive_seed(key, task.values[key]) / 2**63 for key in space.params)
+            metrics = {f"val/other{n}": 0.0 for n in range(30)} | {task.metric: 50 + sum(noise)}
+            driver.finish(task.number, Outcome(metrics=metrics, stage_seconds=STAGE_SECONDS))
+            seconds.append(-clock + (clock := time.process_time()))
+            if len(seconds) in MARKS:
+                each, memory = fmean(seconds[-TRIALS_AVERAGED:]), psutil.Process().memory_info().rss
+                print(f"{len(seconds)} trials: {1000 * each:.1f} ms each, {memory / 1e6:.0f} MB")
+
+
+if __name__ == "__main__":
+    with TemporaryDirectory() as home:
+        os.environ["SURG_HOME"] = home
+        main()

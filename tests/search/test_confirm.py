@@ -1,0 +1,119 @@
+from unittest.mock import patch
+
+import pytest
+
+from surg.cli.sweep import print_sweep
+from surg.data.dataset import Dataset
+from surg.data.store import open_dataset
+from surg.errors import UserError
+from surg.search.confirm import confirm_request
+from surg.search.mirror import catch_up
+from surg.search.outcome import Outcome
+from surg.search.summary import summarise
+from surg.search.winner import choose_trial
+from surg.tracking.store import connect
+from tests.search.toy import define, drive, imagined, performed
+
+
+@pytest.fixture
+def depths():
+    """Trials 0 to 4 have depths 1 to 5. Depth 3 leads by luck, and depth 2 is truly the best."""
+    return define(params={"knobs.depth": {"low": 1, "high": 5}}, sampler="grid")
+
+
+def confirmed(definition, top, repeats=None, trials=None, **options):
+    request = confirm_request(definition, top, "seeds", repeats)
+    return drive(definition, trials, confirm=request, **options)
+
+
+def test_fresh_seeds_unseat_a_lucky_leader(depths, capsys):
+    record = confirmed(depths, 2, work=performed())
+    standings = record.standings()
+    assert [standing.trial.number for standing in standings] == [1, 2, 0]
+    assert standings[0].scores == pytest.approx([76.1, 76.2, 76.3])
+    assert standings[0].mean == pytest.approx(76.2)
+    assert standings[0].reseeded == ["slow", "evaluate"]
+    assert (record.best().number, choose_trial(record, None).number) == (2, 1)
+    summary = summarise(record)
+    assert (summary["best"]["number"], len(summary["trials"])) == (1, 5)
+    print_sweep(summary)
+    assert "reseeded stage: slow, evaluate" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("workers", [1, 4])
+@pytest.mark.parametrize("die_after", [3, 5, 7, 13])
+def test_a_crash_at_any_point_loses_and_doubles_nothing(depths, die_after, workers):
+    ran = []
+
+    def work(task):
+        ran.append((task.values["knobs.depth"], task.values["seed"]))
+        return imagined(task)
+
+    record = confirmed(depths, 2, work=work, workers=workers, die_after=die_after)
+    assert record.winner() == record.best()
+    record = confirmed(depths, 2, work=work, workers=workers)
+    assert len(ran) == len(set(ran)) == 5 + 9
+    assert [rerun.state for rerun in record.reruns()] == ["COMPLETE"] * 9
+
+
+def test_a_larger_confirmation_runs_only_what_is_new(depths):
+    assert len(confirmed(depths, 1, 2).reruns()) == 4
+    assert len(confirmed(depths, 2, 3).reruns()) == 9
+    record = confirmed(depths, 1, 1)
+    assert (len(record.reruns()), len(record.standings())) == (9, 2)
+
+
+def test_a_better_trial_that_comes_later_outdates_the_confirmation(depths):
+    assert confirmed(depths, 1, trials=2).winner().number == 1
+    assert drive(depths).winner().number == 2
+
+
+def test_a_trial_with_a_failed_rerun_ranks_last(depths):
+    def work(task):
+        failing = (task.values["knobs.depth"], task.values["seed"]) == (2, 1)
+        return Outcome(error="planted") if failing else imagined(task)
+
+    *_, last = confirmed(depths, 2, work=work).standings()
+    assert (last.trial.number, last.mean, last.scores[0]) == (1, None, None)
+
+
+def test_reruns_are_in_mlflow_apart_from_the_trials_scores(depths):
+    catch_up(confirmed(depths, 1, 1, trials=2))
+    client = connect()
+    runs = client.search_runs([client.get_experiment_by_name("s").experiment_id])
+    metrics = {run.info.run_name: run.data.metrics for run in runs}
+    assert len(metrics) == 1 + 2 + 2
+    assert metrics["trial 1, seed 1"]["rerun/val/miou"] == pytest.approx(76.1)
+    assert "val/miou" not in metrics["trial 1, seed 1"]
+    assert metrics["s"]["best/val/miou"] == pytest.approx(76.0)
+
+
+def test_folds_are_fresh_only_if_they_validate_on_other_videos_and_spare_the_test_split(depths):
+    dataset = open_dataset("tiny")
+    dataset.fold_count = 4
+    by_fold = {
+        None: ["train", "train", "val", "test"],
+        0: ["train", "train", "val", "test"],
+        1: ["val", "train", "train", "test"],
+        2: ["train", "train", "test", "val"],
+        3: ["train", "val", "train", "test"],
+    }
+    with (
+        patch("surg.search.confirm.dataset_by_id", return_value=dataset),
+        patch.object(Dataset, "splits", lambda self, fold: by_fold[fold]),
+    ):
+        request = confirm_request(depths, 1, "folds")
+        with pytest.raises(UserError, match="only 2 fresh folds"):
+            confirm_request(depths, 1, "folds", 3)
+    assert request.fresh == [{"data.fold": 1}, {"data.fold": 3}]
+    leader = drive(depths, confirm=request, work=performed()).standings()[0]
+    assert leader.reseeded == ["shared", "slow"]  # the toy's slow stage ends the same
+
+
+def test_mistakes(depths):
+    with pytest.raises(UserError, match="Import it with --folds K"):
+        confirm_request(depths, 1, "folds")
+    with pytest.raises(UserError, match="Add --confirm K"):
+        confirm_request(depths, None, repeats=2)
+    with pytest.raises(UserError, match="--confirm changes seed"):
+        confirm_request(define(params={"seed": {"low": 0, "high": 3}}), 1)

@@ -1,0 +1,68 @@
+import pytest
+
+from surg.errors import UserError
+from surg.pipeline.cache import StageCache
+from surg.search.confirm import confirm_request
+from surg.search.driver import Budget
+from surg.search.forecast import forecast
+from surg.search.record import sweep_names
+from tests.search.toy import define, drive, performed
+from tests.support import TINY
+
+GRID = {"knobs.depth": {"low": 1, "high": 3}, "knobs.b": {"choices": [0.5, 0.7]}}
+
+
+def counts(result):
+    return {stage["stage"]: (stage["cached"], stage["to_compute"]) for stage in result["stages"]}
+
+
+def test_it_counts_what_is_cached_and_what_the_sweep_then_computes():
+    definition = define(params=GRID, sampler="grid")
+    before = forecast("s", definition, Budget(trials=50))
+    assert counts(before) == {"shared": (0, 1), "slow": (0, 3), "evaluate": (0, 6)}
+    assert (before["trials"], sweep_names(), list(StageCache().root.iterdir())) == (6, [], [])
+    drive(definition, 3, work=performed())
+    after = forecast("s", definition, Budget(trials=50))
+    assert counts(after) == {"shared": (1, 0), "slow": (1, 1), "evaluate": (0, 3)}
+    rest = drive(definition, 50, work=performed()).trials()[3:]
+    assert sorted(s for t in rest for s in t.outcome.computed) == ["evaluate"] * 3 + ["slow"]
+    assert forecast("s", definition, Budget(trials=50))["stages"] == []
+    with pytest.raises(UserError, match="exists with other settings"):
+        forecast("s", define(params=GRID, overrides={"seed": 1}), Budget(trials=50))
+
+
+def test_long_sweeps_are_extrapolated():
+    definition = define(params=GRID | {"knobs.b": {"low": 0, "high": 1}})
+    result = forecast("s", definition, Budget(trials=5000))
+    assert counts(result) == {"shared": (0, 1), "slow": (0, 3), "evaluate": (0, 5000)}
+
+
+def test_only_the_reruns_that_a_confirmation_lacks_are_counted():
+    definition = define(params=GRID, sampler="grid")
+    drive(definition, work=performed(), confirm=confirm_request(definition, 1, repeats=1))
+    budget = Budget(trials=6, confirm=confirm_request(definition, 1, repeats=3))
+    result = forecast("s", definition, budget)
+    assert (result["trials"], result["reruns"], counts(result)["slow"]) == (0, 4, (0, 4))
+
+
+def test_a_short_rehearsal_foretells_a_real_training():
+    values = TINY | {"precision": "float32", "base.max_updates": 120, "rebalance.enabled": False}
+    definition = define(recipe="surgcss", set=values, configurations=[{}])
+
+    def base(name, **budget):
+        result = forecast(name, definition, Budget(trials=1, **budget))
+        return result, next(stage for stage in result["stages"] if stage["stage"] == "base")
+
+    assert "base" in base("s", seconds=1e-9)[0]["unknown"]
+    base("s")  # the first training of a process also loads its libraries
+    result, guessed = base("s")
+    assert result["seconds"] > guessed["seconds_each"] and not result["unknown"]
+    drive(definition, work=performed())
+    result, measured = base("other")
+    assert (guessed["known_by"], measured["known_by"], result["seconds"]) == (
+        "rehearsal",
+        "cache",
+        0,
+    )
+    assert 1 / 4 < guessed["seconds_each"] / measured["seconds_each"] < 4
+    assert guessed["bytes_each"] == pytest.approx(measured["bytes_each"], rel=0.1)

@@ -1,0 +1,51 @@
+from surg.cli.sweep import print_sweep
+from surg.search.outcome import Outcome
+from surg.search.summary import summarise
+from tests.search.toy import define, drive, imagined, performed
+from tests.support import TINY
+
+UNIT = {"low": 0, "high": 1}
+
+
+def test_the_front_is_exactly_the_trials_that_no_other_beats(capsys):
+    against = {"metric": "val/new", "direction": "minimize"}
+    for name, second, sign in (("up", "val/new", 1), ("down", against, -1)):
+        definition = define(
+            params={"knobs.a": UNIT, "knobs.b": UNIT}, objective="val/old", against=second
+        )
+        drive(definition, 30, name=name, die_after=15)
+        record = drive(definition, 30, name=name)
+        points = {t.number: (t.values[0], sign * t.values[1]) for t in record.trials()}
+        unbeaten = [
+            number
+            for number, (x, y) in points.items()
+            if not any(u >= x and v >= y and (u, v) != (x, y) for u, v in points.values())
+        ]
+        assert 1 < len(unbeaten) < 30
+        summary = summarise(record)
+        assert summary["front"] == sorted(unbeaten, key=lambda number: -points[number][0])
+    print_sweep(summary)
+    assert f"The Pareto front has {len(unbeaten)}" in capsys.readouterr().out
+
+
+def test_a_trial_that_lacks_a_later_objective_fails():
+    def work(task):
+        return Outcome(metrics={"val/miou": 1.0}) if task.number == 1 else imagined(task)
+
+    trials = drive(define(params={"knobs.a": UNIT}, against="val/new"), 2, work=work).trials()
+    assert [trial.state for trial in trials] == ["COMPLETE", "FAIL", "COMPLETE"]
+    assert trials[1].outcome.error == "The objective val/new is not a number."
+
+
+def test_latency_is_measured_on_the_trials_own_model_and_minimised():
+    definition = define(
+        recipe="surgcss",
+        set=TINY
+        | {"base.max_updates": 1, "incremental.max_updates": 1, "rebalance.enabled": False},
+        params={"model.channels": {"choices": [8, 256]}},
+        against="latency_ms",
+    )
+    record = drive(definition, work=performed())
+    narrow, wide = (trial.values[1] for trial in record.trials())
+    assert 0 < narrow < wide
+    assert 0 in [trial.number for trial in record.front()]

@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+
+from surg.pipeline.cache import StageCache
+from surg.search.confirm import confirm_request
+from surg.search.outcome import Outcome
+from surg.training.judge import Judge, PrunedError
+from tests.search.toy import SECONDS, define, drive, imagined, performed
+from tests.support import TINY
+
+PARAMS = {"knobs.a": {"low": 0, "high": 1}}
+
+
+def training(tasks):
+    """A worker whose slow stage scores `knobs.a` all along."""
+
+    def work(task):
+        tasks.append(task)
+        judge = Judge(task.bars.get("slow", []))
+        try:
+            for update in range(1, 101):
+                judge.hear(update, 100, task.values["knobs.a"])
+            outcome = imagined(task)
+        except PrunedError:
+            outcome = Outcome(pruned=True)
+        return outcome.model_copy(update={"checks": {"slow": judge.checks}})
+
+    return work
+
+
+def test_bars_are_percentiles_of_earlier_trainings_even_after_a_restart():
+    definition = define(params=PARAMS, sampler="random", pruning={"percentile": 40})
+    drive(definition, 12, work=training(tasks := []))
+    trials = drive(definition, 30, work=training(tasks)).trials()
+    scores = [trial.params["knobs.a"] for trial in trials]
+    assert all(bar is None for task in tasks[:5] for _, bar in task.bars["slow"])
+    for task, trial in zip(tasks[5:], trials[5:], strict=True):
+        bar = np.percentile(scores[: trial.number], 40)
+        assert task.bars["slow"][0] == (0.25, pytest.approx(bar))
+        assert trial.state == "PRUNED" or scores[trial.number] >= bar
+    pruned = [trial for trial in trials if trial.state == "PRUNED"]
+    assert len(trials) == 30 and 5 < len(pruned) < 25
+    assert all(trial.value is None for trial in pruned)
+
+
+def test_shared_and_short_stages_are_not_checked():
+    drive(define(params=PARAMS, pruning=True), 3, work=training(tasks := []))
+    assert SECONDS["evaluate"] < 10 < SECONDS["slow"] < SECONDS["shared"]
+    assert [sorted(task.bars) for task in tasks] == [["evaluate", "slow"], ["slow"], ["slow"]]
+
+
+def test_nothing_is_checked_unless_asked_for():
+    drive(define(params=PARAMS), 8, work=training(tasks := []))
+    assert not any(task.bars for task in tasks)
+
+
+def test_listed_configurations_and_reruns_are_never_pruned():
+    listed = [{"knobs.a": a} for a in (0.9, 0.8, 0.0)]
+    definition = define(params=PARAMS, configurations=listed, pruning={"after_trials": 1})
+    record = drive(definition, 4, work=training([]), confirm=confirm_request(definition, 4))
+    assert {trial.state for trial in [*record.trials(), *record.reruns()]} == {"COMPLETE"}
+
+
+def test_a_real_training_that_cannot_learn_is_stopped_and_leaves_no_stage():
+    definition = define(
+        recipe="surgcss",
+        set=TINY | {"base.max_updates": 40, "base.lr": 0.01, "rebalance.enabled": False},
+        params={"base.lr": {"choices": [0.01, 1e-9]}},
+        pruning={"after_trials": 1, "least_seconds": 0, "checks": [0.5]},
+    )
+    good, weak = drive(definition, work=performed()).trials()
+    assert (good.state, weak.state) == ("COMPLETE", "PRUNED")
+    assert weak.outcome.checks["base"][0][1] < good.outcome.checks["base"][0][1]
+    cache = StageCache()
+    kept = {folder.name for folder in cache.root.iterdir() if cache.find(folder.name)}
+    assert kept == set(good.outcome.stages.values())

@@ -1,0 +1,154 @@
+import json
+import re
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
+
+import pyarrow as pa
+import pytest
+import yaml
+
+from surg.cli.reproduce import reproduce as reproduce_command
+from surg.data.store import open_dataset
+from surg.errors import UserError
+from surg.pipeline.config import build_recipe
+from surg.pipeline.loader import load_segmenter
+from surg.pipeline.runner import Runner
+from surg.search.paper import BUILT_IN_PAPERS, read_paper
+from surg.search.record import open_sweep, sweep_names
+from surg.search.reproduce import fit_table, reproduce
+from tests.search.toy import drive, performed
+from tests.support import TINY, TINY_OPTIONS, surg_json
+
+PAPERS = {path.stem: read_paper(path) for path in BUILT_IN_PAPERS.glob("*.yaml")}
+
+
+@pytest.mark.parametrize(
+    "name, number", [(name, number) for name, paper in PAPERS.items() for number in paper.tables]
+)
+def test_every_configuration_of_every_table_builds_under_every_preset(name, number):
+    paper = PAPERS[name]
+    table = paper.tables[number]
+    presets = type(build_recipe(paper.recipe, {})).presets
+    for row in table.rows.values():
+        for column in table.columns.values():
+            for preset in (presets[size] for size in ("demo", "small", "paper")):
+                build_recipe(paper.recipe, preset | paper.set | table.set | row.set | column.set)
+
+
+def test_the_surgcss_tables_fit_other_data_with_a_trial_of_its_own_for_each_row(tmp_path):
+    paper, skipped = PAPERS["surgcss"], []
+    assert list(paper.tables) == list("123456789")
+    (weights := tmp_path / "scorer.safetensors").touch()
+    values = TINY | {"inpaint.score.weights": str(weights)}
+    for table in paper.tables.values():
+        grid = fit_table(paper, table, "tiny", "demo", values)
+        rows = {row: grid.definition.identity(params) for (row, *_), params in grid.cells.items()}
+        rows.pop("Step-0 model", None)  # FT's trial, after its base stage
+        assert len(set(rows.values())) == len(rows) > 1 and not grid.compared
+        skipped += grid.skipped
+    assert skipped == [
+        *(
+            f"All on {task}: data.task: {task} does not fit the 6 instrument classes."
+            for task in ("13-5", "9-3", "17-1")
+        ),
+        "StyleGAN-XL: surg has no such generator.",
+        "FLUX.1-Fill-dev: surg has no such generator.",
+    ]
+
+
+def test_a_table_that_the_data_cannot_fill_trains_nothing():
+    tables = reproduce("rosis", "tiny", tables=["2", "3"], preset="demo", overrides={})["tables"]
+    assert not sweep_names() and not any(table["rows"] for table in tables.values())
+    assert "has no folds" in tables["2"]["skipped"][0]
+    assert "none of this table's metrics" in tables["3"]["skipped"][0]
+
+
+def test_only_the_benchmark_on_task_13_1_is_compared():
+    benchmark = PAPERS["surgcss"].benchmark
+    sources = sorted(benchmark.sources)
+
+    def matches(sources=sources, classes=19, **values):
+        dataset = SimpleNamespace(index=pa.table({"source": sources}), classes=[""] * classes)
+        return benchmark.matches(dataset, {f"data.{key}": value for key, value in values.items()})
+
+    assert matches() and matches(task="13-1")
+    assert not any([matches(task="13-5"), matches(sources[1:]), matches(classes=18)])
+    assert not matches(class_order=["Thread"])
+
+
+@pytest.fixture
+def small_paper(tmp_path):
+    """As if the tiny phantom were its benchmark. Its sweep has run, so Ray is not needed."""
+    rows = {
+        "Step 0": {"set": {"rebalance.enabled": False}, "after": "base"},
+        "Ours": {"published": {"All": 12.5, "on phantom": 3.0}},
+        "Diverged": {"set": {"rebalance.lr": 1e30}},
+        "Theirs": {"lacking": "no code.", "published": {"All": 99.0}},
+    }
+    columns = {"All": "miou", "New": "miou_new", "on *": "source/*/miou"}
+    table = {"title": "a test", "diagnose": True, "columns": columns, "rows": rows}
+    benchmark = {"name": "tiny", "sources": ["phantom"]}
+    content = {"recipe": "surgcss", "benchmark": benchmark, "tables": {1: table}}
+    (path := tmp_path / "small.yaml").write_text(yaml.safe_dump(content, sort_keys=False))
+    paper = read_paper(path)
+    grid = fit_table(paper, paper.tables["1"], "tiny", "demo", TINY)
+    drive(grid.definition, work=performed(), name="small-tiny-table1")
+    return str(path)
+
+
+def test_test_scores_stand_beside_the_published_ones_and_stay_out_of_the_sweep(small_paper, capsys):
+    def table(split):
+        result = reproduce(small_paper, "tiny", preset="demo", overrides=TINY, split=split)
+        return json.loads(json.dumps(result, allow_nan=False))["tables"]["1"]
+
+    on_test, on_val = table(None), table("val")
+    assert (on_test["split"], on_val["columns"]) == ("test", ["All", "New", "on phantom"])
+    record = open_sweep(on_test["sweep"])
+    trial, recipe = record.trials()[0], build_recipe("surgcss", record.definition.values)
+    assert not any("test/" in name for each in record.trials() for name in each.outcome.metrics)
+    assert on_val["rows"]["Ours"]["ours"]["All"] == trial.value
+    assert on_val["rows"]["Ours"]["published"] == {} and "Theirs" not in on_val["rows"]
+    assert on_val["rows"]["Step 0"]["ours"]["New"] == 0
+    ours = on_test["rows"]["Ours"]["ours"]
+    assert ours["All"] == ours["on phantom"] == pytest.approx(promotions_score(recipe), abs=0.05)
+    assert on_test["skipped"] == ["Theirs: no code."]
+    assert on_test["failed"][0].startswith("Diverged: trial 2 failed")
+
+    reproduce_command(small_paper, "tiny", preset="demo", assignments=TINY_OPTIONS[5::2])
+    printed = capsys.readouterr().out
+    assert f"{ours['All']:.2f} (12.50)" in printed and "- (99.00)" in printed
+
+
+def promotions_score(recipe):
+    dataset = open_dataset("tiny")
+    entries = Runner().run(recipe.plan(dataset, "float32")).entries
+    with TemporaryDirectory() as folder:
+        recipe.package(entries, dataset, Path(folder))
+        return recipe.rescore(load_segmenter(Path(folder)), entries, dataset, "test")["test/miou"]
+
+
+@pytest.mark.parametrize(
+    "source, options, message",
+    [
+        ("surgcs", {}, "Did you mean 'surgcss'"),
+        ("surgcss", {"tables": ["10"]}, "has no table '10'. Choose from: 1, 2"),
+        ("surgcss", {"overrides": {"fuse.topk": 1}}, "Did you mean 'fuse.top_k'"),
+    ],
+)
+def test_mistakes(source, options, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        reproduce(source, "tiny", preset="demo", **{"overrides": {}} | options)
+
+
+def test_two_tables_run_on_ray_and_the_same_command_finds_them_done():
+    words = ["reproduce", "surgcss", "--table", 3, "--table", 8, *TINY_OPTIONS]
+    first = surg_json(*words)
+    assert [len(table["rows"]) for table in first["tables"].values()] == [4, 6]
+    assert all(
+        0 < row["ours"]["All"] < 100 for t in first["tables"].values() for row in t["rows"].values()
+    )
+    assert not any(
+        "base" in trial.outcome.computed for trial in open_sweep("surgcss-tiny-table8").trials()
+    )
+    assert reproduce("surgcss", "tiny", tables=["3", "8"], preset="demo", overrides=TINY) == first

@@ -1,0 +1,169 @@
+import itertools
+import re
+import warnings
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from surg.errors import UserError
+from surg.search.define import define_sweep, read_space, space_file
+from surg.search.outcome import Outcome
+from surg.search.sampling import Sampler
+from surg.search.space import BUILT_IN_SPACES, Parameter, combinations
+from tests.search.toy import define, distinct, drive, imagined
+
+A, B = {"low": 0, "high": 1}, {"low": 0, "high": 1}
+FINITE = {
+    "knobs.kind": {"choices": ["plain", "deep"]},
+    "knobs.depth": {"low": 1, "high": 3, "when": {"knobs.kind": "deep"}},
+    "knobs.b": {"low": 0.1, "high": 0.55, "step": 0.2},
+}
+STRATEGIES = [
+    {"sampler": "grid"},
+    {"sampler": "random"},
+    {"sampler": "tpe"},
+    {"sampler": "tpe", "cost_aware": True},
+]
+
+
+@pytest.mark.parametrize("workers", [1, 5])
+@pytest.mark.parametrize("strategy", STRATEGIES, ids=str)
+def test_a_finite_space_is_covered_once_across_a_crash_and_then_ends(strategy, workers):
+    definition = define(params=FINITE, **strategy)
+    drive(definition, 100, workers=workers, die_after=4)
+    trials = drive(definition, 100, workers=workers).trials()
+    kinds = [{"knobs.kind": "plain"}] + [
+        {"knobs.kind": "deep", "knobs.depth": d} for d in (1, 2, 3)
+    ]
+    expected = [kind | {"knobs.b": b} for kind in kinds for b in (0.1, 0.3, 0.5)]
+    assert sorted((trial.params for trial in trials), key=str) == sorted(expected, key=str)
+    assert {trial.state for trial in trials} == {"COMPLETE"}
+
+
+def test_a_grid_runs_in_order_after_the_baseline_and_the_listed_configurations():
+    definition = define(
+        params={"knobs.depth": {"low": 1, "high": 4}},
+        sampler="grid",
+        baseline={"knobs.depth": 3},
+        configurations=[{"knobs": {"depth": 9}}, {"knobs.depth": 3}],
+    )
+    assert [t.params["knobs.depth"] for t in drive(definition).trials()] == [3, 9, 1, 2, 4]
+
+
+def test_a_value_that_is_stated_and_one_that_is_implied_are_one_configuration():
+    definition = define(configurations=[{"knobs.a": 0.5}, {"knobs.a": 1}, {"knobs.a": 1.0}])
+    assert [trial.params for trial in drive(definition).trials()] == [{}, {"knobs.a": 1.0}]
+
+
+def test_choices_may_be_lists():
+    definition = define(params={"knobs.size": {"choices": [[1, 1], [2, 3]]}})
+    assert [t.params["knobs.size"] for t in drive(definition, 5).trials()] == [[1, 1], [2, 3]]
+
+
+@pytest.mark.parametrize("sampler, trials", [("tpe", 40), ("gp", 14)])
+def test_guided_samplers_close_in_on_the_best_value(sampler, trials):
+    def late_error(sampler):
+        record = drive(define(params={"knobs.a": A}, sampler=sampler), trials, name=sampler)
+        late = record.trials()[-trials // 4 :]
+        return sum(abs(trial.params["knobs.a"] - 0.3) for trial in late)
+
+    assert late_error(sampler) < late_error("random") / 2
+
+
+def test_minimising_turns_the_sampler_and_the_ranking():
+    objective = {"metric": "val/miou", "direction": "minimize"}
+    record = drive(define(params={"knobs.a": A}, objective=objective), 40)
+    assert record.best().value == min(trial.value for trial in record.trials())
+    assert sum(trial.params["knobs.a"] > 0.75 for trial in record.trials()[-20:]) > 12
+
+
+def test_the_seed_decides_the_proposals_and_an_extension_repeats_none():
+    def run(name, seed, trials):
+        definition = define(params={"knobs.a": A}, sampler="random", overrides={"seed": seed})
+        return [trial.params for trial in drive(definition, trials, name=name).trials()]
+
+    assert run("one", 0, 5) == run("two", 0, 5) != run("three", 1, 5)
+    longer = run("one", 0, 10)
+    assert longer[:5] == run("two", 0, 5) and len({str(params) for params in longer}) == 10
+
+
+def test_failures_do_not_count_and_are_not_repeated():
+    def work(task):
+        return Outcome(error="planted") if task.values["knobs.depth"] == 2 else imagined(task)
+
+    definition = define(params={"knobs.depth": {"low": 1, "high": 4}}, sampler="grid")
+    drive(definition, 2, work=work)
+    states = [trial.state for trial in drive(definition, 3, work=work).trials()]
+    assert states == ["COMPLETE", "FAIL", "COMPLETE", "COMPLETE"]
+
+
+def test_setting_a_searched_key_pins_it_and_settles_its_conditions():
+    definition = define(params=FINITE, overrides={"knobs.kind": "plain"})
+    assert distinct(drive(definition, 20).trials()) == {("0.1",), ("0.3",), ("0.5",)}
+
+
+def test_widening_continues_a_sweep_and_other_changes_are_refused():
+    def depths(**range_):
+        return define(params={"knobs.depth": range_})
+
+    drive(depths(low=1, high=4, step=2), 10)
+    record = drive(depths(low=1, high=6, step=2), 10)
+    assert sorted(t.params["knobs.depth"] for t in record.trials()) == [1, 3, 5]
+    assert len(record.history) == 2
+    with pytest.raises(UserError, match=r"knobs\.depth: was .*6.*, now .*3"):
+        drive(depths(low=1, high=3, step=2), 10)
+    with pytest.raises(UserError, match="objective: was maximize val/miou, now"):
+        drive(define(params={"knobs.depth": {"low": 1, "high": 6, "step": 2}}, against="val/old"))
+
+
+@pytest.mark.parametrize(
+    "space, message",
+    [
+        ({"params": {}}, "has nothing to search"),
+        ({"params": {"knobs.dept": A}}, "Did you mean 'knobs.depth'"),
+        ({"params": {"knobs.a": {"low": 2, "high": 1}}}, "must be below high"),
+        ({"params": {"knobs.a": A | {"log": True}}}, "needs low above 0"),
+        ({"params": {"knobs.a": A | {"choices": [1]}}}, "either choices or a range"),
+        ({"params": {"knobs.depth": {"low": 1, "high": 3, "step": 0.5}}}, "whole numbers"),
+        ({"params": dict(reversed(FINITE.items()))}, "list that one before it"),
+        ({"params": FINITE | {"knobs.a": A | {"when": {"knobs.kind": "dep"}}}}, "never holds"),
+        ({"params": {"knobs.a": A | {"when": {"knobs.kind": []}}}}, "never holds"),
+        (
+            {"params": {"knobs.b": B, "knobs.a": A | {"when": {"knobs.b": 0.5}}}},
+            "choices or a step",
+        ),
+        ({"sampler": "grid"}, "A grid needs choices"),
+        ({"sampler": "tpee"}, "'tpe', 'gp', 'random' or 'grid'"),
+        ({"objective": "test/miou"}, "Optimise val/miou instead"),
+        ({"against": "cross/test/miou"}, "never sees the test split"),
+        ({"against": ["val/olld"]}, "against: there is no 'val/olld'. Did you mean 'val/old'"),
+        ({"against": "val/miou"}, "stands twice"),
+        ({"objective": "latency_ms"}, "under 'against'"),
+        ({"against": "val/old", "cost_aware": True}, "cost_aware judges trials by one score"),
+        ({"against": "val/old", "pruning": True}, "pruning judges trials by one score"),
+        ({"pruning": {"checks": [1.5]}}, "pruning.checks.0"),
+    ],
+)
+def test_a_mistake_names_its_key(space, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        define(**{"params": {"knobs.a": A}} | space)
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in BUILT_IN_SPACES.glob("*.yaml")))
+def test_every_key_of_a_built_in_space_reaches_a_stage(name):
+    definition = define_sweep(read_space(space_file(name)), "tiny", "demo", {})
+    assert all("evaluate" in definition.reach[key] for key in definition.space.params)
+
+
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@given(st.integers(-50, 50), st.integers(1, 60), st.integers(1, 30), st.sampled_from([1, 10, 100]))
+def test_samples_of_a_stepped_range_are_exactly_values_of_its_grid(low, span, step, unit):
+    parameter = Parameter(low=low / unit, high=(low + span) / unit, step=step / unit)
+    grid = [each["x"] for each in combinations({"x": parameter}, {})]
+    assert grid == [value / unit for value in range(low, low + span + 1, step)]
+    with warnings.catch_warnings(action="error"):
+        sampler = Sampler("random", {"x": parameter}, seed=0)
+        draws = (sampler.draw({}, lambda _: True)["x"] for _ in itertools.count())
+        assert set(itertools.islice(draws, 10)) <= set(grid)
+    assert all(map(parameter.contains, grid))
