@@ -24,6 +24,8 @@ class Trials:
     """All that the exports need."""
 
     sweep: str
+    dataset: str
+    is_phantom: bool = False
     objectives: Mapping[str, int]  # metric → 1 or -1, the sign of a gain; the first one ranks
     rows: Sequence[TrialRow]
     winner: int | None = None
@@ -84,8 +86,6 @@ class Gallery:
 class Contents:
     trials: Trials
     pipeline: str
-    dataset: str
-    is_phantom: bool = False
     running: bool = False
     logarithmic: Sequence[str] = ()  # keys that were sampled on that scale
     reseeded: Sequence[str] = ()  # stages that a confirmation computed afresh

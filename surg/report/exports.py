@@ -100,7 +100,8 @@ def as_latex(trials: Trials) -> bytes:
         style = r"\textbf{{{}}}" if row.number == trials.winner else "{}"
         lines.append(" & ".join(style.format(latex_text(cell)) for cell in cells) + r" \\")
     verdicts = [f"{judgement.headline} {judgement.detail}" for judgement in trials.judgements]
-    caption = " ".join([f"The best trials of the sweep {trials.sweep}.", *verdicts])
+    data = "the phantom's generated frames" if trials.is_phantom else trials.dataset
+    caption = " ".join([f"The best trials of the sweep {trials.sweep}, on {data}.", *verdicts])
     text = [
         r"% Needs \usepackage{booktabs}.",
         r"\begin{table}",

@@ -23,6 +23,8 @@ def gather_trials(record: Record, trials: list[Trial]) -> Trials:
     scored = [objective for objective in space.objectives if objective.metric != LATENCY]
     return Trials(
         sweep=record.name,
+        dataset=record.definition.dataset_name,
+        is_phantom=record.definition.dataset_name == PHANTOM,
         objectives={objective.metric: objective.sign for objective in space.objectives},
         rows=[_row(trial) for trial in trials],
         winner=winner.number if winner else None,
@@ -79,8 +81,6 @@ def gather_contents(record: Record, *, frames: bool) -> Contents:
     return Contents(
         trials=table,
         pipeline=definition.pipeline,
-        dataset=definition.dataset_name,
-        is_phantom=definition.dataset_name == PHANTOM,
         running=record.is_live(),
         logarithmic=[key for key, parameter in definition.space.params.items() if parameter.log],
         reseeded=list(dict.fromkeys(s for each in record.standings(trials) for s in each.reseeded)),

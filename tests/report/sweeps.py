@@ -52,5 +52,6 @@ def invented(trials, metric="val/miou", sign=1, **more):
     ]
     winner = max(rows, key=lambda row: sign * row.metrics[metric]).number
     usual = {"sweep": "a_sweep", "objectives": {metric: sign}, "rows": rows, "winner": winner}
+    usual["dataset"] = "some_data"
     usual["judgements"] = [Judgement(metric=metric, obstacle=f"Nothing gives {metric}.")]
     return Trials(**usual | more)

@@ -114,6 +114,7 @@ def test_names_stay_text_in_tables_and_charts(show):
         ],
         metric,
         sweep=HOSTILE[1],
+        dataset=HOSTILE[0],
         objectives={metric: 1, other: -1},
         front=[0, 11],
     )
@@ -124,7 +125,6 @@ def test_names_stay_text_in_tables_and_charts(show):
     contents = Contents(
         trials=replace(trials, rows=rows),
         pipeline="surgcss",
-        dataset=HOSTILE[0],
         logarithmic=[across],
         command=HOSTILE[1],
     )
