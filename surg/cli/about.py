@@ -1,17 +1,24 @@
 """`surg doctor` and `surg settings`."""
 
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 import typer
 
 from surg.cli.output import JsonOption, print_json
+
+if TYPE_CHECKING:
+    from surg.search.doctor import Finding
 
 
 def doctor(as_json: JsonOption = False) -> None:
     """Check versions, devices, storage, tracking and the cluster, and say how to mend each."""
     from surg.search.doctor import examine
 
-    findings = examine()
+    report_findings(examine(), as_json)
+
+
+def report_findings(findings: "dict[str, Finding]", as_json: bool) -> None:
     healthy = all(finding.state != "problem" for finding in findings.values())
     if as_json:
         print_json({"ok": healthy, "checks": {k: asdict(v) for k, v in findings.items()}})

@@ -129,7 +129,8 @@ def _cluster() -> Finding:
 
 
 # Topic → its check, and the mend for a failure that brings none of its own.
-CHECKS: dict[str, tuple[Callable[[], Finding], str]] = {
+Checks = dict[str, tuple[Callable[[], Finding], str]]
+CHECKS: Checks = {
     "versions": (_versions, REINSTALL),
     "devices": (_devices, "Install the build of torch that fits this machine and its driver."),
     "video": (_video, "Install the wheels of av and opencv-python-headless again."),
@@ -141,9 +142,9 @@ CHECKS: dict[str, tuple[Callable[[], Finding], str]] = {
 }
 
 
-def examine() -> dict[str, Finding]:
+def examine(checks: Checks = CHECKS) -> dict[str, Finding]:
     findings = {}
-    for topic, (check, mend) in CHECKS.items():
+    for topic, (check, mend) in checks.items():
         try:
             finding = check()
         except UserError as error:
