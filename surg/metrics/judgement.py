@@ -53,7 +53,8 @@ class Judgement(Settings):
             f"{signed(verdict.gain)} ({CONFIDENCE:.0%} interval {signed(verdict.low)} to "
             f"{signed(verdict.high)}, over {over})"
         )
-        caveat = " That is for one seed." * (verdict.runs == 1 and self.word != "cannot tell")
+        unconfirmed = verdict.runs == 1 and self.word != "cannot tell"
+        caveat = " That is for one seed; --confirm tries others." * unconfirmed
         if self.split == "test":
             return f"Its gain in {self.metric} is {gain}.{caveat}"
         return (
