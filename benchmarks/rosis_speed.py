@@ -9,11 +9,14 @@ forward pass per prompt, then trials that change a threshold against recomputing
 """
 
 import argparse
+import copy
 import json
 import statistics
 import tempfile
 import time
 from contextlib import suppress
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +28,7 @@ from surg.data.phantom import find_dataset
 from surg.pipeline.cache import StageCache
 from surg.pipeline.decode import FRAMES_FILE
 from surg.pipeline.runner import Runner
+from surg.rosis.model.layers import FastLinear
 from surg.rosis.model.prompter import NETWORK_FILE, TOKENIZER_FILE, Prompter
 from surg.rosis.model.text import tokenise
 from surg.training.device import best_precision, default_device, exact_inference
@@ -65,28 +69,32 @@ def timed(work):
 
 
 def time_prompting(prompter, images, texts):
-    def one_by_one():
+    stock = copy.deepcopy(prompter.network)  # with torch's own linear layers
+    for layer in stock.modules():
+        if isinstance(layer, FastLinear):
+            layer.__class__ = torch.nn.Linear
+
+    def one_by_one(network):
         masks = []
         with exact_inference():
-            for image in images.to(DEVICE):
-                for text in texts:
-                    tokens, real = (
-                        x[None].to(DEVICE) for x in tokenise(prompter.tokenizer, [text])
-                    )
-                    masks.append(prompter.network(image[None], tokens, real).mask.cpu())
+            for image, text in product(images.to(DEVICE), texts):
+                tokens, real = (x[None].to(DEVICE) for x in tokenise(prompter.tokenizer, [text]))
+                masks.append(network(image[None], tokens, real).mask.cpu())
         return torch.cat(masks).flatten(0, 1)
 
     def shared():
         return prompter.ask_all(prompter.look(images), prompter.read(texts)).mask.flatten(0, 1)
 
-    rounds = [(timed(one_by_one), timed(shared)) for _ in range(3)]
-    slow, fast = (min(seconds for seconds, _ in arm) for arm in zip(*rounds, strict=True))
-    expected, found = (masks.float().sigmoid() for _, masks in rounds[0])
+    arms = partial(one_by_one, stock), shared, partial(one_by_one, prompter.network)
+    rounds = [[timed(arm) for arm in arms] for _ in range(2)]
+    plain, fast, alone = (min(seconds for seconds, _ in arm) for arm in zip(*rounds, strict=True))
+    expected, found = (masks.float().sigmoid() for _, masks in rounds[0][:2])
     return {
         "prompts_per_frame": len(texts),
-        "seconds_per_frame_one_by_one": slow / len(images),
+        "seconds_per_frame_one_by_one": plain / len(images),
         "seconds_per_frame_shared": fast / len(images),
-        "speed_up": slow / fast,
+        "speed_up": plain / fast,
+        "speed_up_with_equal_kernels": alone / fast,
         "largest_difference_in_probability": float((expected - found).abs().max()),
     }
 
@@ -100,7 +108,7 @@ def time_inference(options):
 
     def forget(entries):
         for entry in entries:
-            runner.cache.discard(entry.key)
+            runner.cache.discard(entry)
 
     walk = runner.run(plan())
     forget(walk.entries[name] for name in walk.reused if name not in ("data", "train"))
@@ -119,7 +127,7 @@ def time_inference(options):
     return time_prompting(prompter, images, [t for rows in asked for row in rows for t in row]) | {
         "seconds_recomputing": recomputing,
         "seconds_cached_trial": cached,
-        "cached_trial_computes": trials[0][1].computed,
+        "cached_trial_computes": trials[-1][1].computed,
         "cached_speed_up": recomputing / cached,
         "val/challenge_iou": entries["evaluate"].metrics["val/challenge_iou"],
     }
@@ -130,7 +138,7 @@ def main():
     parser.add_argument("what", choices=["updates", "inference"])
     parser.add_argument("models", nargs="*", default=["rosis"])
     parser.add_argument("--updates", type=int, default=20)
-    parser.add_argument("--frames", type=int, default=4)
+    parser.add_argument("--frames", type=int, default=2)
     add_recipe_options(parser)
     options = parser.parse_intermixed_args()
     if options.what == "inference":

@@ -7,7 +7,7 @@ from torch import nn
 
 from surg.rosis.model.decoders import DeformableAttention
 from surg.rosis.model.fusion import MMFB, PWAM, VLTF, Gate
-from surg.rosis.model.layers import Attention, instance_norm, pixel_centres
+from surg.rosis.model.layers import Attention, instance_norm, pixel_centres, with_fast_linear_layers
 from surg.rosis.trainer import mask_loss, mixed_logits
 
 REAL = torch.tensor([[True] * 5, [True] * 3 + [False] * 2])
@@ -79,6 +79,13 @@ def test_vltf_starts_silent_and_has_blank_tokens():
     assert not message.any()
     assert tokens.shape == (2, 30, 16)
     assert (tokens[0] == tokens[1]).all(1).tolist() == [False] * 20 + [True] * 10
+
+
+def test_fast_linear_layers_give_the_same():
+    layer, sequence = nn.Linear(6, 4), torch.randn(2, 6, 3).mT
+    expected = layer(sequence)
+    with torch.no_grad():
+        torch.testing.assert_close(with_fast_linear_layers(layer)(sequence), expected)
 
 
 def test_gate():

@@ -1,10 +1,13 @@
 """Small layers that several networks use. Sequences are batch × positions × channels."""
 
 import math
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+M = TypeVar("M", bound=nn.Module)
 
 CHANNELS_PER_HEAD = 32
 NORM_EPSILON = 1e-5
@@ -36,6 +39,24 @@ def unit_linear(inputs: int, outputs: int) -> nn.Linear:
     nn.init.normal_(layer.weight, std=inputs**-0.5)
     nn.init.zeros_(layer.bias)
     return layer
+
+
+class FastLinear(nn.Linear):
+    """torch leaves float32 products to MKL, which takes twice oneDNN's time on AMD's CPUs."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        training = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")
+        if training or not input.is_cpu or not torch.backends.mkldnn.is_available():
+            return super().forward(input)
+        return super().forward(input.to_mkldnn()).to_dense()
+
+
+def with_fast_linear_layers(network: M) -> M:
+    """In place, so that it reaches those of timm and transformers too."""
+    for layer in network.modules():
+        if type(layer) is nn.Linear:
+            layer.__class__ = FastLinear
+    return network
 
 
 def instance_norm(sequence: Tensor, real: Tensor | None = None) -> Tensor:

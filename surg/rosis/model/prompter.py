@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from .blueprint import Blueprint, ClipBlueprint, FusedBlueprint
+from .layers import with_fast_linear_layers
 from .network import Answer, Network, Parts, select
 from .text import tokenise
 
@@ -35,10 +36,10 @@ def build_network(blueprint: Blueprint) -> Network:
     if isinstance(blueprint, ClipBlueprint):
         from .tpsis import ClipNetwork
 
-        return ClipNetwork(blueprint)
+        return with_fast_linear_layers(ClipNetwork(blueprint))
     from .fused import FusedNetwork
 
-    return FusedNetwork(blueprint)
+    return with_fast_linear_layers(FusedNetwork(blueprint))
 
 
 class Prompter:
