@@ -221,18 +221,16 @@ def _cell(value: object) -> str:
 
 def ui(port: Annotated[int, Option(min=1, max=65535, help="Or the next best.")] = 5000) -> None:
     """Browse sweeps, stages and models in the MLflow UI, on this machine only."""
-    from surg.home import without_credentials
     from surg.search.head import free_port
     from surg.search.mirror import catch_up
     from surg.search.record import open_sweep, sweep_names
-    from surg.tracking.store import artifact_root, tracking_uri
-    from surg.tracking.ui import serve_ui
+    from surg.tracking.ui import is_served, serve_ui, ui_address, view_addresses
 
-    for name in sweep_names():
+    for name in (names := sweep_names()):
         catch_up(open_sweep(name))
-    if artifact_root() is None:
-        print(f"Your tracking server has the UI: {without_credentials(tracking_uri())}")
-        return
-    port = free_port(port)
-    print(f"MLflow is starting at http://127.0.0.1:{port} (Ctrl-C stops it)")
-    serve_ui(port)
+    address = ui_address(port := free_port(port))
+    print(f"MLflow is at {address}" + ("" if is_served() else " in a moment. Ctrl-C stops it."))
+    for name, link in view_addresses(address, names).items():
+        print(f"  {name}, best first: {link}")
+    if not is_served():
+        serve_ui(port)

@@ -6,7 +6,7 @@ import signal
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -66,10 +66,11 @@ def connected() -> Iterator[None]:
         signal.signal(signal.SIGTERM, handler)  # Ray's own would exit before we close the runs
     for library in ("ray.tune", "ray.train", "ray.air"):
         logging.getLogger(library).setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        ray.shutdown()
+    with redirect_stdout(sys.stderr):  # where Ray prints its warnings, which would spoil --json
+        try:
+            yield
+        finally:
+            ray.shutdown()
 
 
 def check_reachable(address: str) -> None:

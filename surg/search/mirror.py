@@ -18,6 +18,7 @@ STATUS = {
     "PRUNED": "KILLED",
     "FAIL": "FAILED",
 }
+VIEW_METRICS = ("val/miou_old", "val/miou_new", "val/isi_iou", "val/mc_iou")
 SECONDS_BETWEEN_WRITES = 2.0  # most light trials begin and end within it, and are written once
 SECONDS_BETWEEN_RETRIES = 15.0
 SECONDS_WHEN_HURRIED = 2.5
@@ -35,7 +36,7 @@ class Mirror:
         self._noted = {key: run for key, run in record.notes().items() if key.startswith("mlflow/")}
 
     def write_sweep(self, status: str, trials: list[Trial]) -> None:
-        from surg.tracking.runs import Run
+        from surg.tracking.runs import Run, view_link
 
         definition = self._record.definition
         best = self._record.best([trial for trial in trials if not isinstance(trial, Rerun)])
@@ -45,7 +46,10 @@ class Mirror:
             name=self._record.name,
             status=status,
             params={"data": definition.dataset_name, "objective": metric},
-            tags={"data.digest": definition.dataset_digest},
+            tags={
+                "data.digest": definition.dataset_digest,
+                "mlflow.note.content": f"[Trials, best first]({view_link(self.experiment.id)})",
+            },
             files={
                 "recipe.yaml": recipe_yaml(definition.pipeline, definition.values),
                 "space.json": definition.space.model_dump_json(indent=2, exclude_defaults=True),
@@ -55,6 +59,12 @@ class Mirror:
             run.curves = {f"best/{metric}": [(best.number, best.value)]}
             run.tags["best.trial"] = str(best.number)
         self._note("mlflow/sweep", self.experiment.write(run))
+        objectives = [objective.metric for objective in definition.space.objectives]
+        self.experiment.set_view(
+            list(dict.fromkeys([*objectives, *VIEW_METRICS])),
+            list(dict.fromkeys([*definition.space.params, *(k for t in trials for k in t.params)])),
+            ascending=definition.space.objective.sign < 0,
+        )
 
     def write_trial(self, trial: Trial) -> None:
         from surg.tracking.runs import Run

@@ -1,7 +1,8 @@
 """One `TorchTrainer`, set up to serve a sweep and to end with it."""
 
-import os
 import secrets
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,8 +40,16 @@ class _EndWithSweep(ControllerCallback):
         self._broker = broker
 
     def after_controller_start(self, train_run_context: Any) -> None:
-        # Ray then ends the controller's workers, and frees their resources.
-        self._broker.until_closed.remote().future().add_done_callback(lambda _: os._exit(0))
+        controller, closed = (
+            ray.get_runtime_context().current_actor,
+            self._broker.until_closed.remote(),
+        )
+
+        def end() -> None:
+            ray.wait([closed])
+            ray.kill(controller)  # Ray then ends its workers too
+
+        threading.Thread(target=end, daemon=True).start()
 
 
 def _serve(config: dict[str, Any]) -> None:
@@ -51,7 +60,13 @@ def _serve(config: dict[str, Any]) -> None:
 
 
 def run_trainer(
-    broker: Any, worker: int, size: int, shape: Shape, settings: DriverSettings, scratch: Path
+    broker: Any,
+    worker: int,
+    size: int,
+    shape: Shape,
+    settings: DriverSettings,
+    scratch: Path,
+    loop: Callable[[dict[str, Any]], None] = _serve,
 ) -> None:
     """Returns when its workers have been released, and raises if one is lost."""
     from ray.train.torch import TorchTrainer
@@ -73,7 +88,7 @@ def run_trainer(
     }
     try:
         Trainer(
-            _serve,
+            loop,
             train_loop_config=config,
             torch_config=_OwnProcessGroup(),  # type: ignore[arg-type]
             scaling_config=ScalingConfig(

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,6 +16,7 @@ from mlflow.entities import Metric, Param, RunTag, ViewType
 from surg.tracking.store import artifact_root, connect
 
 IDENTITY_TAG = "surg.identity"
+VIEW = "leaderboard"
 LONGEST_NAME = 240
 LONGEST_VALUE = 5000
 
@@ -129,3 +130,22 @@ class Experiment:
     def link(self, run_id: str) -> str:
         """Relative to the MLflow UI."""
         return f"#/experiments/{self.id}/runs/{run_id}"
+
+    def set_view(self, metrics: Sequence[str], params: Sequence[str], *, ascending: bool) -> None:
+        """Save a table of the trials, sorted by the first metric. MLflow's own hides them all."""
+        columns = [f"metrics.`{safe_name(name)}`" for name in metrics]
+        columns[1:1] = [f"params.`{safe_name(name)}`" for name in params]
+        view = {
+            "searchFilter": "tags.state = 'COMPLETE'",
+            "orderByKey": columns[0],
+            "orderByAsc": ascending,
+            "selectedColumns": columns,
+        }
+        self.client.set_experiment_tag(self.id, f"mlflow.sharedViewState.{VIEW}", json.dumps(view))
+
+
+def view_link(experiment_id: str) -> str:
+    """Relative to the MLflow UI."""
+    return (
+        f"#/experiments/{experiment_id}/runs?viewStateShareKey={VIEW}&workflowType=machine_learning"
+    )

@@ -4,7 +4,28 @@ import os
 import sys
 from typing import NoReturn
 
+from surg.home import without_credentials
+from surg.tracking.runs import view_link
 from surg.tracking.store import artifact_root, connect, tracking_uri
+
+
+def is_served() -> bool:
+    """Whether a tracking server has the UI already."""
+    return artifact_root() is None
+
+
+def ui_address(port: int) -> str:
+    return without_credentials(tracking_uri()) if is_served() else f"http://127.0.0.1:{port}"
+
+
+def view_addresses(address: str, sweeps: list[str]) -> dict[str, str]:
+    client = connect()
+    found = {name: client.get_experiment_by_name(name) for name in sweeps}
+    return {
+        name: f"{address.rstrip('/')}/{view_link(experiment.experiment_id)}"
+        for name, experiment in found.items()
+        if experiment
+    }
 
 
 def serve_ui(port: int) -> NoReturn:
@@ -15,6 +36,8 @@ def serve_ui(port: int) -> NoReturn:
     # The defaults start several servers and job runners, which take 2.6 GB.
     environment = os.environ | {
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+        "PYTHONWARNINGS": "ignore",
+        "MLFLOW_ENABLE_AI_GATEWAY": "false",
         "MLFLOW_BACKEND_STORE_URI": tracking_uri(),  # not an argument, which all users could read
     }
     options = ["--host", "127.0.0.1", "--port", str(port), "--workers", "1"]

@@ -26,6 +26,7 @@ from surg.training.stepper import Stepper
 CURVE_POINTS = 50
 MOST_UPDATES_PER_POINT = 100
 SECONDS_BETWEEN_CHECKPOINTS = 60.0
+SHARE_SPENT_SAVING = 0.05  # a large model, or slow storage, lengthens that pause
 CHECKPOINT_VARIABLE = "SURG_CHECKPOINT_SECONDS"
 
 
@@ -52,7 +53,8 @@ def _train(learner: Learner, schedule: Schedule, session: Session) -> History:
     if session.checkpoint and session.checkpoint.exists():
         with suppress(SafetensorError):  # a damaged checkpoint only costs the time to get there
             history = load_checkpoint(session.checkpoint, learner, step.optimizer)
-    pause = float(os.environ.get(CHECKPOINT_VARIABLE) or SECONDS_BETWEEN_CHECKPOINTS)
+    chosen_pause = float(os.environ.get(CHECKPOINT_VARIABLE) or 0)
+    pause = chosen_pause or SECONDS_BETWEEN_CHECKPOINTS
     updates = schedule.updates(learner.sample_count)
     per_point = min(math.ceil(updates / CURVE_POINTS), MOST_UPDATES_PER_POINT)
     # Epochs of a few updates would spend most of the time validating.
@@ -77,9 +79,11 @@ def _train(learner: Learner, schedule: Schedule, session: Session) -> History:
             _record(history, dict(zip(losses, means, strict=True)), session.label)
             recent.clear()
             if session.checkpoint and is_leader() and time.monotonic() > saved_at + pause:
+                began = time.monotonic()
                 save_checkpoint(session.checkpoint, learner, step.optimizer, history)
                 session.checkpoint_saved()
                 saved_at = time.monotonic()
+                pause = chosen_pause or max(pause, (saved_at - began) / SHARE_SPENT_SAVING)
             session.report(session.label, history.update, updates)
     return history
 

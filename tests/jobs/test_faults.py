@@ -50,7 +50,10 @@ def started(tmp_path):
 
 
 def cluster_is_idle():
-    actors = ray._private.state.actors().values()
+    # Ray keeps one coordinator per cluster, for all jobs.
+    actors = [
+        a for a in ray._private.state.actors().values() if "Coordinator" not in a["ActorClassName"]
+    ]
     free, total = ray.available_resources(), ray.cluster_resources()
     return all(a["State"] == "DEAD" for a in actors) and free.get("GPU") == total["GPU"]
 
@@ -73,7 +76,7 @@ def test_failed_trials_are_recorded_and_the_sweep_goes_on(sweep, tmp_path):
     )
     for text in (open(logged).read(), trials[1]["traceback"]):  # noqa: PTH123, SIM115
         assert "standin.py" in text and "hunter2" not in text
-    wait_for(cluster_is_idle)
+    wait_for(cluster_is_idle, 20)
 
 
 def test_a_sweep_whose_first_trials_all_fail_stops_with_the_cause(sweep):
@@ -118,7 +121,7 @@ def test_stopping_leaves_no_process_and_no_running_run(sweep, tmp_path, monkeypa
 def test_a_time_budget_ends_the_sweep(sweep):
     done = surg_json(*sweep(configurations=[{"evaluate.seconds": 600}]), "--timeout", 3)
     assert done["trials"][-1]["state"] == "WAITING"
-    wait_for(cluster_is_idle)
+    wait_for(cluster_is_idle, 20)
 
 
 def test_workers_get_their_share_of_gpus_and_compute_a_shared_stage_once(sweep, tmp_path):
@@ -129,10 +132,11 @@ def test_workers_get_their_share_of_gpus_and_compute_a_shared_stage_once(sweep, 
             wait_for(lambda: len({line[2] for line in started(tmp_path)}) == 4)
         finally:
             driver.terminate()
+    assert driver.returncode == 130
     gpus = {process: gpu for _, _, process, gpu in started(tmp_path)}
     assert Counter(gpus.values()) == {"0": 2, "1": 2}
     assert [line[0] for line in started(tmp_path)].count("train") == 1
-    wait_for(cluster_is_idle)
+    wait_for(cluster_is_idle, 20)
 
 
 def test_what_the_cluster_can_never_hold_is_refused(sweep):

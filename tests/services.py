@@ -1,0 +1,141 @@
+"""Real servers on loopback: PostgreSQL, an S3-compatible store, MLflow, and a Ray of two nodes."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+from pyarrow import fs
+
+from surg.search.cluster import LEAN_TUNE_AND_TRAIN, LOCAL_HEAD, LOOPBACK_ONLY, without_cloud_probe
+from surg.search.head import free_port
+from tests.jobs.watching import wait_for
+
+SECRET = "hunter2hunter2"
+
+
+def find_program(name):
+    debian = sorted(Path("/usr/lib/postgresql").glob(f"*/bin/{name}"))
+    return shutil.which(name) or (debian and str(debian[-1])) or None
+
+
+def kill_family(pid):
+    with suppress(psutil.NoSuchProcess):
+        for process in [parent := psutil.Process(pid), *parent.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+@contextmanager
+def serving(port, words, stop=signal.SIGKILL, **options):
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(list(map(str, words)), **quiet, **options) as server:
+
+        def listens():
+            assert server.poll() is None, f"{words[0]} ended"
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", port)) == 0
+
+        try:
+            wait_for(listens)
+            yield
+        finally:
+            kill_family(server.pid) if stop == signal.SIGKILL else server.send_signal(stop)
+
+
+@contextmanager
+def postgres():
+    """Gives the URL of an empty database."""
+    port, user = free_port(0), "nobody" if os.geteuid() == 0 else None  # it refuses to be root
+    with tempfile.TemporaryDirectory() as folder:
+        if user:
+            shutil.chown(folder, user)
+        Path(folder, "password").write_text(SECRET)
+        setup = ["-D", "data", "-U", "surg", "-A", "scram-sha-256", "--pwfile=password", "-N"]
+        options = {"user": user, "cwd": folder}
+        subprocess.run([find_program("initdb"), *setup], check=True, capture_output=True, **options)
+        words = [
+            find_program("postgres"),
+            "-D",
+            "data",
+            "-p",
+            port,
+            "-h",
+            "127.0.0.1",
+            "-k",
+            folder,
+        ]
+        with serving(port, words, signal.SIGINT, **options):
+            ready = [find_program("pg_isready"), "-q", "-h", "127.0.0.1", "-p", str(port)]
+            wait_for(lambda: subprocess.run(ready).returncode == 0)
+            yield f"postgresql://surg:{SECRET}@127.0.0.1:{port}/postgres"
+
+
+@contextmanager
+def object_store(folder):
+    """Gives a URI in an empty bucket."""
+    port = free_port(0)
+    variables = {"MINIO_ROOT_USER": "surg", "MINIO_ROOT_PASSWORD": SECRET, "HOME": str(folder)}
+    variables |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}  # the first would call home
+    words = ["minio", "server", folder / "objects", "--address", f"127.0.0.1:{port}"]
+    with serving(port, words, env=os.environ | variables):
+        options = f"endpoint_override=127.0.0.1:{port}&scheme=http&region=us-east-1"
+        files, _ = fs.FileSystem.from_uri(
+            f"s3://surg:{SECRET}@x?{options}&allow_bucket_creation=true"
+        )
+
+        def has_bucket():
+            with suppress(OSError):  # it listens before it is ready
+                files.create_dir("bucket")
+                return True
+
+        wait_for(has_bucket)
+        yield f"s3://surg:{SECRET}@bucket/surg?{options}"
+
+
+@contextmanager
+def tracking_server(folder, port):
+    words = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", port]
+    words += ["--workers", 1, "--backend-store-uri", f"sqlite:///{folder}/served.db"]
+    variables = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with serving(port, words, env=variables, cwd=folder):
+        yield
+
+
+class TwoNodes:
+    """A head and a second node, with one core and a home of its own each."""
+
+    def __init__(self, folder):
+        os.environ.update(LOOPBACK_ONLY | LEAN_TUNE_AND_TRAIN | LOCAL_HEAD)
+        from ray.cluster_utils import Cluster
+
+        self._folder, self._cluster, self.homes = folder, Cluster(), []
+        with without_cloud_probe():
+            self._add(include_dashboard=False)
+        self.address, self._second = self._cluster.address, self._add()
+
+    def _add(self, **options):
+        self.homes.append(self._folder / f"node-{len(self.homes)}")
+        variables = {"SURG_HOME": str(self.homes[-1])}
+        return self._cluster.add_node(num_cpus=1, env_vars=variables, **options)
+
+    def processes(self, *, second_only=False):
+        nodes = [self._second] if second_only else self._cluster.list_all_nodes()
+        raylets = [psutil.Process(node.all_processes["raylet"][0].process.pid) for node in nodes]
+        return [process for raylet in raylets for process in raylet.children(recursive=True)]
+
+    def lose_node(self):
+        """Its processes die at once, and its disk goes too. An empty node then joins."""
+        kill_family(self._second.all_processes["raylet"][0].process.pid)
+        self._cluster.remove_node(self._second, allow_graceful=False)
+        shutil.rmtree(self.homes[-1], ignore_errors=True)
+        self._second = self._add()
+
+    def close(self):
+        self._cluster.shutdown()
