@@ -82,7 +82,7 @@ def test_vltf_starts_silent_and_has_blank_tokens():
 
 
 def test_fast_linear_layers_give_the_same():
-    layer, sequence = nn.Linear(6, 4), torch.randn(2, 6, 3).mT
+    layer, sequence = nn.Linear(256, 256), torch.randn(2, 256, 200).mT
     expected = layer(sequence)
     with torch.no_grad():
         torch.testing.assert_close(with_fast_linear_layers(layer)(sequence), expected)

@@ -11,6 +11,7 @@ M = TypeVar("M", bound=nn.Module)
 
 CHANNELS_PER_HEAD = 32
 NORM_EPSILON = 1e-5
+LEAST_PRODUCTS_FOR_ONEDNN = 20_000_000  # below this, calling it costs more than it saves
 
 
 class Attention(nn.Module):
@@ -46,7 +47,8 @@ class FastLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         training = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")
-        if training or not input.is_cpu or not torch.backends.mkldnn.is_available():
+        small = input.numel() * self.out_features < LEAST_PRODUCTS_FOR_ONEDNN
+        if training or small or not (input.is_cpu and torch.backends.mkldnn.is_available()):
             return super().forward(input)
         return super().forward(input.to_mkldnn()).to_dense()
 
