@@ -1,0 +1,10 @@
+#!/usr/bin/env python
+"""The `ray` command, with no telemetry and no probe of cloud metadata addresses."""
+
+from surg.search.cluster import without_cloud_probe
+
+if __name__ == "__main__":
+    from ray.scripts.scripts import main
+
+    with without_cloud_probe():
+        main()

@@ -1,0 +1,35 @@
+#!/usr/bin/env python
+"""A minute's check of a cluster: `ray job submit -- cluster/smoke.py`."""
+
+from typing import Annotated
+
+import typer
+
+from surg.cli.about import report_findings
+from surg.cli.output import JsonOption, run_reporting_mistakes
+
+
+def smoke(
+    workers: Annotated[
+        int | None,
+        typer.Option(min=1, help="Ranks of the all-reduce. Default: enough to fill every node."),
+    ] = None,
+    timeout: Annotated[
+        float, typer.Option(min=1, metavar="SECONDS", help="How long to wait for the workers.")
+    ] = 120,
+    as_json: JsonOption = False,
+) -> None:
+    """Check CUDA, NCCL, storage, the study database and MLflow, and say how to mend each."""
+    from surg.search.cluster import connected
+
+    with connected():
+        from surg.search.smoke import examine_cluster
+
+        findings = examine_cluster(workers, timeout)
+    report_findings(findings, as_json)
+
+
+if __name__ == "__main__":
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    app.command()(smoke)
+    run_reporting_mistakes(app)

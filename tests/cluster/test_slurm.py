@@ -1,0 +1,160 @@
+"""The script runs for real, on stand-ins for Slurm's commands that keep every node on loopback."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import psutil
+import pytest
+
+from surg.search.head import free_port
+from tests.cluster.files import CLUSTER, assert_quiet, read_environment, stand_in
+from tests.jobs.watching import wait_for
+from tests.support import ROOT, environment
+
+SCRIPT = CLUSTER / "slurm.sh"
+# In place of Python, and so of Ray: a node records how it was started, and then idles.
+RECORDER = """
+if [[ $1 == *await_nodes.py ]]; then
+  until [[ -f $LOG/node$2.started ]]; do sleep 0.02; done
+  exit
+fi
+echo "$@" > "$LOG/$NODE.words"; env -0 > "$LOG/$NODE.environment"; echo $$ > "$LOG/$NODE.pid"
+touch "$LOG/$NODE.started"
+exec sleep 60
+"""
+
+
+@pytest.fixture
+def allocation(tmp_path):
+    """The variables of a job on two nodes."""
+    stand_in(tmp_path, "getent", 'echo "${ADDRESS:-127.0.0.1} STREAM $2"')
+    stand_in(
+        tmp_path,
+        "scontrol",
+        'if [[ $1 == show ]]; then seq -f node%g 2; else echo "$@" > "$LOG/scontrol.log"; fi',
+    )
+    stand_in(
+        tmp_path,
+        "srun",
+        """while [[ $1 == --* ]]; do [[ $1 == --nodelist=* ]] && export NODE=${1#*=}; shift; done
+        SURG_HOME=$LOG/$NODE exec "$@" """,
+    )
+    with TemporaryDirectory() as short:  # Ray's sockets need a short path
+        yield {
+            "PATH": f"{tmp_path}{os.pathsep}{environment()['PATH']}",
+            "LOG": str(tmp_path),
+            "RAY_TMPDIR": short,
+            "SLURM_JOB_ID": "7",
+            "SLURM_JOB_NODELIST": "node[1-2]",
+            "SLURM_CPUS_PER_TASK": "1",
+        }
+
+
+@pytest.fixture
+def submit(allocation, tmp_path):
+    """Without Ray, and without this process's variables, which are quiet already."""
+    stand_in(tmp_path, "python", RECORDER)
+
+    def start(*words, **variables):
+        return subprocess.Popen(
+            [SCRIPT, *words],
+            cwd=ROOT,
+            env=allocation | variables,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    return start
+
+
+def running_nodes(folder):
+    return [path.stem for path in folder.glob("*.pid") if psutil.pid_exists(int(path.read_text()))]
+
+
+def test_it_passes_shellcheck():
+    subprocess.run(["shellcheck", SCRIPT], env=environment(), check=True)
+
+
+def test_nodes_are_quiet_and_share_a_fresh_token_that_no_command_line_shows(submit, tmp_path):
+    tokens = []
+    for _ in range(2):
+        for mark in tmp_path.glob("*.started"):
+            mark.unlink()
+        assert submit("sh", "-c", "exit 3", SLURM_GPUS_ON_NODE="4").wait() == 3
+        head, worker = (read_environment(tmp_path / f"node{n}.environment") for n in (1, 2))
+        tokens.append(head["RAY_AUTH_TOKEN"])
+        assert worker["RAY_AUTH_TOKEN"] == tokens[-1] and len(tokens[-1]) == 64
+    assert tokens[0] != tokens[1]
+    for number, variables in enumerate((head, worker), 1):
+        assert_quiet(variables)
+        assert variables["RAY_AUTH_MODE"] == "token"
+        words = (tmp_path / f"node{number}.words").read_text()
+        assert words.startswith("cluster/quiet_ray.py start") and "--num-gpus=4" in words
+        assert ("--include-dashboard=false" in words) == (number == 1)
+        assert tokens[-1] not in words
+    assert running_nodes(tmp_path) == []
+
+
+def test_a_public_address_is_refused_before_any_node_starts(submit, tmp_path):
+    job = submit("true", ADDRESS="203.0.113.5")  # only ever a word to the recorder
+    assert job.wait() == 2 and "NODE_SUFFIX" in job.stderr.read()
+    assert not list(tmp_path.glob("*.started"))
+
+
+def test_a_node_that_cannot_start_ends_the_job(submit, tmp_path):
+    stand_in(tmp_path, "python", "[[ $1 == *await_nodes.py ]] && exec sleep 60; exit 1")
+    job = submit("true")
+    assert job.wait(10) == 1 and "Ray ended on a node" in job.stderr.read()
+
+
+@pytest.mark.parametrize(("warning", "requeued"), [(signal.SIGUSR1, True), (signal.SIGTERM, False)])
+def test_the_driver_ends_first_and_only_the_time_limit_requeues(
+    submit, tmp_path, warning, requeued
+):
+    stand_in(
+        tmp_path,
+        "driver",
+        """trap 'kill -0 "$(cat "$LOG/node1.pid")" && touch "$LOG/closed"; exit' TERM
+        touch "$LOG/driving"; for _ in {1..500}; do sleep 0.02; done""",
+    )
+    job = submit("driver")
+    while not (tmp_path / "driving").exists():
+        assert job.poll() is None
+        time.sleep(0.02)
+    job.send_signal(warning)
+    job.wait(10)
+    assert (tmp_path / "closed").exists() and running_nodes(tmp_path) == []
+    log = tmp_path / "scontrol.log"
+    assert (log.exists() and log.read_text() == "requeue 7\n") == requeued
+
+
+def test_the_smoke_job_passes_on_two_real_nodes(allocation, tmp_path):
+    def ours(word=""):
+        lines = {p: " ".join(p.info["cmdline"] or []) for p in psutil.process_iter(["cmdline"])}
+        return [p for p, line in lines.items() if allocation["RAY_TMPDIR"] in line and word in line]
+
+    shared = tmp_path / "shared"
+    variables = allocation | {"SURG_STORAGE": shared, "HEAD_PORT": free_port(26379)}
+    # The SIGTERM of `timeout` lets the script end its nodes.
+    words = ["timeout", "300", SCRIPT, "cluster/smoke.py", "--json"]
+    with subprocess.Popen(
+        words, cwd=ROOT, env=environment(**variables), stdout=subprocess.PIPE, text=True
+    ) as job:
+        while not (api_servers := ours("dashboard/dashboard.py")):
+            assert job.poll() is None
+            time.sleep(0.5)
+        home = Path(api_servers[0].environ()["HOME"])
+        output = job.stdout.read()
+    assert job.returncode == 0, output
+    checks = json.loads(output)["checks"]
+    assert checks["all-reduce"]["found"].startswith("gloo, 2 workers on 2 nodes")
+    sharing = [check for topic, check in checks.items() if topic.endswith(") shared storage")]
+    assert [check["found"] for check in sharing] == [f"reads and writes {shared}"] * 2
+    assert not list((shared / "probes").iterdir())
+    assert home != Path.home() and (home / "ray_bootstrap_config.yaml").read_text() == "{}"
+    wait_for(lambda: not ours())
