@@ -28,6 +28,7 @@ from surg.training.device import best_precision
 # In mIoU points. Retraining on features from batches of another size rounds differently.
 TOLERANCE = {"dwf": 0.01, "cdl": 1.0, "blend": 1.0}
 LAST_SHARED = {"dwf": "rebalance", "cdl": "blend", "blend": "inpaint"}
+LIBRARY_DEFAULTS = {"GOMP_SPINCOUNT": 300_000}  # which importing surg would otherwise change
 API_CALL = "import sys, json, surg; surg.sweep(**json.loads(sys.argv[1]))"
 
 
@@ -87,7 +88,7 @@ def run_ours(interface, options, home, upstream):
 
 def run_peer(name, script, job, scratch):
     (job_file := scratch / f"{name}.json").write_text(json.dumps(job))
-    measured = measure(sys.executable, ROOT / "benchmarks" / script, job_file)
+    measured = measure(sys.executable, ROOT / "benchmarks" / script, job_file, **LIBRARY_DEFAULTS)
     return describe(name, measured, **measured.json())
 
 

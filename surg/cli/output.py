@@ -1,5 +1,7 @@
 """What every command's output shares: `--json` on standard output, tables for people."""
 
+import atexit
+import gc
 import json
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -36,6 +38,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: 
 
 def run_reporting_mistakes(command: Callable[[], object]) -> None:
     """A user's mistake ends with status 2, and work that could not go on with status 1."""
+    # The libraries are a million long-lived objects; visiting them costs seconds at start and exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         command()
     except (UserError, StoppedError) as error:

@@ -15,7 +15,7 @@ from surg.pipeline.entry import VIEWS, Entry
 from surg.progress import Report
 from surg.settings import Settings, Source
 from surg.training.checkpoint import Curves
-from surg.training.device import Precision, default_device
+from surg.training.device import Precision, default_device, reuse_freed_memory
 from surg.training.features import FeatureCache, default_budget
 from surg.training.judge import Judge
 from surg.training.learner import Session
@@ -29,6 +29,7 @@ class Workspace:
     """What a process keeps warm between stages. Keys are digests, so nothing goes stale."""
 
     def __init__(self, device: torch.device | None = None, gpu_share: float = 1.0) -> None:
+        reuse_freed_memory()
         self.device = device or default_device()
         self.features = FeatureCache(default_budget(self.device, gpu_share))
         self._objects: OrderedDict[Hashable, Any] = OrderedDict()

@@ -10,8 +10,9 @@ from typing import Any
 import ray
 from ray.train import RunConfig, ScalingConfig
 from ray.train.backend import Backend, BackendConfig
+from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
-from ray.train.v2._internal.execution.callback import ControllerCallback
+from ray.train.v2._internal.execution.callback import ControllerCallback, WorkerGroupCallback
 from ray.util.placement_group import PlacementGroup
 
 from surg.search.nodes import DriverSettings
@@ -52,6 +53,13 @@ class _EndWithSweep(ControllerCallback):
         threading.Thread(target=end, daemon=True).start()
 
 
+class _NoDatasets(WorkerGroupCallback):
+    """Frames come from the stage cache, so Train need not start an actor to shard datasets."""
+
+    def before_init_train_context(self, workers: list[Any]) -> dict[str, list[Any]]:
+        return {"dataset_shard_provider": [None] * len(workers)}
+
+
 def _serve(config: dict[str, Any]) -> None:
     config.pop("settings").apply()
     from surg.search import gang, worker  # only a worker should pay for these imports
@@ -74,8 +82,9 @@ def run_trainer(
     class Trainer(TorchTrainer):
         def _create_default_callbacks(self) -> list[Any]:
             # That cleaner is a detached actor, which without a dashboard never ends or cleans.
+            unwanted = (PlacementGroupCleanerCallback, DatasetsCallback)
             every = super()._create_default_callbacks()
-            return [each for each in every if not isinstance(each, PlacementGroupCleanerCallback)]
+            return [_NoDatasets(), *(each for each in every if not isinstance(each, unwanted))]
 
     # Train does not name its placement group, so a few unique bytes of memory mark it as ours.
     mark = 2**20 + secrets.randbelow(2**22)

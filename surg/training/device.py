@@ -1,5 +1,7 @@
 """Devices and precision."""
 
+import ctypes
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
@@ -9,6 +11,8 @@ import torch
 Precision = Literal["float32", "bfloat16"]
 
 FIRST_CUDA_WITH_BFLOAT16 = (8, 0)
+# malloc.h's M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD
+MALLOC_OPTIONS = {-1: 512 * 2**20, -2: 64 * 2**20, -3: 32 * 2**20}
 
 
 def default_device() -> torch.device:
@@ -43,3 +47,11 @@ def exact_inference() -> Iterator[None]:
             yield
     finally:
         torch.backends.cudnn.allow_tf32 = allowed
+
+
+def reuse_freed_memory() -> None:
+    """glibc returns large blocks to the system at once, and the page faults of taking them back
+    cost a small network on a CPU a third of its time."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, size in MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, size)
