@@ -188,12 +188,13 @@ def surface(contents: Contents, pair: tuple[str, str]) -> Figure:
     low, high = sorted([_edge_of_interest(trials, scores), scores[-1]])
     if low == high:
         low, high = scores.min() - 0.01, scores.max() + 0.01
-    colours = {"cmap": "viridis" if trials.sign > 0 else "viridis_r", "vmin": low, "vmax": high}
+    palette = "viridis" if trials.sign > 0 else "viridis_r"
+    colours: dict[str, Any] = {"cmap": palette, "vmin": low, "vmax": high}
     smooth = smoothed(spread[0], spread[1], scores.clip(low, high))
     axes.pcolormesh(*grids, smooth, shading="gouraud", rasterized=True, **colours)
     dots = _dots(axes, points, c=scores, edgecolors=INK, linewidths=0.4, clip_on=False, **colours)
     bar = figure.colorbar(dots, label=trials.metric, extend="min" if trials.sign > 0 else "max")
-    bar.outline.set_visible(False)  # type: ignore[operator]
+    bar.outline.set_visible(False)
     _mark(axes, trials, lambda row: _place(row, pair))
     return figure
 

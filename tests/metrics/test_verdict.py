@@ -136,7 +136,8 @@ def text_for(ours, theirs):
 def test_the_words():
     assert text_for([52] * 6, [50] * 6) == (
         "Trial 7 is better than the published setting. Its gain in test/miou is +2.00 "
-        "(95% interval +2.00 to +2.00, over 6 test videos). That is for one seed; --confirm tries others."
+        "(95% interval +2.00 to +2.00, over 6 test videos). "
+        "That is for one seed; --confirm tries others."
     )
     assert text_for([52] * 2, [50] * 2) == (
         "Cannot tell whether trial 7 beats the published setting. Its gain in test/miou is +2.00, "
