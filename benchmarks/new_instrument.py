@@ -76,9 +76,10 @@ def train_and_promote(name: str, data: str, values: dict) -> dict[str, float]:
 
 
 def learn(source: Path, work: Path) -> None:
-    import_part(source, work, "old", OLD, {"train", "val", "test"})
+    import_dataset([source / "frames.csv"], "old")
     import_part(source, work, "kept", list(IDS), {"val", "test"})
-    metrics = train_and_promote("deployed", "old", {"data.task": "2-1"})
+    # Classes that the order leaves out count as background.
+    metrics = train_and_promote("deployed", "old", {"data.task": "2-1", "data.class_order": OLD})
     (work / "deployed.json").write_text(json.dumps(metrics, indent=2))
     remove_dataset("old", force=True)
     shutil.rmtree(work / "home" / "cache")

@@ -36,6 +36,7 @@ def model_card(lineage: Lineage, facts: Mapping[str, Any], class_ids: Sequence[i
         for class_id in sorted({0, *class_ids})
     ]
     origin = {
+        "pipeline": lineage.pipeline,
         "sweep": lineage.sweep,
         "trial": lineage.trial,
         "MLflow run": lineage.trial_run_id or "-",
@@ -50,7 +51,7 @@ def model_card(lineage: Lineage, facts: Mapping[str, Any], class_ids: Sequence[i
     tested = any(name.startswith("test/") for name in lineage.metrics)
     parts = [
         f"# {_text(lineage.sweep)}, trial {lineage.trial}",
-        f"A {lineage.pipeline} model that segments surgical instruments. **{NOTICE}**",
+        f"This model segments surgical instruments. **{NOTICE}**",
         *map(_text, lineage.remarks),
         "## Use",
         "It takes RGB frames (batch × height × width × 3, uint8) of any size, and gives a class id "
