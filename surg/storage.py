@@ -28,7 +28,8 @@ def shared_storage() -> "Storage | None":
 def _open(uri: str) -> "Storage":
     try:
         absolute = uri if "://" in uri else str(Path(uri).expanduser().resolve())
-        return Storage(*fs.FileSystem.from_uri(absolute), uri=absolute)
+        files, root = fs.FileSystem.from_uri(absolute)
+        return Storage(files, root, absolute)
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"{VARIABLE} cannot be used: {without_credentials(str(error))}") from None
 

@@ -83,7 +83,7 @@ def run_trainer(
         def _create_default_callbacks(self) -> list[Any]:
             # That cleaner is a detached actor, which without a dashboard never ends or cleans.
             unwanted = (PlacementGroupCleanerCallback, DatasetsCallback)
-            every = super()._create_default_callbacks()
+            every = super()._create_default_callbacks()  # type: ignore[misc]
             return [_NoDatasets(), *(each for each in every if not isinstance(each, unwanted))]
 
     # Train does not name its placement group, so a few unique bytes of memory mark it as ours.
@@ -108,7 +108,7 @@ def run_trainer(
             run_config=RunConfig(
                 name=f"worker-{worker}",
                 storage_path=str(scratch),
-                callbacks=[_EndWithSweep(broker)],
+                callbacks=[_EndWithSweep(broker)],  # type: ignore[list-item]
             ),
         ).fit()
     finally:

@@ -113,7 +113,7 @@ def _shared_batch_norm(layer: nn.BatchNorm2d, maps: Tensor) -> Tensor:
     scale = layer.weight[:, None, None] * (variance + layer.eps).rsqrt()
     normalised: Tensor = ((exact - mean) * scale + layer.bias[:, None, None]).to(maps.dtype)
     if hasattr(layer, "act"):  # timm's batch norm with a built-in activation
-        return layer.act(layer.drop(normalised))  # type: ignore[operator,no-any-return]
+        return layer.act(layer.drop(normalised))  # type: ignore[operator]
     return normalised
 
 
@@ -123,7 +123,7 @@ def shared_batch_norm(module: nn.Module) -> Iterator[None]:
     layers = [layer for layer in module.modules() if isinstance(layer, nn.BatchNorm2d)]
     shared = layers if rank_count() > 1 else []
     for layer in shared:
-        layer.forward = partial(_shared_batch_norm, layer)  # type: ignore[method-assign,assignment]
+        layer.forward = partial(_shared_batch_norm, layer)  # type: ignore[method-assign]
     try:
         yield
     finally:

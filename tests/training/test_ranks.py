@@ -4,7 +4,7 @@ import sys
 import torch
 
 from tests.support import ROOT, environment, make_tiny
-from tests.training.two_ranks import CASES
+from tests.training.cases import CASES
 
 
 def test_two_workers_match_one_for_every_trainer(tmp_path):

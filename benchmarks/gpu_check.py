@@ -1,0 +1,91 @@
+"""Check every trainer on CUDA against the CPU, then time the `paper` sizes on random weights.
+
+    python -m benchmarks.gpu_check
+
+It needs the training core alone: no Ray, Optuna, MLflow or download.
+"""
+
+import argparse
+import multiprocessing
+import os
+import sys
+import tempfile
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from benchmarks import training_speed
+from surg.pipeline.entry import VIEWS
+from surg.pipeline.runner import Runner
+from surg.pipeline.stage import Workspace
+from tests.support import make_tiny
+from tests.training.cases import CASES, plan_of, without_dropout
+
+UPDATES = 8  # past the eager warm-up, so that replayed CUDA graphs are compared too
+LOSS_TOLERANCE = 0.02  # relative; rounding grows with each update
+SCORE_TOLERANCE = 0.05  # in points, as at promotion
+
+
+def check(case, device):
+    """Each stage is run on the device from the CPU's own parents, so that errors do not add up."""
+    torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False
+    register_module_forward_pre_hook(without_dropout)
+    on_cpu = Runner(workspace=Workspace(torch.device("cpu"))).run(plan_of(case, UPDATES)).entries
+    runner, loss_error, score_error = Runner(workspace=Workspace(torch.device(device))), 0.0, 0.0
+    for precision in ("float32", "bfloat16"):
+        for node in plan_of(case, UPDATES, precision)[1:]:
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, VIEWS).mkdir()
+                parents = {role: on_cpu[name] for role, name in node.parents.items()}
+                job = runner.job(node, parents, Path(folder), Path(folder, "checkpoint"), None)
+                runner.run_stage(node, job)  # raises if a loss is not finite
+            expected = on_cpu[node.name].manifest
+            if precision == "float32" and "loss" in job.curves:
+                ours, theirs = (np.array(c["loss"])[:, 1] for c in (job.curves, expected.curves))
+                loss_error = max(loss_error, np.abs(ours / theirs - 1).max())
+            if node.name == "evaluate":
+                errors = [
+                    abs(job.metrics[name] - value) for name, value in expected.metrics.items()
+                ]
+                score_error = max(score_error, *errors)
+    return loss_error, score_error
+
+
+def check_all(device):
+    passed, spawn = True, multiprocessing.get_context("spawn")
+    make_tiny()
+    with ProcessPoolExecutor(os.cpu_count(), spawn, max_tasks_per_child=1) as pool:
+        for case, result in {case: pool.submit(check, case, device) for case in CASES}.items():
+            try:
+                loss, score = result.result()
+                agrees = loss <= LOSS_TOLERANCE and score <= SCORE_TOLERANCE
+                print(
+                    f"{case:10} loss {loss:.1e}  score {score:.1e}  {'ok' if agrees else 'DIFFERS'}"
+                )
+            except Exception as error:
+                agrees = False
+                print(f"{case:10} FAILED\n{''.join(traceback.format_exception(error))[-1500:]}")
+            passed &= agrees
+    return passed
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--no-timing", action="store_true")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as home:
+        os.environ["SURG_HOME"] = home
+        passed = check_all(options.device)
+    if not options.no_timing:
+        training_speed.main(["--preset", "paper"])
+    sys.exit(not passed)
+
+
+if __name__ == "__main__":
+    main()

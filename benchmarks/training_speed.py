@@ -1,0 +1,174 @@
+"""Training speed beside a plain float32 loop that reads image files through a tuned DataLoader.
+
+    python -m benchmarks.training_speed --preset small      # on this machine's device
+
+Both arms train the same model (channels last, random weights) with the same losses and batches,
+on generated 854×480 JPEG frames. Only steady updates are timed. It needs the training core alone.
+"""
+
+import argparse
+import copy
+import json
+import os
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader
+
+from surg.data.frames import Frames, resize_image, resize_mask
+from surg.data.phantom import make_phantom
+from surg.data.store import Frame, write_dataset
+from surg.pipeline.config import build_recipe, resolve_recipe
+from surg.pipeline.runner import Runner
+from surg.training import loop
+from surg.training.device import best_precision, default_device
+
+FILE_SIZE = (854, 480)
+WARM_UP = 5
+BRIEF = {"model.weights": "random", "base.max_updates": 1, "base.keep": "last"}
+BRIEF |= {"incremental.keep": "last", "inpaint.source": "crop", "inpaint.ldm.pretrained": None}
+GENERATOR = {
+    "incremental.max_updates": 1,
+    "inpaint.source": "ldm",
+    "inpaint.ldm.vae.max_updates": 1,
+}
+# Name → pipeline, values, and the class of the learner to time.
+TRAINERS = {
+    "base": ("surgcss", BRIEF, "StepLearner base"),
+    "mib": ("surgcss", BRIEF | {"incremental.method": "mib"}, "StepLearner incremental-1"),
+    "plop": ("surgcss", BRIEF | {"incremental.method": "plop"}, "StepLearner incremental-1"),
+    "rosis": ("rosis", {"model.weights": "random", "model.bert": "random"}, "PromptLearner"),
+    "inpainting": ("surgcss", BRIEF | GENERATOR, "HoleLearner"),
+}
+
+
+class TimedError(Exception):
+    """Ends the pipeline, once its trainer has been timed."""
+
+
+def write_frames(folder, videos):
+    small, frames = make_phantom("small", {"train": videos, "val": 1}), []
+    for row, split in enumerate(small.splits()):
+        image, mask = folder / f"{row}.jpg", folder / f"{row}.png"
+        small.image(row).resize(FILE_SIZE, Image.Resampling.BICUBIC).save(image, quality=92)
+        small.mask(row).resize(FILE_SIZE, Image.Resampling.NEAREST).save(mask)
+        names = {"name": str(row), "video": small.index["video"][row].as_py(), "source": "files"}
+        frames.append(Frame(**names, split=split, image=image.read_bytes(), mask=mask.read_bytes()))
+    return write_dataset("timed", small.classes, frames, default_task="5-1")
+
+
+def wait(device):
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def time_ours(train, learner, schedule, session, updates):
+    marks = []
+    exact = schedule.model_copy(update={"min_updates": updates, "max_updates": updates})
+    watched = replace(
+        session, report=lambda _, done, __: marks.append((done, wait(session.device)))
+    )
+    curves = train(learner, exact, watched).curves
+    (first, began), (last, ended) = next(m for m in marks if m[0] >= WARM_UP), marks[-1]
+    return (ended - began) / (last - first), np.mean([loss for _, loss in curves["loss"]])
+
+
+class Batches:
+    def __init__(self, learner, schedule, session, updates):
+        self.draw, self.updates = (learner, schedule, session), updates
+
+    def __len__(self):
+        return self.updates
+
+    def __getitem__(self, update):
+        return loop._draw_batch(*self.draw, update)
+
+
+def time_plain(learner, schedule, session, updates, folder):
+    device, on_gpu = session.device, session.device.type == "cuda"
+    groups = [
+        {
+            "params": weights,
+            "scale": g.lr_scale,
+            "weight_decay": schedule.weight_decay * g.weight_decay,
+        }
+        for g in learner.parameter_groups()
+        if (weights := [weight for weight in g.parameters if weight.requires_grad])
+    ]
+    sgd = schedule.optimizer == "sgd"
+    optimizer = torch.optim.SGD(groups, 0, 0.9, nesterov=True) if sgd else torch.optim.AdamW(groups)
+
+    def read(suffix, resize):
+        return lambda frames, rows: np.stack(
+            [resize(Image.open(folder / f"{row}.{suffix}"), frames.size) for row in rows]
+        )
+
+    readers = {"images": read("jpg", resize_image), "masks": read("png", resize_mask)}
+    batches = Batches(learner, schedule, replace(session, device=torch.device("cpu")), updates)
+    # On a CPU, more loaders would only take cores from the training.
+    loaders = min(12, os.cpu_count() - 1) if on_gpu else 1
+    loader = DataLoader(batches, None, num_workers=loaders, pin_memory=on_gpu, prefetch_factor=4)
+    losses = []
+    learner.train()
+    with patch.multiple(Frames, **readers), torch.backends.cudnn.flags(True, benchmark=True):
+        for update, batch in enumerate(loader):
+            if update == WARM_UP:
+                began = wait(device)
+            for group in optimizer.param_groups:
+                group["lr"] = schedule.rate(update, updates) * group["scale"]
+            optimizer.zero_grad()
+            moved = {name: value.to(device, non_blocking=True) for name, value in batch.items()}
+            (loss := sum(learner.losses(moved).values())).backward()
+            learner.after_backward()
+            optimizer.step()
+            losses.append(loss.detach())
+    return (wait(device) - began) / (updates - WARM_UP), float(torch.stack(losses).mean())
+
+
+def compare(name, preset, dataset, folder, updates):
+    pipeline, values, wanted = TRAINERS[name]
+    _, written = resolve_recipe(pipeline, preset=preset, default_preset="", overrides=values)
+    precision, train, row = best_precision(default_device()), loop._train, {"trainer": name}
+
+    def intercept(learner, schedule, session):
+        if not f"{type(learner).__name__} {session.label}".startswith(wanted):
+            return train(learner, schedule, session)
+        session, start = replace(session, checkpoint=None), copy.deepcopy(learner.state_dict())
+        plain, row["plain_loss"] = time_plain(learner, schedule, session, updates, folder)
+        learner.load_state_dict(start)
+        learner.zero_grad()
+        ours, row["loss"] = time_ours(train, learner, schedule, session, updates)
+        rates = {"frames_per_s": schedule.batch_size / ours, "plain": schedule.batch_size / plain}
+        row.update(rates, ratio=plain / ours, batch=schedule.batch_size)
+        raise TimedError
+
+    with patch.object(loop, "_train", intercept), suppress(TimedError):
+        Runner().run(build_recipe(pipeline, written).plan(dataset, precision))
+    return row
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--preset", default="small")
+    parser.add_argument("--trainers", nargs="+", default=list(TRAINERS), choices=TRAINERS)
+    parser.add_argument("--updates", type=int, default=100 if torch.cuda.is_available() else 20)
+    parser.add_argument("--videos", type=int, default=12, help="of 12 frames each")
+    options = parser.parse_args(arguments)
+    with tempfile.TemporaryDirectory() as home:
+        os.environ["SURG_HOME"] = home
+        dataset = write_frames(Path(home), options.videos)
+        for name in sorted(options.trainers, key=list(TRAINERS).index):
+            row = compare(name, options.preset, dataset, Path(home), options.updates)
+            print(json.dumps(row), flush=True)
+
+
+if __name__ == "__main__":
+    main()
