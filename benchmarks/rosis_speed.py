@@ -2,10 +2,11 @@
 
     python benchmarks/rosis_speed.py updates --data endoscapes rosis lavt refsegformer deeplab
     python benchmarks/rosis_speed.py updates --preset paper --set model.weights=random rosis
-    python benchmarks/rosis_speed.py inference --data endoscapes --updates 300
+    OMP_NUM_THREADS=1 python benchmarks/rosis_speed.py prompting --data endoscapes
+    python benchmarks/rosis_speed.py trials --data endoscapes --updates 300
 
-`updates` times the models of rosis_compare.py. `inference` times all-class prompting against one
-forward pass per prompt, then trials that change a threshold against recomputing the answers.
+`updates` times the models of rosis_compare.py. `prompting` times all-class inference against one
+forward pass per prompt. `trials` times a change of thresholds against recomputing the answers.
 """
 
 import argparse
@@ -29,7 +30,6 @@ from surg.pipeline.cache import StageCache
 from surg.pipeline.decode import FRAMES_FILE
 from surg.pipeline.runner import Runner
 from surg.rosis.model.layers import FastLinear
-from surg.rosis.model.prompter import NETWORK_FILE, TOKENIZER_FILE, Prompter
 from surg.rosis.model.text import tokenise
 from surg.training.device import best_precision, default_device, exact_inference
 
@@ -62,13 +62,24 @@ def time_updates(model, options):
     return {"seconds_per_update": quartile, "median": median, "frames_per_second": frames / median}
 
 
-def timed(work):
-    started = time.perf_counter()
+def timed(work, clock=time.perf_counter):
+    started = clock()
     result = work()
-    return time.perf_counter() - started, result
+    return clock() - started, result
 
 
-def time_prompting(prompter, images, texts):
+def planned(options, values=None):
+    recipe = recipe_for("rosis", options, options.updates, values)
+    return recipe.plan(find_dataset(options.data), best_precision(DEVICE))
+
+
+def time_prompting(options):
+    """The time does not depend on the weights' values, so the model is left untrained."""
+    data, train, *_ = planned(options)
+    frames = Frames(Runner().run([data]).entries["data"].path(FRAMES_FILE))
+    images = torch.from_numpy(frames.images(frames.rows("val")[: options.frames]))
+    prompter, texts = train.stage.prepare(frames)[0], train.stage.all_texts()
+    prompter.network.to(DEVICE).eval()
     stock = copy.deepcopy(prompter.network)  # with torch's own linear layers
     for layer in stock.modules():
         if isinstance(layer, FastLinear):
@@ -86,7 +97,10 @@ def time_prompting(prompter, images, texts):
         return prompter.ask_all(prompter.look(images), prompter.read(texts)).mask.flatten(0, 1)
 
     arms = partial(one_by_one, stock), shared, partial(one_by_one, prompter.network)
-    rounds = [[timed(arm) for arm in arms] for _ in range(2)]
+    # One thread's CPU time is its wall time on an idle machine, and other programs leave it alone.
+    alone_on_a_core = DEVICE.type == "cpu" and torch.get_num_threads() == 1
+    clock = time.process_time if alone_on_a_core else time.perf_counter
+    rounds = [[timed(arm, clock) for arm in arms] for _ in range(3)]
     plain, fast, alone = (min(seconds for seconds, _ in arm) for arm in zip(*rounds, strict=True))
     expected, found = (masks.float().sigmoid() for _, masks in rounds[0][:2])
     return {
@@ -99,50 +113,38 @@ def time_prompting(prompter, images, texts):
     }
 
 
-def time_inference(options):
-    """The model comes from the stage cache, if it is there. All inference is computed afresh."""
-    dataset, precision, runner = find_dataset(options.data), best_precision(DEVICE), Runner()
-
-    def plan(values=None):
-        return recipe_for("rosis", options, options.updates, values).plan(dataset, precision)
-
-    def forget(entries):
-        for entry in entries:
-            runner.cache.discard(entry)
-
-    walk = runner.run(plan())
-    forget(walk.entries[name] for name in walk.reused if name not in ("data", "train"))
-    entries = runner.run(plan()).entries
+def time_trials(options):
+    """Recomputing is what the stages after `train` took, whenever they were computed."""
+    runner, trials = Runner(), []
+    entries = runner.run(planned(options)).entries
     inference = [entry for name, entry in entries.items() if name not in ("data", "train")]
-    recomputing, trials = sum(entry.manifest.seconds for entry in inference), []
+    recomputing = sum(entry.manifest.seconds for entry in inference)
     for threshold in (0.3, 0.4, 0.45, 0.55, 0.6):
         values = {"combine.threshold": threshold, "combine.mask_threshold": threshold}
-        trials.append(timed(lambda values=values: runner.run(plan(values))))
-        forget(trials[-1][1].entries[name] for name in ("combine", "evaluate"))
-    cached = statistics.median(seconds for seconds, _ in trials)
-    frames, model = Frames(entries["data"].path(FRAMES_FILE)), entries["train"]
-    prompter = Prompter.load(model.path(NETWORK_FILE), model.path(TOKENIZER_FILE), DEVICE)
-    images = torch.from_numpy(frames.images(frames.rows("val")[: options.frames]))
-    asked = [entry.manifest.settings.get("texts", {"rows": []})["rows"] for entry in inference]
-    return time_prompting(prompter, images, [t for rows in asked for row in rows for t in row]) | {
+        seconds, walk = timed(lambda values=values: runner.run(planned(options, values)))
+        trials.append(seconds)
+        for name in walk.computed:  # or the next run of this benchmark would compute nothing
+            runner.cache.discard(walk.entries[name])
+    return {
         "seconds_recomputing": recomputing,
-        "seconds_cached_trial": cached,
-        "cached_trial_computes": trials[-1][1].computed,
-        "cached_speed_up": recomputing / cached,
-        "val/challenge_iou": entries["evaluate"].metrics["val/challenge_iou"],
+        "seconds_cached_trial": statistics.median(trials),
+        "cached_trial_computes": walk.computed,
+        "speed_up": recomputing / statistics.median(trials),
+        "metrics": entries["evaluate"].metrics,
     }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("what", choices=["updates", "inference"])
+    parser.add_argument("what", choices=["updates", "prompting", "trials"])
     parser.add_argument("models", nargs="*", default=["rosis"])
     parser.add_argument("--updates", type=int, default=20)
-    parser.add_argument("--frames", type=int, default=2)
+    parser.add_argument("--frames", type=int, default=1)
     add_recipe_options(parser)
     options = parser.parse_intermixed_args()
-    if options.what == "inference":
-        print(json.dumps(time_inference(options), indent=2))
+    if options.what != "updates":
+        measure = time_prompting if options.what == "prompting" else time_trials
+        print(json.dumps(measure(options), indent=2))
         return
     for model in options.models:
         print(json.dumps({"model": model} | time_updates(model, options)), flush=True)
