@@ -11,7 +11,6 @@ from PIL import Image
 from surg.cli.main import app
 from surg.data.store import open_dataset
 from surg.search.reference import settings_manual
-from surg.search.winner import promote_sweep
 from surg.tracking.registry import Registry
 from tests.documented import blocks, commands, follow
 from tests.models.shelf import (
@@ -94,7 +93,9 @@ def test_the_page_on_models(desk, cli):
 
 def test_the_page_on_teaching(desk, cli):
     promote_parent()
-    promote_sweep("parent", model="theatre")
+    client = Registry().client
+    client.copy_model_version("models:/parent/1", "theatre")
+    client.set_registered_model_alias("theatre", "champion", "1")
     write_study(desk / "clipper", labelling("clipper-source", ["clipper"]))
     # The same videos are in `kept`, so the split must be the same too.
     table, splits = desk / "clipper/frames.csv", ["split", *open_dataset("tiny").splits()]
