@@ -1,5 +1,6 @@
 """Merging sources' classes by name, and the class maps that say how."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from surg.data.dataset import IGNORE
-from surg.data.files import read_text
+from surg.data.files import expand_home, read_text
 from surg.data.findings import BadFile, Findings
 from surg.data.names import clean, word_key
 from surg.data.own import check_class_count
@@ -71,7 +72,7 @@ def class_map_path(name: str) -> Path:
     built_in = {path.stem: path for path in BUILT_IN.glob("*.yaml")}
     if name in built_in:
         return built_in[name]
-    if not (path := Path(name).expanduser()).is_file():
+    if not os.path.isfile(path := expand_home(name)):  # noqa: PTH113  (Path.is_file may raise)
         raise UserError(
             f"'{name}' is neither a file nor a built-in class map. {suggest(name, built_in)}"
         )

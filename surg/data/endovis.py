@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from surg.data.files import Tree
+from surg.data.files import Locator, Tree
 from surg.data.findings import Findings
 from surg.data.masks import Layers, Legend, Mask, MaskFile
 from surg.data.own import split_named
@@ -27,7 +27,10 @@ FOLDS_2017 = ({1, 3}, {2, 5}, {4, 8}, {6, 7})
 FIRST_TEST_FRAME_2017 = 225
 HELD_OUT_2018 = {2, 5, 9, 15}
 
-YEAR_IN_NAME = re.compile(r"(?:endo.?vis\D*(?:20)?|^20)(17|18)(?!\d)(?!.*(?:17|18))", re.I)
+# A date, such as 2018-11-05, says when the folder was made.
+YEAR_IN_NAME = re.compile(
+    r"(?:endo.?vis\D*(?:20)?|^20(?!\d\d[\W_]\d))(17|18)(?!\d)(?!.*(?:17|18))", re.I
+)
 
 
 class Shot(NamedTuple):
@@ -140,15 +143,18 @@ def by_year(
 ) -> dict[int, list[Typed]]:
     years: dict[int, list[Typed]] = {2017: [], 2018: []}
     unnamed: list[Typed] = []
-    for file in files:
-        year = options.year or year_named(file)
+    named = {file: year_named(file) for file in files}
+    # --year is for the files that need it. Where none does, it corrects the names.
+    needed = None in named.values()
+    for file, told in named.items():
+        year = (told or options.year) if needed else (options.year or told)
         (years[year] if year else unnamed).append(file)
     sequences = {file.sequence for file in unnamed}
     if len(fitting := [year for year in years if sequences <= SEQUENCES[year]]) == 1:
         years[fitting[0]] += unnamed
     elif unnamed:
         findings.problem(
-            tree.root,
+            next(root for root in tree.roots if unnamed[0].path.is_relative_to(root)),
             "does not tell whether it is EndoVis 2017 or 2018, whose ids 4 to 7 mean different "
             "instruments. Give --year 2017 or --year 2018.",
         )
@@ -199,11 +205,18 @@ def find_typed(tree: Tree, *endings: str) -> Iterator[Typed]:
     return (Typed.of(*found) for ending in endings for found in tree.find(ending))
 
 
+def holds_typed(tree: Tree, ending: str) -> bool:
+    """Users' own files may have such names too, but then they come with their own classes."""
+    own = Locator()(tree.root, "classes.csv")
+    masks = (file for file in find_typed(tree, ending) if file.kind != "images")
+    return any(not own or year_named(file) for file in masks)
+
+
 def preprocessed_importer(name: str, ending: str) -> Importer:
     """For a layout whose pattern has the groups part, kind, sequence, frame and type."""
     return Importer(
         name=name,
-        recognises=lambda tree: any(file.kind != "images" for file in find_typed(tree, ending)),
+        recognises=partial(holds_typed, ending=ending),
         read=partial(_read_preprocessed, ending),
     )
 
@@ -211,14 +224,18 @@ def preprocessed_importer(name: str, ending: str) -> Importer:
 def _read_preprocessed(
     ending: str, tree: Tree, options: Options, findings: Findings
 ) -> list[Source]:
-    sources = []
-    for year, dated in by_year(tree, find_typed(tree, ending), options, findings).items():
-        frames = pair(*typed_files(dated, year, options, findings), findings)
-        classes = types_of(year, options)
-        if year == 2017:
-            sources.append(source_2017(frames, findings, classes))
-            continue
-        in_val = {_shot(file, year) for file in dated if split_named(file.part) == "val"}
-        samples = [sample_2018(shot, image, mask, shot in in_val) for shot, image, mask in frames]
-        sources.append(Source(name="endovis2018", classes=classes, samples=samples))
-    return sources
+    years = by_year(tree, find_typed(tree, ending), options, findings)
+    return [typed_source(files, year, {}, options, findings) for year, files in years.items()]
+
+
+def typed_source(
+    files: list[Typed], year: int, originals: dict[Shot, Path], options: Options, findings: Findings
+) -> Source:
+    """One year's files. The download's own frames, if given, take the place of their copies."""
+    copies, masks = typed_files(files, year, options, findings)
+    frames, classes = pair(copies | originals, masks, findings), types_of(year, options)
+    if year == 2017:
+        return source_2017(frames, findings, classes)
+    in_val = {_shot(file, year) for file in files if split_named(file.part) == "val"}
+    samples = [sample_2018(shot, image, mask, shot in in_val) for shot, image, mask in frames]
+    return Source(name="endovis2018", classes=classes, samples=samples)

@@ -19,13 +19,28 @@ def is_litter(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
+def expand_home(path: Path | str) -> Path:
+    """`Path.expanduser` raises on a name such as `~$frames.csv`, which Excel leaves."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def check_reachable(path: Path, mend: str) -> None:
+    try:
+        path.stat()
+    except FileNotFoundError as error:
+        raise BadFile(path, f"does not exist. {mend}") from error
+    except OSError as error:
+        raise BadFile(path, f"cannot be read: {error.strerror}. {mend}") from error
+
+
 class Tree:
     """The files below one or more paths that the user named."""
 
     def __init__(self, roots: Sequence[Path]) -> None:
         # Links stay unresolved: a link's own name is what tells the layout.
-        self.roots = [Path(os.path.normpath(root.expanduser().absolute())) for root in roots]
+        self.roots = [Path(os.path.normpath(expand_home(root).absolute())) for root in roots]
         self.root = self.roots[0]
+        self.split: str | None = None  # set where the user named a study's splits one by one
 
     @cached_property
     def _files(self) -> list[str]:

@@ -81,7 +81,13 @@ def import_dataset(
 
 def _read_sources(paths: Sequence[Path], options: Options, findings: Findings) -> list[Source]:
     sources: list[Source] = []
-    for importer, tree in choose_importers(paths, options.formats):
+    chosen = choose_importers(paths, options.formats)
+    if options.classes and all(importer.public for importer, _ in chosen):
+        raise UserError(
+            f"--classes is for your own masks, but these are read as {chosen[0][0].name}, which "
+            "has its own classes. Leave it out, or give --format folders."
+        )
+    for importer, tree in chosen:
         problems, skipped = len(findings.problems), len(findings.unmasked)
         with findings.collecting():
             found = [each for each in importer.read(tree, options, findings) if each.samples]

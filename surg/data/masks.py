@@ -181,7 +181,9 @@ def _palette_values(image: Image.Image, indices: list[int], legend: Legend) -> S
     shown = [_unpack(value) for value in packed[indices].tolist()]
     if any(isinstance(value, tuple) for value in legend.meanings):
         declared = all(legend.meaning(value) is not None for value in shown)
-        return shown if declared or 1 not in legend.meanings else indices
+        # A palette is padded with black, so indices past its colours all look like background.
+        distinct = len(set(shown)) == len(shown)
+        return shown if (declared and distinct) or 1 not in legend.meanings else indices
     greys = set(palette[:, 0].tolist())
     if (palette != palette[:, :1]).any() or len(set(shown)) < len(shown):
         return indices

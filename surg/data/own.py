@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
 from surg.data.dataset import IGNORE
-from surg.data.files import Locator
+from surg.data.files import Locator, Tree
 from surg.data.findings import BadFile, Findings, count, examples
 from surg.data.masks import Colour, Legend, Value, plain, read_values
 from surg.data.names import clean, word_key
@@ -39,6 +39,31 @@ def split_among(words: Iterable[str]) -> str | None:
     return next(filter(None, map(split_named, words)), None)
 
 
+def split_in(name: str) -> str | None:
+    """The split among the words of a name, such as `instances_Train` or `val2017`."""
+    return split_among(re.findall(r"[A-Za-z]+", name))
+
+
+def mark_splits(trees: Sequence[Tree]) -> None:
+    """`train/ test/` and `train.csv test.csv` state splits. A lone `test` may be just a name."""
+    splits = [
+        split_named(path.name)
+        if path.is_dir()
+        else split_in(path.stem) or split_named(path.parent.name)
+        for path in (tree.root for tree in trees)
+    ]
+    if len(set(splits) - {None}) > 1:
+        for tree, split in zip(trees, splits, strict=True):
+            tree.split = split
+
+
+def study_of(tree: Tree, folder: Path) -> tuple[Path, str | None]:
+    """The source that a folder belongs to, and the split that it stands for, if any."""
+    if (split := split_named(folder.name)) and (tree.split or tree.root in folder.parents):
+        return folder.parent, split
+    return folder, tree.split
+
+
 class ClassList:
     """Classes as users name them. Names that differ only in case or spacing are one class."""
 
@@ -67,16 +92,17 @@ def check_class_count(path: Path | str, classes: Sequence[str]) -> None:
 
 
 def find_classes(
-    folder: Path, masks: Sequence[Path], options: Options, findings: Findings
+    folders: Sequence[Path], masks: Sequence[Path], options: Options, findings: Findings
 ) -> tuple[list[str], Legend]:
-    if path := options.classes or Locator()(folder, "classes.csv"):
+    beside = (Locator()(folder, "classes.csv") for folder in folders)
+    if path := options.classes or next(filter(None, beside), None):
         return read_classes(path, findings)
     seen: set[Value] = set()
     for mask in masks[:: max(1, len(masks) // MASKS_TO_PEEK_AT)]:
         seen.update(map(plain, read_values(mask, Legend({}))[1]))
     values = sorted(seen, key=lambda value: (isinstance(value, tuple), value))
     raise BadFile(
-        folder / "classes.csv",
+        folders[-1] / "classes.csv",
         "is missing. Write it with the header 'id,name' ('colour,name' for coloured masks) and a "
         "row per class, or name another file with --classes."
         + (f" Some of the masks hold: {examples(values, 20)}." if values else ""),
@@ -156,22 +182,31 @@ def tell_videos(samples: Sequence[Sample], options: Options, findings: Findings)
     folders = ["/".join(p for p in path.parent.parts if not split_named(p)) for path in paths]
     in_folders = len(set(folders)) > 1
     videos = folders if in_folders else [_without_frame_number(path.stem) for path in paths]
-    if len(set(videos)) == 1 and not re.search(r"\d", videos[0]):
+    all_alike = len(set(videos)) == 1 and not re.search(r"\d", videos[0])
+    # With a video for each frame, a name such as `op12_0450_v` still holds the frame's number.
+    plainly_named = in_folders or all(re.fullmatch(r"\D*\d+", video) for video in videos)
+    if all_alike or (len(set(videos)) == len(videos) > 2 and not plainly_named):
         # Splitting such frames at random would put near copies in training and validation.
         videos = [sample.split or "video" for sample in samples]
         how = "The file names do not tell the videos, so the frames are kept together."
     else:
+        videos = [video or "video" for video in videos]
         how = (
             f"Told {count(len(set(videos)), 'video')} from the names of "
             f"{'folders' if in_folders else 'files'}: {samples[0].name} is in '{videos[0]}'."
         )
     findings.note(f"{how} If that is wrong, give --video-pattern; '(.*)' suits unrelated stills.")
     for sample, video in zip(samples, videos, strict=True):
-        sample.video = video or "video"
+        sample.video = video
 
 
 def _without_frame_number(stem: str) -> str:
-    return re.sub(r"(?i)[ _.-]*(?:frame|img|image)?[ _.-]*\d+$", "", stem)
+    if match := re.fullmatch(r"(?i)(.*?)[ _.-]*frame[ _.-]*\d+[ _.-]*(.*)", stem):
+        # The video may follow the number, as in `frame0450_op12`.
+        before, after = match.groups()
+        follows = re.search(r"\d", after) and not re.search(r"\d", before)
+        return f"{before}_{after}".lstrip("_") if follows else before
+    return re.sub(r"(?i)[ _.(-]*(?:img|image)?[ _.-]*\d+\D*$", "", stem)
 
 
 def _match_videos(samples: Sequence[Sample], text: str, findings: Findings) -> None:

@@ -89,6 +89,7 @@ def contact_sheet(dataset: Dataset, fold: int | None = None) -> Image.Image:
     rows, splits = telling_rows(dataset, fold), dataset.splits(fold)
     with ThreadPoolExecutor(COLUMNS) as pool:
         tiles, labels = zip(*pool.map(lambda row: _tile(dataset, row), rows), strict=True)
+    merged = len(dataset.index["source"].unique()) > 1  # both EndoVis years have a seq1/frame000
     shown = sorted(set().union(*labels) - {0})
     cell = (TILE[0] + MARGIN, max(tile.height for tile in tiles) + LINE + MARGIN // 2)
     top = 2 * MARGIN + LINE * -(-len(shown) // COLUMNS)
@@ -101,7 +102,8 @@ def contact_sheet(dataset: Dataset, fold: int | None = None) -> Image.Image:
     for place, (row, tile) in enumerate(zip(rows, tiles, strict=True)):
         x, y = MARGIN + place % COLUMNS * cell[0], top + place // COLUMNS * cell[1]
         page.paste(tile, (x, y))
-        caption = f"{splits[row]}: {dataset.index['name'][row].as_py()}"
+        source, name = (dataset.index[key][row].as_py() for key in ("source", "name"))
+        caption = f"{splits[row]}: {source}, {name}" if merged else f"{splits[row]}: {name}"
         _write(draw, x, y + tile.height, caption, TILE[0])
     return page
 

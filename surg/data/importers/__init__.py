@@ -7,8 +7,9 @@ from functools import cache
 from itertools import groupby
 from pathlib import Path
 
-from surg.data.files import Tree
+from surg.data.files import Tree, check_reachable
 from surg.data.findings import BadFile
+from surg.data.own import mark_splits
 from surg.data.source import Importer
 from surg.errors import UserError, suggest
 
@@ -29,8 +30,7 @@ def choose_importers(paths: Sequence[Path], formats: Sequence[str]) -> list[tupl
         raise UserError("Give --format once for all sources, or once for each, in their order.")
     trees = [Tree([path]) for path in paths]
     for tree in trees:
-        if not tree.root.exists():
-            raise BadFile(tree.root, "does not exist. Name a dataset's folder, or a frames.csv.")
+        check_reachable(tree.root, "Name a dataset's folder, or a frames.csv.")
     if formats:
         candidates = [[_named(name)] for name in formats] * (len(paths) // len(formats))
     else:
@@ -44,8 +44,12 @@ def choose_importers(paths: Sequence[Path], formats: Sequence[str]) -> list[tupl
         importer = _only(tree, completed + [one for one in each if one.name not in replaced])
         key = importer.name if importer.public else tree.root
         groups.setdefault(key, (importer, []))[1].append(tree)
+    mark_splits([parts[0] for importer, parts in groups.values() if not importer.public])
     return [
-        (importer, parts[0] if len(parts) == 1 else Tree([part.root for part in parts]))
+        (
+            importer,
+            Tree([part.root for part in parts]) if importer.public and parts[1:] else parts[0],
+        )
         for importer, parts in groups.values()
     ]
 

@@ -8,7 +8,15 @@ from surg.data.dataset import IGNORE
 from surg.data.files import MOST_TEXT_BYTES, Locator, Tree, read_bytes
 from surg.data.findings import BadFile, Findings, examples
 from surg.data.names import clean
-from surg.data.own import ClassList, check_class_count, own_source, split_among, tell_videos
+from surg.data.own import (
+    ClassList,
+    check_class_count,
+    own_source,
+    split_in,
+    split_named,
+    study_of,
+    tell_videos,
+)
 from surg.data.source import Importer, Options, Sample, Source
 
 
@@ -23,7 +31,7 @@ def _documents(tree: Tree) -> list[Path]:
 
 
 def _export_folder(path: Path) -> Path:
-    inner = path.parent.name.lower() == "annotations" or split_among([path.parent.name])
+    inner = path.parent.name.lower() == "annotations" or split_named(path.parent.name)
     return path.parents[1] if inner else path.parent
 
 
@@ -32,9 +40,10 @@ def read(tree: Tree, options: Options, findings: Findings) -> list[Source]:
         raise BadFile(tree.root, "holds no COCO file. Export as 'COCO 1.0', with the images.")
     exports: dict[Path, tuple[ClassList, list[Sample]]] = {}
     for path in paths:
-        classes, samples = exports.setdefault(_export_folder(path), (ClassList(), []))
+        study, _ = study_of(tree, _export_folder(path))
+        classes, samples = exports.setdefault(study, (ClassList(), []))
         with findings.collecting():
-            samples += _samples(path, read_document(path), classes, options, findings)
+            samples += _samples(tree, path, classes, options, findings)
     for _, samples in exports.values():
         unknown = [sample for sample in samples if options.video_pattern or not sample.video]
         tell_videos(unknown, options, findings)
@@ -42,15 +51,17 @@ def read(tree: Tree, options: Options, findings: Findings) -> list[Source]:
 
 
 def _samples(
-    path: Path, document: Document, classes: ClassList, options: Options, findings: Findings
+    tree: Tree, path: Path, classes: ClassList, options: Options, findings: Findings
 ) -> list[Sample]:
+    document = read_document(path)
     categories = sorted(document.categories, key=lambda category: category.id)
     places = {category.id: classes.place(clean(category.name)) for category in categories}
     check_class_count(path, classes.names)
     shapes = _shapes(path, document, places, findings)
     folder, locate = _export_folder(path), Locator()
     subset = re.sub(r"(?i)^instances_?", "", path.stem)
-    split = split_among([*re.findall(r"[A-Za-z]+", subset), path.parent.name])
+    study, split = study_of(tree, folder)
+    split = split_in(subset) or split_named(path.parent.name) or split
     homes = [folder / "images" / subset, folder / "images", path.parent, folder / subset, folder]
     samples = []
     for entry in document.images:
@@ -66,7 +77,7 @@ def _samples(
             )
         else:
             # Each subset numbers its frames anew, so the name includes the subset's folder.
-            name = image.as_posix().removeprefix(f"{folder.as_posix()}/").removeprefix("images/")
+            name = image.as_posix().removeprefix(f"{study.as_posix()}/").removeprefix("images/")
             sample = Sample(
                 name=name,
                 video=entry.video_id or "",

@@ -4,11 +4,19 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from surg.data.endovis import Shot, find_typed, sample_2018, typed_files, types_of, year_named
+from surg.data.endovis import (
+    Shot,
+    by_year,
+    find_typed,
+    holds_typed,
+    sample_2018,
+    typed_source,
+    year_named,
+)
 from surg.data.files import PICTURE, Tree
 from surg.data.findings import Findings
 from surg.data.importers import isinet, surgicalsam
-from surg.data.masks import Colour, Legend, Mask, MaskFile, Value
+from surg.data.masks import Colour, Legend, MaskFile, Value
 from surg.data.source import BACKGROUND, Importer, Options, Source, by_key, pair
 
 SCENE: dict[str, Colour] = {
@@ -48,30 +56,32 @@ def _shots(tree: Tree, folder: str, findings: Findings) -> Iterator[tuple[Shot, 
 
 
 def completed_by(tree: Tree) -> bool:
-    years = {year_named(file) for file in find_typed(tree, *TYPED_FILES)}
-    return bool(years) and 2017 not in years
+    endings = [ending for ending in TYPED_FILES if holds_typed(tree, ending)]
+    return any(year_named(file) != 2017 for file in find_typed(tree, *endings))
 
 
 def read(tree: Tree, options: Options, findings: Findings) -> list[Source]:
     images = by_key(_shots(tree, "left_frames", findings), findings)
-    typed = [file for file in find_typed(tree, *TYPED_FILES) if year_named(file) != 2017]
-    masks: dict[Shot, Mask]
-    if typed:
-        name, classes = "endovis2018", types_of(2018, options)
-        copies, masks = typed_files(typed, 2018, options, findings)
-        images = copies | images
-    else:
-        name, classes = "endovis2018-scene", tuple(SCENE)
-        colours: dict[Value, int] = {colour: place for place, colour in enumerate(SCENE.values())}
-        legend = Legend(colours | {OTHER_THREAD_COLOUR: classes.index("Thread")})
-        paths = by_key(_shots(tree, "labels", findings), findings)
-        masks = {shot: MaskFile(path, legend) for shot, path in paths.items()}
-        findings.note(
-            "EndoVis 2018's own masks give parts and anatomy. For instrument types, name the "
-            "folder of ISINet's annotations as a further source."
-        )
+    years = by_year(tree, find_typed(tree, *TYPED_FILES), options, findings)
+    sources = [
+        typed_source(files, year, images if year == 2018 else {}, options, findings)
+        for year, files in years.items()
+    ]
+    return sources if 2018 in years else [*sources, _scene(tree, images, findings)]
+
+
+def _scene(tree: Tree, images: dict[Shot, Path], findings: Findings) -> Source:
+    classes = tuple(SCENE)
+    colours: dict[Value, int] = {colour: place for place, colour in enumerate(SCENE.values())}
+    legend = Legend(colours | {OTHER_THREAD_COLOUR: classes.index("Thread")})
+    paths = by_key(_shots(tree, "labels", findings), findings)
+    masks = {shot: MaskFile(path, legend) for shot, path in paths.items()}
+    findings.note(
+        "EndoVis 2018's own masks give parts and anatomy. For instrument types, name the "
+        "folder of ISINet's annotations as a further source."
+    )
     samples = [sample_2018(*frame) for frame in pair(images, masks, findings)]
-    return [Source(name=name, classes=classes, samples=samples)]
+    return Source(name="endovis2018-scene", classes=classes, samples=samples)
 
 
 IMPORTER = Importer(

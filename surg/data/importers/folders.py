@@ -8,7 +8,7 @@ from surg.data.files import PICTURE, Tree
 from surg.data.findings import Findings
 from surg.data.masks import MaskFile
 from surg.data.names import fold
-from surg.data.own import find_classes, own_source, split_among, tell_videos
+from surg.data.own import find_classes, own_source, split_among, study_of, tell_videos
 from surg.data.source import Importer, Options, Sample, Source, by_key, pair
 
 IMAGE_FOLDERS = ("images", "image", "imgs", "frames")
@@ -38,19 +38,20 @@ def read(tree: Tree, options: Options, findings: Findings) -> list[Source]:
     images = by_key(((_key(name), path) for path, name in names.items()), findings)
     keys = ((_key(name), path) for path, name in mask_names.items())
     masks = by_key(((k if k in images else MASK_SUFFIX.sub("", k), p) for k, p in keys), findings)
-    classes, legend = find_classes(tree.root, list(masks.values()), options, findings)
+    study, split = study_of(tree, tree.root)
+    classes, legend = find_classes([tree.root, study], list(masks.values()), options, findings)
     samples = [
         Sample(
-            name=names[image],
+            name=(tree.root.relative_to(study) / names[image]).as_posix(),
             video="",
             image=image,
             mask=MaskFile(mask, legend),
-            split=split_among(names[image].split("/")[:-1]),
+            split=split_among(names[image].split("/")[:-1]) or split,
         )
         for _, image, mask in pair(images, masks, findings)
     ]
     tell_videos(samples, options, findings)
-    return [own_source(tree.root, classes, samples)]
+    return [own_source(study, classes, samples)]
 
 
 def recognises(tree: Tree) -> bool:

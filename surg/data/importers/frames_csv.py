@@ -6,7 +6,7 @@ from surg.data.files import Locator, Tree
 from surg.data.findings import BadFile, Findings
 from surg.data.masks import MaskFile
 from surg.data.names import clean, fold
-from surg.data.own import find_classes, own_source, split_named, tell_videos
+from surg.data.own import find_classes, own_source, split_named, study_of, tell_videos
 from surg.data.source import Importer, Options, Sample, Source
 from surg.data.tables import read_table, whole_number
 
@@ -52,21 +52,23 @@ def read(tree: Tree, options: Options, findings: Findings) -> list[Source]:
         elif image:
             findings.unmasked.append(str(image))
 
-    classes, legend = find_classes(folder, [mask for _, mask, _, _ in found], options, findings)
+    study, table_split = study_of(tree, folder)
+    masks = [mask for _, mask, _, _ in found]
+    classes, legend = find_classes([folder, study], masks, options, findings)
     spellings: dict[str | int, str] = {}
     samples = [
         Sample(
-            name=image.as_posix().removeprefix(f"{folder.as_posix()}/"),
+            name=image.as_posix().removeprefix(f"{study.as_posix()}/"),
             video=_one_spelling(video, spellings) if video else "",
             image=image,
             mask=MaskFile(mask, legend),
-            split=split,
+            split=split or table_split,
         )
         for image, mask, video, split in found
     ]
     if options.video_pattern or (rows and "video" not in rows[0][1]):
         tell_videos(samples, options, findings)
-    return [own_source(folder, classes, samples)]
+    return [own_source(study, classes, samples)]
 
 
 def _one_spelling(video: str, spellings: dict[str | int, str]) -> str:
