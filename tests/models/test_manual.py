@@ -83,7 +83,8 @@ def test_a_first_sweep(desk, frames, cli, monkeypatch):
 
 def test_the_page_on_models(desk, cli):
     fill_sweep("first", [FUSIONS[number] for number in ranked("main")])  # trial 0 is the best
-    printed = follow("docs/models.md", desk, skip=["MLFLOW_DISABLE"], in_process=cli)
+    skipped = ["MLFLOW_DISABLE", "OMP_NUM_THREADS", "python benchmarks/"]
+    printed = follow("docs/models.md", desk, skip=skipped, in_process=cli)
     assert "is version 1; it was version 2" in printed["surg models rollback theatre"]
     (example,) = blocks("docs/models.md", ["python"])
     exec(example, scope := {})
@@ -103,7 +104,9 @@ def test_the_page_on_teaching(desk, cli):
         "\n".join(map(",".join, zip(table.read_text().splitlines(), splits, strict=True)))
     )
 
-    quick = {"surg run": SHORT_OPTIONS, "surg sweep": ["--trials", 2, *SHORT_OPTIONS]}
-    printed = follow("docs/new-instrument.md", desk, append=quick, in_process=cli)
-    assert "iou/clipper" in printed["surg promote clipper"]
+    # test_teach.py sweeps and promotes, without the seconds that Ray takes to start.
+    quick = {"surg run": SHORT_OPTIONS, "surg sweep": ["--dry-run"]}
+    skipped = ["surg promote", "python benchmarks/"]
+    printed = follow("docs/new-instrument.md", desk, skip=skipped, append=quick, in_process=cli)
+    assert any("val/iou/clipper" in output for output in printed.values())
     Registry().client.delete_registered_model("theatre")
