@@ -78,7 +78,8 @@ def time_prompting(options):
     data, train, *_ = planned(options)
     frames = Frames(Runner().run([data]).entries["data"].path(FRAMES_FILE))
     images = torch.from_numpy(frames.images(frames.rows("val")[: options.frames]))
-    prompter, texts = train.stage.prepare(frames)[0], train.stage.all_texts()
+    prompter, _ = train.stage.prepare(frames)
+    texts = [text for of_kind in train.stage.texts.values() for text in of_kind.flat()]
     prompter.network.to(DEVICE).eval()
     stock = copy.deepcopy(prompter.network)  # with torch's own linear layers
     for layer in stock.modules():

@@ -103,12 +103,12 @@ def _digest(name: str, files: Iterable[str]) -> str:
     return json_digest([pretrained_source(str(pretrained_file(name, f))).digest for f in files])
 
 
-def make_tokenizer(encoder: TextEncoder | None, training_texts: Iterable[str]) -> Tokenizer:
-    """An untrained encoder knows the words of its training, and spells out all others."""
+def make_tokenizer(encoder: TextEncoder | None, texts: Iterable[str]) -> Tokenizer:
+    """An untrained encoder knows the words of `texts`, and spells out all others."""
     if encoder is not None:
         return _pretrained_tokenizer(encoder.path(2), encoder.digest)
     splitter = _word_pieces(SPECIAL_TOKENS, lowercase=True)
-    normalised = splitter.normalizer.normalize_str(" ".join(training_texts))
+    normalised = splitter.normalizer.normalize_str(" ".join(texts))
     words = {word for word, _ in splitter.pre_tokenizer.pre_tokenize_str(normalised)}
     letters = set(string.ascii_lowercase + string.digits + string.punctuation)
     pieces = sorted(words | letters | {f"##{letter}" for letter in letters})
@@ -199,8 +199,10 @@ def _load_swin(network: Network, source: Source) -> None:
             weights = checkpoint_filter_fn(load_file(fetch_pretrained(source)), swin)
         _refuse_missing(source, swin.load_state_dict(weights, strict=False).missing_keys)
     except (RuntimeError, AttributeError, AssertionError, SafetensorError) as error:
+        cause = str(error).rpartition("\n")[2].strip()  # torch lists every weight that differs
         raise UserError(
-            f"model.weights: '{source.location}' is not for this Swin. Set model.swin to match."
+            f"model.weights: '{source.location}' is not for this Swin "
+            f"({cause}). Set model.swin to match."
         ) from error
 
 

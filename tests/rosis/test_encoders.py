@@ -46,7 +46,7 @@ def stage(bars):
 
 
 def start(train):
-    return new_prompter(train.blueprint, train.swin, train.text_encoder, train.all_texts())
+    return new_prompter(train.blueprint, train.swin, train.text_encoder, train.vocabulary)
 
 
 def test_bert_reads_as_transformers_does(bert, stage):

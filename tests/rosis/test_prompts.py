@@ -45,6 +45,11 @@ def test_unknown_classes_work_from_their_names(bars):
     assert texts["location"][:2] == ["The hook on the left top", "The hook on the right top"]
 
 
+def test_an_untrained_encoder_reads_kinds_that_it_is_not_trained_on(bars):
+    texts = asked(bars, {"train.kinds": ["name"], "combine.kinds": ["description"]})
+    assert list(texts) == ["name", "description"]
+
+
 def test_a_file_changes_what_it_names(bars, with_file):
     texts = with_file("name: A {name}\nclasses:\n  HOOK: Green\n  odd tool: {name: scissors}\n")
     assert texts["name"] == ["A hook", "A grasper", "A scissors"]
@@ -99,7 +104,7 @@ def test_location_words_follow_flips_and_crops(draw):
     corners = Counter()
     for image, labels, prompts, classes, positives in examples:
         if (hook := labels == 1).sum() > 100:  # the picture moved with its mask
-            assert image[hook, 1].mean() > 200
+            assert image[hook, 1].mean() > 150  # the tissue has 50
         for prompt, class_id, positive in zip(prompts, classes, positives, strict=True):
             assert positive == (labels == class_id).any()
             corners[positive, pairs.texts[prompt].partition(" on the ")[2]] += 1

@@ -1,7 +1,7 @@
 """From a RoSIS recipe and a dataset to the plan of stages, with every prompt checked."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, get_args
 
 from surg.data.names import word_key
 from surg.data.phantom import find_dataset
@@ -74,7 +74,7 @@ class Planner:
     def plan(self, precision: Precision) -> Plan:
         data = decode_node(self.dataset, self.recipe.data)
         train = self._train(precision)
-        self._tokenizer = make_tokenizer(train.text_encoder, train.all_texts())
+        self._tokenizer = make_tokenizer(train.text_encoder, train.vocabulary)
         for kind, texts in train.texts.items():
             self._checked(texts, self.names(), kind)
         plan = [data, Node("train", train, {"data": "data"})]
@@ -91,10 +91,16 @@ class Planner:
         if recipe.model.mix_prompts and (negative_ratio or "location" in self.trained):
             raise UserError("model.mix_prompts trains on neither negatives nor location prompts.")
         wording = read_wording([recipe.prompts], self._nameable)
+        encoder = text_encoder_source(recipe.model)
+        # Of every kind, since inference may ask kinds that were not trained on.
+        every_text = (
+            t for kind in get_args(Kind) for t in wording.texts(self.names(), kind).flat()
+        )
         return Train(
             blueprint=blueprint,
             swin=swin_source(recipe.model),
-            text_encoder=text_encoder_source(recipe.model),
+            text_encoder=encoder,
+            vocabulary=() if encoder else tuple(every_text),
             class_ids=self.class_ids(self.dataset),
             texts={kind: wording.texts(self.names(), kind) for kind in self.trained},
             negative_ratio=negative_ratio,

@@ -15,9 +15,8 @@ DEMO: dict[str, Any] = {
     "model.layers": 1,
     "train.lr": 2e-3,
     "train.encoder_lr_scale": 1.0,
-    "train.text_lr_scale": 0.3,
-    "train.batch_size": 8,
-    "train.min_updates": 1000,
+    "train.batch_size": 6,
+    "train.min_updates": 3000,  # with 1000, it finds instruments but hardly tells them apart
     "train.crop": 1.0,
 }
 

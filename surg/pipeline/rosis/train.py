@@ -25,6 +25,7 @@ class Train(Stage):
     blueprint: Blueprint
     swin: Source | None
     text_encoder: TextEncoder | None
+    vocabulary: tuple[str, ...]  # texts whose words an untrained text encoder has tokens for
     class_ids: tuple[int, ...]
     texts: dict[Kind, Texts]
     negative_ratio: float
@@ -33,9 +34,6 @@ class Train(Stage):
     schedule: PromptSchedule
     seed: int
     precision: Precision
-
-    def all_texts(self) -> list[str]:
-        return [text for texts in self.texts.values() for text in texts.flat()]
 
     def prepare(self, frames: Frames) -> tuple[Prompter, PromptLearner]:
         pairs = Pairs(
@@ -46,7 +44,7 @@ class Train(Stage):
             negative_ratio=self.negative_ratio,
             every_kind=getattr(self.blueprint, "mix_prompts", False),
         )
-        prompter = new_prompter(self.blueprint, self.swin, self.text_encoder, self.all_texts())
+        prompter = new_prompter(self.blueprint, self.swin, self.text_encoder, self.vocabulary)
         first_kind = next(iter(self.texts.values()))
         validate = partial(quick_score, prompter, frames, first_kind, self.class_ids)
         learner = PromptLearner(prompter, pairs, self.schedule, self.foreground_weight, validate)
