@@ -113,7 +113,7 @@ def test_location_words_follow_flips_and_crops(draw):
                 corner = f"{'left' if x < 31.5 else 'right'} {'top' if y < 15.5 else 'bottom'}"
                 assert pairs.texts[prompt].endswith(corner)
     assert len(corners) == 8
-    assert len({example.labels.tobytes() for example in examples}) > 0.8 * len(examples)
+    assert len({example.labels.tobytes() for example in examples}) > 2 * 48  # more than flips give
 
 
 @pytest.mark.parametrize("ratio", [0, 0.5, 1, 3])
