@@ -20,7 +20,8 @@ from surg.rosis.scoring import annotations, score
 from tests.rosis.bars import make_bars, recipe_with
 
 PREDICT = ["predict-name", "predict-description", "predict-location"]
-LEARNING = {"train.batch_size": 6, "train.max_updates": 250}
+LEARNING = {"train.lr": 2e-3, "train.text_lr_scale": 0.3, "train.max_updates": 250}
+LEARNING |= {"train.batch_size": 6}
 
 
 def test_inference_settings_reuse_the_model_and_its_answers(run, monkeypatch, tmp_path):

@@ -13,10 +13,11 @@ DEMO: dict[str, Any] = {
     "model.clip": "random",
     "model.width": 32,
     "model.layers": 1,
-    "train.lr": 2e-3,
+    "train.lr": 1e-3,
     "train.encoder_lr_scale": 1.0,
+    "train.text_lr_scale": 0.1,
     "train.batch_size": 6,
-    "train.min_updates": 3000,  # with 1000, it finds instruments but hardly tells them apart
+    "train.min_updates": 1600,  # with 900, it finds instruments but often confuses them
     "train.crop": 1.0,
 }
 
