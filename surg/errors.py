@@ -1,9 +1,12 @@
 """Errors that users can mend, and the wording that they share."""
 
+import errno
+import os
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 MOST_CHOICES_SHOWN = 20
+FULL_DISK = "No space left on the disk. `surg cache prune` frees some."
 
 
 class UserError(Exception):
@@ -16,6 +19,11 @@ class StoppedError(Exception):
 
 class BusyError(Exception):
     """Someone else holds the lease."""
+
+
+def is_disk_full(error: BaseException) -> bool:
+    # safetensors and Arrow pass on the system's words, but not its number.
+    return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
 
 
 def suggest(wrong: str, choices: Iterable[str]) -> str:

@@ -44,16 +44,19 @@ class Storage:
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}"
 
-    def check(self) -> None:
-        name = f"probes/{uuid.uuid4().hex}"
+    @contextmanager
+    def first_contact(self) -> Iterator[None]:
+        """A failure here is one of the user's settings, and not a passing fault."""
         try:
-            self.write(name, b"")
-            self.remove(name)
+            yield
         except OSError as error:
-            raise UserError(
-                f"Cannot write to {VARIABLE}={without_credentials(self.uri)}: "
-                f"{without_credentials(str(error))}"
-            ) from None
+            message = f"Cannot use {VARIABLE}={self.uri} ({error}). Check its address and keys."
+            raise UserError(without_credentials(message)) from None
+
+    def check(self) -> None:
+        with self.first_contact():
+            self.write(name := f"probes/{uuid.uuid4().hex}", b"")
+            self.remove(name)
 
     def exists(self, name: str) -> bool:
         return bool(self._files.get_file_info(self._path(name)).type == fs.FileType.File)
@@ -75,13 +78,19 @@ class Storage:
             folder = path.rpartition("/")[0]
             self._files.create_dir(folder)
             target = f"{folder}/.{uuid.uuid4().hex}"
-        if isinstance(content, Path):
-            fs.copy_files(str(content), target, destination_filesystem=self._files)
-        else:
-            with self._files.open_output_stream(target, compression=None) as stream:
-                stream.write(content)
-        if target != path:
-            self._files.move(target, path)
+        try:
+            if isinstance(content, Path):
+                fs.copy_files(str(content), target, destination_filesystem=self._files)
+            else:
+                with self._files.open_output_stream(target, compression=None) as stream:
+                    stream.write(content)
+            if target != path:
+                self._files.move(target, path)
+        except OSError:
+            if target != path:
+                with suppress(OSError):
+                    self._files.delete_file(target)
+            raise
 
     def download(self, name: str, path: Path) -> bool:
         """Whether the storage had it."""

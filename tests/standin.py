@@ -72,6 +72,12 @@ class Score(Stage):
             raise torch.OutOfMemoryError("planted")
         if self.work.fault == "disk" and os.environ.get("SURG_STANDIN_DISK_FULL"):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        if (
+            self.work.fault == "storage"
+            and not (once := Path(os.environ[LOG_VARIABLE] + "-once")).exists()
+        ):
+            once.touch()
+            raise OSError("the bucket did not answer")
         if self.work.fault == "die":
             os.kill(os.getpid(), signal.SIGKILL)
         value = math.nan if self.work.fault == "nan" else score(trained, self.work.x)

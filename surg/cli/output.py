@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from surg.errors import StoppedError, UserError
+from surg.errors import FULL_DISK, StoppedError, UserError, is_disk_full
 
 JsonOption = Annotated[
     bool, typer.Option("--json", help="Print one JSON object on standard output.")
@@ -46,3 +46,7 @@ def run_reporting_mistakes(command: Callable[[], object]) -> None:
     except (UserError, StoppedError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)
+    except Exception as error:
+        if not (is_disk_full(error) or isinstance(error, FloatingPointError)):
+            raise
+        sys.exit(f"Error: {FULL_DISK if is_disk_full(error) else error}")

@@ -40,7 +40,9 @@ def fetch_dataset(folder: Path) -> bool:
 def fetch_names(root: Path) -> None:
     """Where both have a name, the shared one wins."""
     if storage := shared_storage():
-        for info in storage.list("datasets"):
+        with storage.first_contact():
+            found = storage.list("datasets")
+        for info in found:
             if info.base_name.endswith(".json"):
                 storage.download(f"datasets/{info.base_name}", root / info.base_name)
 

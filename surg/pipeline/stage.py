@@ -1,8 +1,9 @@
 """A stage is its settings and a `run` that sees nothing else, so its key cannot miss an input."""
 
+import os
 from abc import abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -19,6 +20,7 @@ from surg.training.device import Precision, default_device, reuse_freed_memory
 from surg.training.features import FeatureCache, default_budget
 from surg.training.judge import Judge
 from surg.training.learner import Session
+from surg.training.weights import pretrained_source
 
 T = TypeVar("T")
 
@@ -135,11 +137,17 @@ def needed_for(plan: Plan, names: list[str]) -> Plan:
     return [node for node in plan if node.name in needed]
 
 
-def outside_inputs(plan: Plan) -> dict[str, str]:
-    """Digests of the weights and files that the stages name, by `<node>.<field>`."""
-    return {
-        f"{node.name}.{name}": value.digest
-        for node in plan
-        for name, value in node.stage
-        if isinstance(value, Source) and node.name != "data"
-    }
+def outside_inputs(plan: Plan, values: Mapping[str, Any]) -> dict[str, str]:
+    """Location → digest, of the weights that the stages name and the files that the recipe does."""
+    named = [text for text in values.values() if isinstance(text, str) and os.path.isfile(text)]  # noqa: PTH113 (any text)
+    sources = [*map(pretrained_source, named)]
+    sources += _sources([node.stage for node in plan if node.name != "data"])
+    return {source.location: source.digest for source in sources}
+
+
+def _sources(values: Iterable[Any]) -> Iterator[Source]:
+    for value in values:
+        if isinstance(value, Source):
+            yield value
+        elif isinstance(value, Settings):
+            yield from _sources(vars(value).values())

@@ -12,7 +12,8 @@ from surg.digests import json_digest
 from surg.errors import BusyError
 from surg.home import state_folder, write_atomically
 from surg.pipeline.cache import MANIFEST, StageCache
-from surg.pipeline.entry import unseal
+from surg.pipeline.entry import Entry, unseal
+from surg.pipeline.stage import Plan
 
 UNFINISHED = "(unfinished)"
 
@@ -32,6 +33,16 @@ def keep_result(name: str, keys: Iterable[str]) -> None:
 def kept_keys() -> set[str]:
     files = state_folder("kept").glob("[!.]*.json")
     return {key for path in files for key in json.loads(path.read_text())}
+
+
+def known_keys(plan: Plan, cache: StageCache) -> Iterator[str]:
+    """Of the cached stages, and of those that can be computed next."""
+    entries: dict[str, Entry] = {}
+    for node in plan:
+        if set(node.parents.values()) <= entries.keys():
+            yield (key := node.key({role: entries[name] for role, name in node.parents.items()}))
+            if entry := cache.find(key):
+                entries[node.name] = entry
 
 
 def _stage(manifest: bytes | None) -> str:

@@ -49,4 +49,4 @@ def speed_up_depthwise(head: nn.Module) -> None:
     """The head's outputs and saved weights stay as they are."""
     for layer in head.modules():
         if isinstance(layer, nn.Conv2d) and layer.groups > 1 and layer.dilation[0] > 1:
-            layer.forward = partial(_forward, layer)  # type: ignore[method-assign,assignment]
+            layer.forward = partial(_forward, layer)  # type: ignore[method-assign]

@@ -10,6 +10,7 @@ from typing import Any
 from surg.search.outcome import Outcome, Task
 
 MOST_WORKER_LOSSES = 5  # per trial: one that kills every worker is the cause, not a victim
+MOST_PASSING_FAULTS = 8  # which, as the waits double, take about a minute
 FIRST_WAIT_SECONDS = 0.5
 LONGEST_WAIT_SECONDS = 120.0
 
@@ -54,7 +55,7 @@ class Broker:
     async def run(self, task: Task) -> Outcome:
         """Run a trial to its end. While it waits for a shared stage, it holds no worker."""
         total, handover = Outcome(), None
-        losses, patience = 0, FIRST_WAIT_SECONDS
+        losses, stumbles, patience = 0, 0, FIRST_WAIT_SECONDS
         while True:
             stage_ended = self._stage_ended
             try:
@@ -67,6 +68,10 @@ class Broker:
                 if losses < MOST_WORKER_LOSSES:
                     handover = None
                     continue
+            if outcome.passing and not outcome.fatal:
+                # If it lasts, the sweep stops: a trial marked as failed would never run again.
+                outcome.fatal = (stumbles := stumbles + 1) >= MOST_PASSING_FAULTS
+                outcome.waiting = not outcome.fatal
             total, handover = outcome.after(total), outcome.handover
             if outcome.waiting:
                 # A holder outside this sweep announces nothing, so ask again now and then.
@@ -139,7 +144,7 @@ class Broker:
         """Of a gang's ranks, the first to tell is heard."""
         if request := self._assigned.pop(worker, None):
             request.answer.set_result(outcome)
-            if outcome.computed or outcome.error or outcome.pruned:
+            if (outcome.computed or outcome.error or outcome.pruned) and not outcome.passing:
                 self.announce_stage_end()
 
     def announce_stage_end(self) -> None:

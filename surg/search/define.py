@@ -91,7 +91,7 @@ def define_sweep(
         dataset_digest=dataset.digest,
         pipeline=pipeline,
         values=values,
-        inputs=outside_inputs(first.plan(dataset, "float32")),
+        inputs=checker.inputs,
         space=checked,
         reach=find_reach(
             params,
@@ -130,18 +130,20 @@ class _Checker:
 
     def __init__(self, pipeline: str, values: Values, dataset: Dataset) -> None:
         self._pipeline, self._values, self._dataset = pipeline, values, dataset
+        self.inputs: dict[str, str] = {}  # of every configuration tried
 
     def configuration(self, chosen: Values, where: str) -> Values:
         """The values as the recipe spells them."""
         try:
             recipe = build_recipe(self._pipeline, self._values | chosen)
             recipe.check()
-            recipe.plan(self._dataset, "float32")
+            plan = recipe.plan(self._dataset, "float32")
         except UserError as error:
             if chosen:
                 self.configuration({}, "")  # the recipe alone may be at fault
             raise UserError(f"{where}: {error}" if chosen else str(error)) from None
         resolved = recipe_values(recipe)
+        self.inputs |= outside_inputs(plan, resolved)
         return {key: resolved.get(key, value) for key, value in chosen.items()}
 
     def parameter(self, key: str, parameter: Parameter, later: set[str]) -> Parameter:

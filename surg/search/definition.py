@@ -17,7 +17,7 @@ class Definition(Settings):
     dataset_digest: str
     pipeline: str
     values: Values  # every field of the recipe
-    inputs: dict[str, str]  # digests of what the recipe names: pretrained weights, prompts
+    inputs: dict[str, str]  # location → digest, of what the recipe names: weights, prompts
     space: Space  # with `recipe` and `set` already folded into `values`
     reach: dict[str, list[str]] = {}  # noqa: RUF012 (searched key → the stages that depend on it)
 

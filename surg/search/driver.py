@@ -43,7 +43,9 @@ class Driver:
         self._record, self._mirror, self._report = record, mirror, report
         earlier = record.trials()
         self._wanted = budget.trials or float("inf")
-        self._deadline = time.monotonic() + (budget.seconds or float("inf"))
+        self._deadline = time.monotonic() + (
+            float("inf") if budget.seconds is None else budget.seconds
+        )
         self._proposer = Proposer(record.definition, earlier)
         self._pruner = Pruner(record.definition, earlier)
         self._confirm = budget.confirm
@@ -100,6 +102,7 @@ class Driver:
             values=definition.trial_values(trial.params),
             dataset_id=definition.dataset_id,
             metric=definition.space.objective.metric,
+            inputs=definition.inputs,
             diagnose=definition.space.diagnose,
             latency=any(objective.metric == LATENCY for objective in definition.space.against),
             bars=self._pruner.bars(trial.params) if searching else {},
@@ -111,7 +114,7 @@ class Driver:
 
     def finish(self, number: int, outcome: Outcome) -> None:
         if outcome.fatal:
-            self.give_up(f"{outcome.error}. Free some space (surg cache prune), and run it again.")
+            self.give_up(f"{outcome.error} Once that is mended, the same command continues.")
             self._interrupted.append(self._running.pop(number))
             return
         if self.precision is None and outcome.precision:

@@ -1,8 +1,15 @@
 """Bringing MLflow up to date with a sweep's record: at any time, any number of times."""
 
 import threading
+import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from itertools import takewhile
 
+from filelock import FileLock, Timeout
+
+from surg.errors import UserError
 from surg.home import without_credentials
 from surg.pipeline.cache import StageCache
 from surg.pipeline.keys import recipe_yaml
@@ -22,6 +29,7 @@ VIEW_METRICS = ("val/miou_old", "val/miou_new", "val/isi_iou", "val/mc_iou")
 SECONDS_BETWEEN_WRITES = 2.0  # most light trials begin and end within it, and are written once
 SECONDS_BETWEEN_RETRIES = 15.0
 SECONDS_WHEN_HURRIED = 2.5
+SECONDS_FOR_ANOTHER_WRITER = 60.0
 
 
 class Mirror:
@@ -45,8 +53,9 @@ class Mirror:
             identity=self._identity,
             name=self._record.name,
             status=status,
-            params={"data": definition.dataset_name, "objective": metric},
+            params={"objective": metric},
             tags={
+                "data": definition.dataset_name,  # a tag, since the same data can change its name
                 "data.digest": definition.dataset_digest,
                 "mlflow.note.content": f"[Trials, best first]({view_link(self.experiment.id)})",
             },
@@ -105,13 +114,21 @@ class Mirror:
             self._record.set_note(key, run_id)
             self._noted[key] = run_id
 
-    def write_all(self, trials: list[Trial], status: str) -> None:
+    def write_all(
+        self, trials: list[Trial], status: str, in_time: Callable[[], bool] = lambda: True
+    ) -> bool:
+        """Whether all were written. Runs that say RUNNING come first, in case time runs out."""
         if self.experiment.run_id(self._identity) is None or status == "RUNNING":
             self.write_sweep("RUNNING", trials)
-        for trial in trials:
-            self.write_trial(trial)
+        is_open = partial(self.experiment.has, status="RUNNING")
+        ordered = sorted(trials, key=lambda trial: not is_open(f"{self._identity}/{trial.label}"))
+        written = 0
+        while written < len(ordered) and in_time():
+            self.write_trial(ordered[written])
+            written += 1
         if status != "RUNNING":
             self.write_sweep(status, trials)
+        return written == len(ordered)
 
 
 def _run_name(trial: Trial) -> str:
@@ -127,10 +144,26 @@ def _with_reruns(record: Record) -> list[Trial]:
 
 def catch_up(record: Record) -> None:
     """After a kill or an outage. A live sweep's driver does this itself."""
-    trials = _with_reruns(record)
-    if not record.is_live() and record.note("mirrored") != _fingerprint(trials):
-        Mirror(record).write_all(trials, _final_status(trials))
-        record.set_note("mirrored", _fingerprint(trials))
+    if record.is_live() or record.note("mirrored") == _fingerprint(trials := _with_reruns(record)):
+        return
+    from mlflow.exceptions import MlflowException
+
+    try:
+        with _writing(record).acquire(timeout=SECONDS_FOR_ANOTHER_WRITER):
+            Mirror(record).write_all(trials, _final_status(trials))
+    except Timeout:  # another command, or a driver that has just started, is at it
+        return
+    except MlflowException as error:
+        uri, cause = tracking_uri(), str(error).partition("\n")[0][:200]
+        message = f"MLflow at {uri} cannot be used ({cause}). Check MLFLOW_TRACKING_URI."
+        raise UserError(without_credentials(message)) from None
+    record.set_note("mirrored", _fingerprint(trials))
+
+
+def _writing(record: Record) -> FileLock:
+    """Two writers would each create the runs that neither has seen."""
+    record.folder.mkdir(exist_ok=True)
+    return FileLock(record.folder / "mirror.lock")
 
 
 def _fingerprint(trials: list[Trial]) -> list[object]:
@@ -150,16 +183,24 @@ class BackgroundMirror:
         self._record = record
         self._changed: dict[str, Trial] = {}
         self._closing, self._warned = threading.Event(), False
+        self._until = float("inf")
         record.set_note("mirrored", None)
-        self._thread = threading.Thread(target=self._follow, daemon=True)
+        self._thread = threading.Thread(target=self._follow_alone, daemon=True)
         self._thread.start()
 
     def show(self, trial: Trial) -> None:
         self._changed[trial.label] = trial
 
     def close(self, *, hurry: bool = False) -> None:
+        """In a hurry, trials that have no run yet are left for the next command."""
+        if hurry:
+            self._until = time.monotonic() + SECONDS_WHEN_HURRIED * 0.7
         self._closing.set()
         self._thread.join(SECONDS_WHEN_HURRIED if hurry else None)
+
+    def _follow_alone(self) -> None:
+        with _writing(self._record):
+            self._follow()
 
     def _follow(self) -> None:
         mirror = None
@@ -179,12 +220,18 @@ class BackgroundMirror:
             trials = [
                 t if t.is_over else replace(t, state="WAITING") for t in _with_reruns(self._record)
             ]
-            (mirror := mirror or Mirror(self._record)).write_all(trials, _final_status(trials))
-            self._record.set_note("mirrored", _fingerprint(trials))
+            mirror = mirror or Mirror(self._record)
+            if mirror.write_all(
+                trials, _final_status(trials), lambda: time.monotonic() < self._until
+            ):
+                self._record.set_note("mirrored", _fingerprint(trials))
         elif mirror is None:
-            (mirror := Mirror(self._record)).write_all(_with_reruns(self._record), "RUNNING")
+            mirror = Mirror(self._record)
+            mirror.write_all(
+                _with_reruns(self._record), "RUNNING", lambda: not self._closing.is_set()
+            )
         else:
-            for label in list(self._changed):
+            for label in takewhile(lambda _: not self._closing.is_set(), list(self._changed)):
                 mirror.write_trial(self._changed.pop(label))
         return mirror
 

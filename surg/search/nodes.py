@@ -32,11 +32,14 @@ class DriverSettings:
 
     node: str = field(default_factory=_this_node)
     home: str = field(default_factory=lambda: str(surg_home()))
+    folder: Path = field(default_factory=Path.cwd)  # recipes may name files by relative paths
     variables: dict[str, str] = field(default_factory=_driver_variables, repr=False)
 
     def apply(self) -> None:
         """Another node keeps its own home, unless the driver's is all that there is to share."""
         os.environ.update(self.variables)
+        if self.folder.is_dir():
+            os.chdir(self.folder)
         has_own = bool(os.environ.get("SURG_HOME") or self.variables[VARIABLE])
         if self.node == _this_node() or not has_own:
             os.environ["SURG_HOME"] = self.home

@@ -15,6 +15,7 @@ class Task(BaseModel):
     values: dict[str, Any]
     dataset_id: str
     metric: str
+    inputs: dict[str, str] = {}  # location → the digest that the driver saw there
     diagnose: bool = False
     latency: bool = False  # measure it too
     precision: str | None = None  # None: the broker fills in the sweep's
@@ -37,6 +38,7 @@ class Outcome(BaseModel):
     # The key of the stage at which it is handed to another number of workers, and that number.
     handover: tuple[str, int] | None = None
     waiting: bool = False  # for a stage that another worker is computing
+    passing: bool = False  # the error is one of storage or network, and worth another try
     fatal: bool = False  # no other trial could succeed either, as on a full disk
 
     def after(self, earlier: "Outcome") -> "Outcome":

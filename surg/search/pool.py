@@ -24,6 +24,7 @@ from surg.search.trainers import run_trainer
 IDLE_SECONDS = 60.0
 POLL_SECONDS = 0.25
 MOST_FAILED_STARTS = 5
+SECONDS_BETWEEN_COUNTS = 10.0
 SECONDS_TO_CLOSE = 20.0
 SECONDS_FOR_NODES_TO_RETURN = 600.0
 
@@ -81,10 +82,11 @@ class Pool:
             self._report(*progress)
         self._trainers = {thread: n for thread, n in self._trainers.items() if thread.is_alive()}
         wanted = Counter(snapshot.gangs) + Counter({1: snapshot.single})
-        if not snapshot.gangs and Counter(self._trainers.values()) >= wanted:
-            self._fitted_at = time.monotonic()
+        supplied = not snapshot.gangs and Counter(self._trainers.values()) >= wanted
+        # A trainer may be waiting for a node that is gone, so count now and then in any case.
+        if supplied and time.monotonic() < self._fitted_at + SECONDS_BETWEEN_COUNTS:
             return
-        self._count_slots(max(wanted))
+        self._count_slots(max(wanted, default=0))
         room, admitted = self._slots, Counter[int]()
         for size in snapshot.gangs:  # gangs first, since other trials wait for their stages
             if size <= room:

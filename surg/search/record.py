@@ -66,10 +66,13 @@ class Record:
     def definition(self) -> Definition:
         return self.history[-1]
 
+    def _is_void(self) -> bool:
+        """It was refused before it began, or every trial failed: nothing is lost by a new start."""
+        trials = self.study.get_trials(deepcopy=False) if self.study and self.history else []
+        return all(trial.state == TrialState.FAIL for trial in trials)
+
     def check_continues(self, definition: Definition) -> None:
-        if self.study is not None and not self.study.get_trials(deepcopy=False):
-            self.history = []  # it was refused or stopped before it began, so its name is free
-        if self.history and (conflicts := definition.conflicts_with(self.definition)):
+        if not self._is_void() and (conflicts := definition.conflicts_with(self.definition)):
             raise UserError(
                 f"The sweep '{self.name}' exists with other settings, so its trials could not be "
                 "compared with new ones. Choose another --name, or restore:\n  "
@@ -78,6 +81,9 @@ class Record:
 
     def define(self, definition: Definition) -> None:
         self.check_continues(definition)
+        if self.study is not None and self._is_void():
+            optuna.delete_study(study_name=self.name, storage=self._storage)
+            self.study, self.history = None, []
         if self.study is None:
             self.study = optuna.create_study(
                 storage=self._storage,

@@ -1,9 +1,12 @@
 """Where studies live: a journal under SURG_HOME, or the PostgreSQL database in SURG_STUDY_URL."""
 
+import _thread
 import os
+import sys
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -18,6 +21,8 @@ from surg.home import state_folder, without_credentials
 
 VARIABLE = "SURG_STUDY_URL"
 JOURNAL = "study.journal"
+SECONDS_BETWEEN_CHECKS = 0.5
+MOST_REFUSALS = 3
 # So that the server notices a driver whose machine has vanished, and frees its lock.
 KEEPALIVE = "-c tcp_keepalives_idle=30 -c tcp_keepalives_interval=10 -c tcp_keepalives_count=3"
 
@@ -98,14 +103,58 @@ class Database:
     @contextmanager
     def lock(self, name: str, seconds: float) -> Iterator[None]:
         """An advisory lock, which the server frees when its connection ends."""
+        held, deadline = _AdvisoryLock(self._engine, name), time.monotonic() + seconds
+        while not held.take():
+            if time.monotonic() >= deadline:
+                raise BusyError(name)
+            time.sleep(0.05)
+        released = threading.Event()
+        keeper = threading.Thread(target=held.keep, args=[released], daemon=True)
+        keeper.start()
+        try:
+            yield
+        finally:
+            released.set()
+            keeper.join()
+            held.drop()
+
+
+class _AdvisoryLock:
+    def __init__(self, engine: Any, name: str) -> None:
+        self._engine, self._name = engine, name
+        self._connection: Any = None
+
+    def take(self) -> bool:
+        """Taking it again on the same connection shows that both are still there."""
         from sqlalchemy import func, select
 
-        attempt = select(func.pg_try_advisory_lock(derive_seed("surg", name)))
-        deadline = time.monotonic() + seconds
-        with self._engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
-            while not connection.scalar(attempt):
-                if time.monotonic() >= deadline:
-                    raise BusyError(name)
-                time.sleep(0.05)
-            yield
-            connection.scalar(select(func.pg_advisory_unlock_all()))
+        if self._connection is None:
+            self._connection = self._engine.connect().execution_options(
+                isolation_level="AUTOCOMMIT"
+            )
+        attempt = select(func.pg_try_advisory_lock(derive_seed("surg", self._name)))
+        if not (taken := bool(self._connection.scalar(attempt))):
+            self.drop()
+        return taken
+
+    def drop(self) -> None:
+        from sqlalchemy import exc, func, select
+
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            with suppress(exc.SQLAlchemyError), connection:
+                connection.scalar(select(func.pg_advisory_unlock_all()))
+
+    def keep(self, released: threading.Event) -> None:
+        """A restart of the server frees the lock. Take it back, or yield to whoever was first."""
+        from sqlalchemy.exc import SQLAlchemyError
+
+        refusals = 0  # `surg status` holds it for an instant
+        while refusals < MOST_REFUSALS and not released.wait(SECONDS_BETWEEN_CHECKS):
+            try:
+                refusals = 0 if self.take() else refusals + 1
+            except SQLAlchemyError:
+                self.drop()
+        if refusals >= MOST_REFUSALS:
+            print(f"Another driver has taken over the sweep '{self._name}'.", file=sys.stderr)
+            _thread.interrupt_main()

@@ -71,6 +71,13 @@ class _Stopper(tune.Stopper):
         return {}
 
 
+class _ForgetFinished(tune.Callback):
+    """Tune walks its list of trials at every step, so each trial would cost more than the last."""
+
+    def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        trials[:-1] = [trial for trial in trials[:-1] if not trial.is_finished()]
+
+
 def _trainable(broker: Any) -> type[tune.Trainable]:
     class Trial(tune.Trainable):
         def step(self) -> dict[str, Any]:
@@ -99,6 +106,7 @@ def tune_trials(trials: Trials, broker: Any, scratch: Path) -> None:
             storage_path=str(scratch),
             verbose=0,
             stop=_Stopper(trials),
+            callbacks=[_ForgetFinished()],
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
         ),
     ).fit()

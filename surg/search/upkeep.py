@@ -9,8 +9,6 @@ from surg.errors import UserError
 from surg.pipeline import tidy
 from surg.pipeline.cache import StageCache
 from surg.pipeline.config import build_recipe
-from surg.pipeline.entry import Entry
-from surg.pipeline.stage import Plan
 from surg.search.record import Record, open_sweep, sweep_names
 from surg.storage import VARIABLE
 from surg.training.device import Precision
@@ -46,18 +44,9 @@ def _keys_ahead(record: Record, params: dict[str, Any], cache: StageCache) -> It
         dataset = dataset_by_id(definition.dataset_id)
         for precision in [noted] if (noted := record.note("precision")) else get_args(Precision):
             plan = recipe.full_plan(dataset, recipe.resolve_precision(precision), diagnose=False)
-            yield from _known_keys(plan, cache)
+            yield from tidy.known_keys(plan, cache)
     except UserError:  # such as data that was removed: the trial cannot run either
         return
-
-
-def _known_keys(plan: Plan, cache: StageCache) -> Iterator[str]:
-    entries: dict[str, Entry] = {}
-    for node in plan:
-        if set(node.parents.values()) <= entries.keys():
-            yield (key := node.key({role: entries[name] for role, name in node.parents.items()}))
-            if entry := cache.find(key):
-                entries[node.name] = entry
 
 
 def _stored(cache: StageCache, shared: bool) -> list[tidy.Stored]:

@@ -1,9 +1,9 @@
 """A Ray Train worker's loop. It stays warm between trials, with its data, models and features."""
 
-import errno
 import gc
 import math
 import os
+import socket
 import time
 import traceback
 from functools import lru_cache
@@ -11,15 +11,17 @@ from typing import Any, cast
 
 import ray
 import torch
+from safetensors.numpy import load_file
 
 from surg.data.store import dataset_by_id
-from surg.errors import BusyError, UserError
+from surg.errors import FULL_DISK, BusyError, StoppedError, UserError, is_disk_full
 from surg.home import without_credentials
+from surg.metrics.counts import COUNTS_FILE, VideoCounts
 from surg.pipeline.config import build_recipe
+from surg.pipeline.entry import DamagedEntryError
 from surg.pipeline.recipe import Recipe
 from surg.pipeline.runner import OtherWorkersError, Runner, Walk
-from surg.pipeline.stage import Node, Plan, Workspace
-from surg.search.counting import packed_counts
+from surg.pipeline.stage import Node, Plan, Workspace, outside_inputs
 from surg.search.latency import measure_latency
 from surg.search.outcome import Outcome, Task
 from surg.search.shape import Shape
@@ -93,39 +95,67 @@ def perform(runner: Runner, task: Task) -> Outcome:
 
 def failure(error: Exception) -> Outcome:
     message = str(error).strip().partition("\n")[0]
-    summary = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {message}"
+    summary = (
+        str(error)
+        if isinstance(error, UserError | StoppedError)
+        else f"{type(error).__name__}: {message}"
+    )
     return Outcome(
-        error=without_credentials(summary),
+        error=without_credentials(FULL_DISK if is_disk_full(error) else summary),
         traceback=without_credentials("".join(traceback.format_exception(error))),
-        # safetensors and Arrow pass on the system's words for a full disk, but not its number.
-        fatal=any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)),
+        passing=type(error) is OSError or isinstance(error, ConnectionError | TimeoutError),
+        fatal=is_disk_full(error) or isinstance(error, StoppedError),
     )
 
 
 @lru_cache(maxsize=2)
 def _dataset(dataset_id: str, home: str | None) -> Any:
-    return dataset_by_id(dataset_id)
+    try:
+        return dataset_by_id(dataset_id)
+    except UserError as error:  # such as on a node that joined after the driver's check
+        raise StoppedError(
+            f"A worker on {socket.gethostname()} cannot read the dataset. On several nodes, set "
+            f"SURG_STORAGE to a folder or bucket that all share. {error}"
+        ) from error
 
 
 def plan_of(task: Task) -> tuple[Recipe, Plan]:
     recipe = build_recipe(task.pipeline, task.values)
     precision = recipe.resolve_precision(cast(Precision, task.precision))
     dataset = _dataset(task.dataset_id, os.environ.get("SURG_HOME"))
-    return recipe, recipe.full_plan(dataset, precision, diagnose=task.diagnose)
+    plan = recipe.full_plan(dataset, precision, diagnose=task.diagnose)
+    for location, digest in outside_inputs(plan, task.values).items():
+        if task.inputs.get(location, digest) != digest:
+            raise StoppedError(
+                f"'{location}' on {socket.gethostname()} is not what it was when the sweep began, "
+                "so new trials could not be compared with earlier ones. Restore it."
+            )
+    return recipe, plan
 
 
 def _advance(runner: Runner, task: Task, walk: Walk) -> Outcome:
     recipe, plan = plan_of(task)
     runner.advance(plan, walk)
+    try:
+        return _collect(runner, task, recipe, walk)
+    except DamagedEntryError as error:  # in a file that no stage reads, so the runner missed it
+        runner.cache.discard(error.entry)
+        runner.advance(plan, walk)
+        return _collect(runner, task, recipe, walk)
+
+
+def _collect(runner: Runner, task: Task, recipe: Recipe, walk: Walk) -> Outcome:
+    dataset = _dataset(task.dataset_id, os.environ.get("SURG_HOME"))
     metrics = {
         name: value for name, value in recipe.metrics(walk.entries).items() if math.isfinite(value)
     }
     if task.latency:
-        dataset = _dataset(task.dataset_id, os.environ.get("SURG_HOME"))
         metrics |= measure_latency(recipe, walk.entries, dataset, runner.workspace.device)
     if task.metric not in metrics:
         raise ArithmeticError(
             f"The objective {task.metric} is not a number. Is its class in the validation split?"
         )
-    dataset = _dataset(task.dataset_id, os.environ.get("SURG_HOME"))
-    return Outcome(metrics=metrics, counts=packed_counts(recipe, dataset, plan, runner, walk))
+    # The record keeps the counts, so that a verdict outlives the cache.
+    tables = load_file(walk.entries["evaluate"].path(COUNTS_FILE))
+    counts = VideoCounts.of(tables, dataset.classes, *recipe.old_and_new(dataset))
+    return Outcome(metrics=metrics, counts=counts.pack())

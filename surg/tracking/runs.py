@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from mlflow.entities import Metric, Param, RunTag, ViewType
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from surg.tracking.store import artifact_root, connect
 
@@ -35,6 +36,12 @@ class Run:
     ended: float | None = None
 
 
+class _Known(NamedTuple):
+    run_id: str
+    status: str
+    artifact_uri: str
+
+
 def safe_name(name: str) -> str:
     """MLflow refuses most punctuation, and class names are the user's. Distinct names stay so."""
     parts = [re.sub(r"[^\w\- .]|^\.+$|^$", "_", part) for part in name.split("/")]
@@ -51,7 +58,7 @@ class Experiment:
     def __init__(self, name: str) -> None:
         self.client = connect()
         self.id = self._open(name)
-        self._known: dict[str, tuple[str, str]] = {}  # identity → run id, status
+        self._known: dict[str, _Known] = {}  # by identity
 
     def _open(self, name: str) -> str:
         from mlflow.exceptions import MlflowException
@@ -81,13 +88,15 @@ class Experiment:
             )
             for run in page:
                 status = "DELETED" if run.info.lifecycle_stage == "deleted" else run.info.status
-                self._known[run.data.tags[IDENTITY_TAG]] = (run.info.run_id, status)
+                self._known[run.data.tags[IDENTITY_TAG]] = _Known(
+                    run.info.run_id, status, run.info.artifact_uri
+                )
 
     def run_id(self, identity: str) -> str | None:
-        return self._known[identity][0] if identity in self._known else None
+        return self._known[identity].run_id if identity in self._known else None
 
     def has(self, identity: str, status: str) -> bool:
-        return identity in self._known and self._known[identity][1] in (status, "DELETED")
+        return identity in self._known and self._known[identity].status in (status, "DELETED")
 
     def write(self, run: Run) -> str:
         """The status changes last, so a run that has it is whole."""
@@ -96,8 +105,11 @@ class Experiment:
         if run.identity not in self._known:
             tags[IDENTITY_TAG] = run.identity
             created = self.client.create_run(self.id, started, tags, run.name)
-            self._known[run.identity], tags = (created.info.run_id, "RUNNING"), {}
-        run_id, status = self._known[run.identity]
+            self._known[run.identity] = _Known(
+                created.info.run_id, "RUNNING", created.info.artifact_uri
+            )
+            tags = {}
+        run_id, status, artifact_uri = self._known[run.identity]
         if status == "DELETED":
             return run_id
         points = [(name, 0, value) for name, value in run.metrics.items()]
@@ -107,15 +119,15 @@ class Experiment:
         params = [Param(safe_name(name), as_text(value)) for name, value in run.params.items()]
         if metrics or params or tags:
             self.client.log_batch(run_id, metrics, params, [RunTag(*tag) for tag in tags.items()])
-        self._upload(run_id, run.files)
+        self._upload(artifact_uri, run.files)
         if run.status != "RUNNING":
             self.client.set_terminated(run_id, run.status, int((run.ended or time.time()) * 1000))
         elif status != "RUNNING":
             self.client.update_run(run_id, "RUNNING")
-        self._known[run.identity] = (run_id, run.status)
+        self._known[run.identity] = _Known(run_id, run.status, artifact_uri)
         return run_id
 
-    def _upload(self, run_id: str, files: Mapping[str, Path | str]) -> None:
+    def _upload(self, artifact_uri: str, files: Mapping[str, Path | str]) -> None:
         if not files:
             return
         with TemporaryDirectory() as folder:
@@ -125,7 +137,8 @@ class Experiment:
                     path.symlink_to(content)
                 else:
                     path.write_text(content, "utf-8")
-            self.client.log_artifacts(run_id, folder)
+            # The client would read the whole run back, only to learn this address.
+            get_artifact_repository(artifact_uri, self.client.tracking_uri).log_artifacts(folder)
 
     def link(self, run_id: str) -> str:
         """Relative to the MLflow UI."""

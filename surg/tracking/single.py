@@ -6,12 +6,15 @@ from typing import Any
 
 from surg.data.phantom import default_preset, find_dataset
 from surg.digests import json_digest
-from surg.home import without_credentials
+from surg.home import state_folder, without_credentials
+from surg.pipeline.cache import StageCache
 from surg.pipeline.config import build_recipe, recipe_values, resolve_recipe
 from surg.pipeline.keys import recipe_yaml
 from surg.pipeline.runner import Runner, Walk
-from surg.pipeline.tidy import keep_result
+from surg.pipeline.stage import Workspace
+from surg.pipeline.tidy import keep_result, known_keys
 from surg.progress import Report, console
+from surg.tracking.store import tracking_uri
 from surg.training.device import best_precision
 
 RUNS_EXPERIMENT = "surg runs"
@@ -39,27 +42,40 @@ def run_recipe(
     )
     recipe = build_recipe(pipeline, written)
     recipe.check()
-    runner = Runner(report=report)
-    precision = recipe.resolve_precision(best_precision(runner.workspace.device))
-    walk = runner.run(recipe.full_plan(find_dataset(data), precision, diagnose=diagnose))
-    keep_result(f"{pipeline} on {data}", (entry.key for entry in walk.entries.values()))
+    workspace, cache = Workspace(), StageCache()
+    precision = recipe.resolve_precision(best_precision(workspace.device))
+    plan, name = (
+        recipe.full_plan(find_dataset(data), precision, diagnose=diagnose),
+        f"{pipeline} on {data}",
+    )
+
+    def keep(*_: object) -> None:
+        keep_result(name, known_keys(plan, cache))
+
+    keep()
+    walk = Runner(cache, workspace, report, computed=keep).run(plan)
     values = recipe_values(recipe) | {"precision": precision}
     metrics = recipe.metrics(walk.entries)
     result = RunResult(metrics, walk.computed, walk.reused, recipe_yaml(pipeline, values))
-    if walk.computed:
+    identity = json_digest([values, [entry.key for entry in walk.entries.values()]])
+    # Asking MLflow whether it has the run would take longer than a cached run does.
+    if not (logged := state_folder("logged") / json_digest([identity, tracking_uri()])).exists():
         try:
-            _log(f"{pipeline} on {data}", values, result, walk)
+            _log(name, identity, values, result, walk)
+            logged.touch()
         except Exception as error:  # the result is in the cache, whatever is wrong with MLflow
             console.print(f"This run is not in MLflow: {without_credentials(str(error))[:200]}")
     return result
 
 
-def _log(name: str, values: Mapping[str, Any], result: RunResult, walk: Walk) -> None:
+def _log(
+    name: str, identity: str, values: Mapping[str, Any], result: RunResult, walk: Walk
+) -> None:
     from surg.tracking.runs import Experiment, Run
     from surg.tracking.stages import StageRuns
 
     run = Run(
-        identity=f"run/{json_digest([values, [entry.key for entry in walk.entries.values()]])}",
+        identity=f"run/{identity}",
         name=name,
         params=values,
         metrics=result.metrics,

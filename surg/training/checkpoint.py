@@ -1,14 +1,17 @@
 """The state of an unfinished training, as one safetensors file."""
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors import safe_open
+import xxhash
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from surg.training.weights import Weights, save_weights
+from surg.digests import json_digest
+from surg.training.weights import Weights, read_facts, save_weights
 
 Curves = dict[str, list[tuple[int, float]]]  # name → (update, value)
 
@@ -29,18 +32,32 @@ def save_checkpoint(
     for number, state in optimizer.state_dict()["state"].items():
         tensors |= {f"optimizer/{number}/{name}": value for name, value in state.items()}
     facts = {"update": history.update, "curves": history.curves, "best_score": history.best_score}
+    tensors = {name: value.detach().cpu().contiguous() for name, value in tensors.items()}
     draft = path.with_suffix(".draft")
-    save_weights(draft, tensors, facts)
+    save_weights(draft, tensors, facts | {"checksum": _checksum(tensors, facts)})
     draft.replace(path)
 
 
+def _checksum(tensors: Weights, facts: dict[str, Any]) -> str:
+    layout = {name: [str(value.dtype), list(value.shape)] for name, value in tensors.items()}
+    checksum = xxhash.xxh3_128(json_digest([layout, facts]).encode())
+    for name in sorted(tensors):
+        checksum.update(tensors[name].flatten().view(torch.uint8).numpy().data)
+    return checksum.hexdigest()
+
+
 def load_checkpoint(path: Path, learner: nn.Module, optimizer: torch.optim.Optimizer) -> History:
+    """A missing or damaged checkpoint gives a new history: it only costs the time to get there."""
+    try:
+        tensors, facts = load_file(path), read_facts(path)
+        if facts.pop("checksum") != _checksum(tensors, facts):
+            return History()
+    except (FileNotFoundError, SafetensorError, ValueError, KeyError, TypeError):
+        return History()
     parts: dict[str, Weights] = {"learner": {}, "best": {}, "optimizer": {}}
-    with safe_open(path, "pt") as file:
-        facts = json.loads(file.metadata()["surg"])
-        for key in file.keys():  # noqa: SIM118 (not a dict)
-            part, name = key.split("/", 1)
-            parts[part][name] = file.get_tensor(key)
+    for key, value in tensors.items():
+        part, name = key.split("/", 1)
+        parts[part][name] = value
     learner.load_state_dict(parts["learner"])
     parameters = [weight for group in optimizer.param_groups for weight in group["params"]]
     for key, value in parts["optimizer"].items():

@@ -3,11 +3,9 @@
 import math
 import os
 import time
-from contextlib import suppress
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
 from surg.digests import derive_seed
@@ -30,7 +28,7 @@ SHARE_SPENT_SAVING = 0.05  # a large model, or slow storage, lengthens that paus
 CHECKPOINT_VARIABLE = "SURG_CHECKPOINT_SECONDS"
 
 
-class DivergedError(ArithmeticError):
+class DivergedError(FloatingPointError):
     """The loss is no longer a finite number."""
 
 
@@ -50,9 +48,8 @@ def fit(learner: Learner, schedule: Schedule, session: Session) -> Curves:
 def _train(learner: Learner, schedule: Schedule, session: Session) -> History:
     step = Stepper(learner, schedule, session)
     history = History()
-    if session.checkpoint and session.checkpoint.exists():
-        with suppress(SafetensorError):  # a damaged checkpoint only costs the time to get there
-            history = load_checkpoint(session.checkpoint, learner, step.optimizer)
+    if session.checkpoint:
+        history = load_checkpoint(session.checkpoint, learner, step.optimizer)
     chosen_pause = float(os.environ.get(CHECKPOINT_VARIABLE) or 0)
     pause = chosen_pause or SECONDS_BETWEEN_CHECKPOINTS
     updates = schedule.updates(learner.sample_count)

@@ -129,7 +129,7 @@ def test_other_weights_under_the_same_name_give_another_key(part, changed, datas
     rewrite(folder / WEIGHTS[part], lambda tensors: {k: v * 2 for k, v in tensors.items()})
     after = plan_for(dataset, starting_from(folder))
     assert [a != b for a, b in zip(keys(before), keys(after), strict=True)] == changed
-    assert outside_inputs(before) != outside_inputs(after)
+    assert outside_inputs(before, {}) != outside_inputs(after, {})
     with pytest.raises(UserError, match="changed after this run was planned"):
         run(before)
 

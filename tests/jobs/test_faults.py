@@ -60,14 +60,16 @@ def cluster_is_idle():
 
 def test_failed_trials_are_recorded_and_the_sweep_goes_on(sweep, tmp_path):
     faults = ["raise", "nan", "memory", "die"]
-    listed = [{"evaluate.fault": fault} for fault in faults] + [{"evaluate.x": 0.7}]
+    listed = [{"evaluate.fault": fault} for fault in faults] + [
+        {"evaluate.x": 0.7, "evaluate.fault": "storage"}
+    ]
     trials = surg_json(*sweep(configurations=listed), "--trials", 2)["trials"]
     assert [trial["state"] for trial in trials] == ["COMPLETE", *["FAIL"] * 4, "COMPLETE"]
     assert trials[-1]["value"] == pytest.approx(90)
     causes = ["ValueError: planted", "not a number", "OutOfMemoryError", "died 5 times"]
     assert all(cause in trial["error"] for cause, trial in zip(causes, trials[1:], strict=False))
     runs = Counter(words[1] for words in started(tmp_path) if words[0] == "evaluate")
-    assert runs == {"none": 2, "raise": 1, "nan": 1, "memory": 1, "die": 5}
+    assert runs == {"none": 1, "storage": 2, "raise": 1, "nan": 1, "memory": 1, "die": 5}
     first_four = [words[2] for words in started(tmp_path)[:6]]
     assert len(set(first_four)) == 1, "only a death costs the warm worker"
     assert mlflow_differences("s") == []

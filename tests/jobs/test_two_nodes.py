@@ -6,11 +6,14 @@ import random
 from collections import Counter
 from contextlib import ExitStack, closing
 
+import psycopg
 import pytest
 
 from benchmarks.faults import VICTIMS, audit, torment
+from surg.errors import BusyError
 from surg.pipeline.cache import StageCache
 from surg.search.head import free_port
+from surg.search.studies import studies
 from surg.storage import shared_storage
 from tests import services
 from tests.jobs.watching import mlflow_differences, start, wait_for
@@ -47,6 +50,19 @@ def nodes(cluster, home, monkeypatch):
 def test_nodes_that_share_nothing_are_refused_at_the_start(nodes):
     refused = surg("sweep", "dwf", *TINY_OPTIONS, "--name", "blind", status=2, SURG_STORAGE="")
     assert "Set SURG_STORAGE" in refused.stderr
+
+
+def test_a_driver_takes_its_lock_back_after_the_connection_drops(nodes):
+    others = "select pg_terminate_backend(pid) from pg_locks where locktype = 'advisory'"
+    count = "select count(*) from pg_locks where locktype = 'advisory' and pid <> %s"
+    with studies().lock("kept", 0), psycopg.connect(os.environ["SURG_STUDY_URL"]) as connection:
+        (first,) = connection.execute(
+            "select pid from pg_locks where locktype = 'advisory'"
+        ).fetchone()
+        connection.execute(others)
+        wait_for(lambda: connection.execute(count, [first]).fetchone() == (1,), 20)
+        with pytest.raises(BusyError), studies().lock("kept", 0):
+            pass
 
 
 def test_a_two_worker_sweep_loses_a_node_finishes_and_promotes(nodes, tmp_path, monkeypatch):

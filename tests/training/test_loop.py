@@ -54,7 +54,7 @@ def test_it_takes_the_steps_of_a_plain_torch_loop():
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
-@pytest.mark.parametrize("damaged", [False, True])
+@pytest.mark.parametrize("damaged", [0, 20, -9])
 def test_a_resumed_training_ends_with_the_same_weights(tmp_path, monkeypatch, optimizer, damaged):
     monkeypatch.setenv("SURG_CHECKPOINT_SECONDS", "0.000001")
     schedule, path = Schedule(optimizer=optimizer, batch_size=4, epochs=4), tmp_path / "checkpoint"
@@ -67,7 +67,9 @@ def test_a_resumed_training_ends_with_the_same_weights(tmp_path, monkeypatch, op
     with pytest.raises(KeyboardInterrupt):
         fit(Regression(), schedule, Session(seed=1, checkpoint=path, report=interrupt))
     if damaged:
-        path.write_bytes(path.read_bytes()[:-9])
+        content = bytearray(path.read_bytes())
+        content[damaged] ^= 1  # in the header, or in a tensor
+        path.write_bytes(content)
     reports = []
     session = Session(seed=1, checkpoint=path, report=lambda _, done, total: reports.append(done))
     assert fit(resumed := Regression(), schedule, session) == curves

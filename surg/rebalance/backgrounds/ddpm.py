@@ -36,8 +36,6 @@ def _shrunk(size: tuple[int, ...], shrink: int) -> tuple[int, int]:
 
 
 class PatchLearner(Learner):
-    replayable = False  # diffusers' schedulers move their tables between devices as they run
-
     def __init__(self, denoiser: Denoiser, scenes: Scenes, size: tuple[int, int]) -> None:
         super().__init__()
         self.denoiser, self._scenes, self._size = denoiser, scenes, size

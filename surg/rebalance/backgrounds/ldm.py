@@ -42,8 +42,6 @@ def guide_for(coder: Autoencoder, planes: Tensor, holes: Tensor) -> Tensor:
 
 
 class HoleLearner(Learner):
-    replayable = False  # diffusers' schedulers move their tables between devices as they run
-
     def __init__(self, coder: Autoencoder, denoiser: Denoiser, scenes: Scenes) -> None:
         super().__init__()
         self.coder, self.denoiser, self._scenes = coder, denoiser, scenes

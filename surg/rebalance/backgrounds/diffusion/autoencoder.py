@@ -125,8 +125,6 @@ def _from_opponent_colours(planes: Tensor) -> Tensor:
 
 
 class AutoencoderLearner(Learner):
-    replayable = False  # diffusers makes no promise that its networks never wait for the device
-
     def __init__(self, coder: Autoencoder, scenes: Scenes, schedule: AutoencoderSchedule) -> None:
         super().__init__()
         self.coder, self._frames, self._schedule = coder, scenes.frames, schedule

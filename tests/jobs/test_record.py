@@ -1,0 +1,80 @@
+"""The record and its view in MLflow, driven in this process."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from surg.errors import UserError
+from surg.pipeline.runner import Runner
+from surg.search.define import define_sweep, read_space, space_file
+from surg.search.mirror import BackgroundMirror, catch_up
+from surg.search.outcome import Outcome, Task
+from surg.search.record import drive_sweep, open_sweep
+from surg.search.worker import perform
+from surg.training.weights import save_weights
+from tests.jobs.watching import mlflow_differences
+from tests.support import TINY, make_tiny
+
+
+def definition(data="tiny", values=(), **changes):
+    make_tiny(data)
+    space = read_space(space_file("dwf")).model_copy(update=changes)
+    return define_sweep(space, data, "demo", TINY | dict(values))
+
+
+def add_trials(record, count, **outcome):
+    for _ in range(count):
+        trial = record.begin({"fuse.top_k": 1 / (len(record.trials()) + 1)})
+        yield record.end(trial.number, Outcome(metrics={"val/miou": 1.0 + trial.number}, **outcome))
+
+
+def test_weights_that_change_during_a_sweep_stop_it(tmp_path):
+    save_weights(path := tmp_path / "w.safetensors", {"w": torch.ones(1)})
+    defined = definition(values={"model.weights": str(path)})
+    save_weights(path, {"w": torch.zeros(1)})
+    fields = {
+        name: getattr(defined, name) for name in ("pipeline", "values", "dataset_id", "inputs")
+    }
+    outcome = perform(Runner(), Task(number=0, metric="val/miou", precision="float32", **fields))
+    assert outcome.fatal and "w.safetensors" in outcome.error
+
+
+def test_only_a_sweep_without_a_result_starts_afresh():
+    with drive_sweep("s", definition()) as record:
+        list(add_trials(record, 2, error="no weights"))
+    changed = definition(values={"seed": 1})
+    with drive_sweep("s", changed) as record:
+        assert record.trials() == []
+        list(add_trials(record, 1))
+    with pytest.raises(UserError, match="seed: was 1, now 0"), drive_sweep("s", definition()):
+        pass
+
+
+def test_a_line_cut_short_loses_no_trial():
+    with drive_sweep("s", definition()) as record:
+        list(add_trials(record, 2))
+    with (record.folder / "study.journal").open("a") as journal:
+        journal.write('{"op_code": 4, "worker')
+    with drive_sweep("s", definition()) as record:
+        list(add_trials(record, 1))
+    assert [trial.value for trial in open_sweep("s").trials()] == [1, 2, 3]
+
+
+def test_catching_up_twice_at_once_under_another_data_name_doubles_nothing():
+    for data in ("tiny", "renamed"):
+        with drive_sweep("s", definition(data)) as record:
+            list(add_trials(record, 4))
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(catch_up, [open_sweep("s"), open_sweep("s")]))
+        assert mlflow_differences("s") == []
+
+
+def test_a_hurried_stop_with_a_backlog_leaves_no_run_running():
+    with drive_sweep("s", definition()) as record:
+        list(add_trials(record, 1))
+    catch_up(record)  # the store exists, as it does once a sweep is under way
+    with drive_sweep("s", definition()) as record:
+        list(add_trials(record, 150))
+        BackgroundMirror(record).close(hurry=True)
+    assert not [problem for problem in mlflow_differences("s") if problem.endswith("is running")]
