@@ -32,12 +32,12 @@ from surg.pipeline.config import build_recipe
 from surg.pipeline.keys import Values
 from surg.pipeline.runner import Runner
 from surg.pipeline.stage import Node, Workspace
-from surg.search.cost_aware import SECONDS_PER_TRIAL, levels_of
 from surg.search.define import define_sweep, read_space, space_file
 from surg.search.definition import Definition
 from surg.search.outcome import Outcome
-from surg.search.proposals import Proposer
 from surg.search.space import Parameter, combinations
+from surg.search.strategy.cost_aware import SECONDS_PER_TRIAL, levels_of
+from surg.search.strategy.proposals import Proposer
 from surg.search.trial import Trial
 
 TABLE = Path(__file__).with_name("joint_table.json")

@@ -23,11 +23,11 @@ from surg.data.store import IGNORE, remove_dataset
 from surg.pipeline.runner import Runner
 from surg.progress import Progress
 from surg.search.define import define_sweep
+from surg.search.execution.worker import perform
 from surg.search.outcome import Task
 from surg.search.record import drive_sweep
+from surg.search.results.winner import promote_sweep
 from surg.search.space import Space
-from surg.search.winner import promote_sweep
-from surg.search.worker import perform
 from surg.tracking.teaching import prepare_teaching
 from surg.training.device import best_precision
 

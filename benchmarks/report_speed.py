@@ -20,11 +20,11 @@ import numpy as np
 
 from surg.pipeline.runner import Runner
 from surg.search.define import define_sweep, read_space, space_file
+from surg.search.execution.worker import perform
 from surg.search.mirror import Mirror
 from surg.search.outcome import Task
 from surg.search.record import Record, drive_sweep, sweep_names
 from surg.search.trial import Rerun, Trial
-from surg.search.worker import perform
 
 
 def finish(record: Record, trial: Trial, runner: Runner) -> Trial:

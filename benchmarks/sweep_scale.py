@@ -19,9 +19,9 @@ from unittest.mock import patch
 
 import psutil
 
-from surg.search.cluster import start_local_head
 from surg.search.define import define_sweep
 from surg.search.driver import Budget, run_sweep
+from surg.search.execution.cluster import start_local_head
 from surg.search.space import Space
 from tests import standin
 from tests.jobs.watching import start, trials_of
@@ -86,7 +86,10 @@ def many_workers(workers, seconds, rounds):
                 busy.append((began, time.time(), worker))
 
     definition = define_sweep(Space(**SPACE), "tiny", None, {})
-    with patch("surg.search.pool.run_trainer", stand_in), patch("surg.search.pool.IDLE_SECONDS", 5):
+    with (
+        patch("surg.search.execution.pool.run_trainer", stand_in),
+        patch("surg.search.execution.pool.IDLE_SECONDS", 5),
+    ):
         run_sweep("s", definition, Budget(trials=workers * rounds, concurrency=workers))
     ray.shutdown()
     # From when all are first at work at once, until the last trial is handed out.

@@ -20,10 +20,10 @@ def smoke(
     as_json: JsonOption = False,
 ) -> None:
     """Check CUDA, NCCL, storage, the study database and MLflow, and say how to mend each."""
-    from surg.search.cluster import connected
+    from surg.search.execution.cluster import connected
 
     with connected():
-        from surg.search.smoke import examine_cluster
+        from surg.search.execution.smoke import examine_cluster
 
         findings = examine_cluster(workers, timeout)
     report_findings(findings, as_json)

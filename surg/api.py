@@ -17,7 +17,7 @@ if TYPE_CHECKING:  # each function imports what it needs, so that a table loads 
     import pandas
     import torch
 
-    from surg.search.reporting import Written
+    from surg.search.results.reporting import Written
     from surg.tracking.promotion import Promoted
     from surg.tracking.single import RunResult
 
@@ -66,7 +66,7 @@ def sweep(
     """`surg sweep`: run or continue a sweep. It returns what `status` does."""
     from surg.search.driver import run_sweep
     from surg.search.request import request_sweep
-    from surg.search.summary import summarise
+    from surg.search.results.summary import summarise
 
     request = request_sweep(
         os.fspath(space),
@@ -88,7 +88,7 @@ def sweep(
 def status(sweep: str) -> dict[str, Any]:
     """`surg status SWEEP --json`: `best`, `verdict` and `trials`, among others."""
     from surg.search.record import open_sweep
-    from surg.search.summary import summarise
+    from surg.search.results.summary import summarise
 
     return summarise(open_sweep(sweep))
 
@@ -96,8 +96,8 @@ def status(sweep: str) -> dict[str, Any]:
 def trials(sweep: str) -> "pandas.DataFrame":
     """A row per trial, with its parameters and metrics: the table that `surg report` exports."""
     from surg.report.exports import trial_table
-    from surg.search.gather import gather_trials
     from surg.search.record import open_sweep
+    from surg.search.results.gather import gather_trials
 
     record = open_sweep(sweep)
     return trial_table(gather_trials(record, record.trials())).to_pandas().set_index("number")
@@ -105,7 +105,7 @@ def trials(sweep: str) -> "pandas.DataFrame":
 
 def write_report(sweep: str, out: Source | None = None, *, frames: bool = True) -> "Written":
     """`surg report`. The file's ending chooses its format: .html, .csv, .parquet or .tex."""
-    from surg.search import reporting
+    from surg.search.results import reporting
 
     return reporting.write_report(sweep, out, frames=frames)
 
@@ -119,7 +119,7 @@ def promote(
     force: bool = False,
 ) -> "Promoted":
     """`surg promote`. The result has the model's `uri`, its `metrics`, and the test `verdict`."""
-    from surg.search.winner import promote_sweep
+    from surg.search.results.winner import promote_sweep
 
     with Progress() as progress:
         return promote_sweep(

@@ -31,7 +31,7 @@ def promote(
 ) -> None:
     """Check a trial's model, score it on the test split, and make it the champion."""
     from surg.progress import Progress
-    from surg.search.winner import promote_sweep
+    from surg.search.results.winner import promote_sweep
     from surg.tracking.card import SCORE_COLUMNS, score_rows
 
     with Progress() as progress:

@@ -68,7 +68,7 @@ def sweep(
     """Search a space. Kill it at any time; the same command continues it."""
     from surg.search.driver import run_sweep
     from surg.search.request import request_sweep
-    from surg.search.summary import summarise
+    from surg.search.results.summary import summarise
 
     data, inherited = teaching(parent, data, eval_data)
     values = inherited | overrides(assignments, seed) | ({"workers": workers} if workers else {})
@@ -140,7 +140,7 @@ def status(
 ) -> None:
     """Show a sweep's best trials and its failures, or list the sweeps."""
     from surg.search.record import open_sweep, sweep_names
-    from surg.search.summary import summarise
+    from surg.search.results.summary import summarise
 
     if name is not None:
         (print_json if as_json else print_sweep)(summarise(open_sweep(name)))
@@ -221,7 +221,7 @@ def _cell(value: object) -> str:
 
 def ui(port: Annotated[int, Option(min=1, max=65535, help="Or the next best.")] = 5000) -> None:
     """Browse sweeps, stages and models in the MLflow UI, on this machine only."""
-    from surg.search.head import free_port
+    from surg.search.execution.head import free_port
     from surg.search.mirror import catch_up
     from surg.search.record import open_sweep, sweep_names
     from surg.tracking.ui import is_served, serve_ui, ui_address, view_addresses

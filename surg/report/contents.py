@@ -1,4 +1,4 @@
-"""What a report is made from: plain data, which `surg.search.gather` takes from a sweep."""
+"""What a report is made from: plain data, which `surg.search.results.gather` takes from a sweep."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

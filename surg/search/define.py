@@ -19,8 +19,8 @@ from surg.pipeline.keys import Values, flatten
 from surg.pipeline.stage import outside_inputs
 from surg.search.definition import Definition
 from surg.search.outcome import LATENCY
-from surg.search.reach import find_reach
 from surg.search.space import BUILT_IN_SPACES, Parameter, Space, canonical, is_finite
+from surg.search.strategy.reach import find_reach
 
 
 def space_file(source: str, folder: Path = BUILT_IN_SPACES, kind: str = "space") -> Path:

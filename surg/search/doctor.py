@@ -113,8 +113,8 @@ def _tracking() -> Finding:
 
 
 def _cluster() -> Finding:
-    from surg.search.cluster import check_reachable
-    from surg.search.head import running_head
+    from surg.search.execution.cluster import check_reachable
+    from surg.search.execution.head import running_head
 
     if (address := os.environ.get("RAY_ADDRESS")) == "auto":
         mend = "To have it checked, set RAY_ADDRESS to the head's HOST:PORT."

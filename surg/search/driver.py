@@ -13,13 +13,13 @@ from dataclasses import dataclass
 from surg.errors import StoppedError
 from surg.pipeline.keys import Values
 from surg.progress import Progress, Report, console
-from surg.search.confirm import Confirm, plan_confirmation
 from surg.search.definition import Definition
 from surg.search.mirror import BackgroundMirror
 from surg.search.outcome import LATENCY, Outcome, Task
-from surg.search.proposals import Proposer
-from surg.search.pruning import Pruner
 from surg.search.record import Record, drive_sweep
+from surg.search.strategy.confirm import Confirm, plan_confirmation
+from surg.search.strategy.proposals import Proposer
+from surg.search.strategy.pruning import Pruner
 from surg.search.trial import Rerun, Trial
 
 FIRST_FAILURES_THAT_STOP = 5
@@ -204,15 +204,15 @@ def run_sweep(
 def _run_on_ray(
     record: Record, budget: Budget, driver: Driver, report: Report, stack: ExitStack, ray: ExitStack
 ) -> None:
-    from surg.search.cluster import connected
-    from surg.search.demand import prepare_demand
+    from surg.search.execution.cluster import connected
+    from surg.search.execution.demand import prepare_demand
 
     scratch = record.folder / "ray"
     stack.callback(shutil.rmtree, scratch, ignore_errors=True)
     demand = prepare_demand(record.definition, budget.gpu_share, budget.concurrency)
     ray.enter_context(connected())
-    from surg.search.pool import Pool
-    from surg.search.tuning import tune_trials
+    from surg.search.execution.pool import Pool
+    from surg.search.execution.tuning import tune_trials
 
     pool = Pool(demand, driver.precision, scratch, report, driver.give_up)
     driver.concurrency = pool.concurrency

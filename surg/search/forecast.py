@@ -14,10 +14,10 @@ from surg.pipeline.keys import Values
 from surg.pipeline.stage import Plan
 from surg.search.definition import Definition
 from surg.search.driver import Budget
-from surg.search.proposals import Proposer
-from surg.search.reach import signatures
 from surg.search.record import Record, sweep_names
 from surg.search.rehearsal import Rehearsal
+from surg.search.strategy.proposals import Proposer
+from surg.search.strategy.reach import signatures
 from surg.search.trial import Trial
 from surg.training.device import best_precision
 

@@ -4,10 +4,10 @@ from pydantic import Field
 
 from surg.pipeline.config import validate
 from surg.pipeline.keys import Values
-from surg.search.confirm import Fresh, confirm_request
 from surg.search.define import define_sweep, read_space, space_file
 from surg.search.definition import Definition
 from surg.search.driver import Budget
+from surg.search.strategy.confirm import Fresh, confirm_request
 from surg.settings import Settings
 
 

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 import psutil
 import pytest
 
-from surg.search.head import free_port
+from surg.search.execution.head import free_port
 from tests.cluster.files import CLUSTER, assert_quiet, read_environment, stand_in
 from tests.jobs.watching import wait_for
 from tests.support import ROOT, environment

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from surg.errors import UserError
-from surg.search import smoke
 from surg.search.doctor import examine
-from surg.search.shape import Shape
-from surg.search.smoke import Reduction, judge_all_reduce, node_checks, plan_gang
+from surg.search.execution import smoke
+from surg.search.execution.shape import Shape
+from surg.search.execution.smoke import Reduction, judge_all_reduce, node_checks, plan_gang
 
 HEAD, GPU_NODE = {"CPU": 0}, {"CPU": 16, "GPU": 4}
 GOOD = Reduction("a", "nccl", True, 0.01)

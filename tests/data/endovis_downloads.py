@@ -1,6 +1,5 @@
 """Small EndoVis downloads, original and preprocessed."""
 
-
 import numpy as np
 
 from tests.data.truth import (

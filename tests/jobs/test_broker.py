@@ -1,6 +1,6 @@
 import asyncio
 
-from surg.search.broker import Broker
+from surg.search.execution.broker import Broker
 from surg.search.outcome import Outcome, Task
 
 

@@ -8,10 +8,10 @@ import torch
 from surg.errors import UserError
 from surg.pipeline.runner import Runner
 from surg.search.define import define_sweep, read_space, space_file
+from surg.search.execution.worker import perform
 from surg.search.mirror import BackgroundMirror, catch_up
 from surg.search.outcome import Outcome, Task
 from surg.search.record import drive_sweep, open_sweep
-from surg.search.worker import perform
 from surg.training.weights import save_weights
 from tests.jobs.watching import mlflow_differences
 from tests.support import TINY, make_tiny

@@ -2,8 +2,8 @@ import pytest
 
 from surg.errors import UserError
 from surg.search.define import define_sweep, read_space, space_file
-from surg.search.demand import prepare_demand
-from surg.search.shape import Demand, Shape, choose_shape
+from surg.search.execution.demand import prepare_demand
+from surg.search.execution.shape import Demand, Shape, choose_shape
 from tests.support import make_tiny
 
 HEAD, GPU_NODE = {"CPU": 0}, {"CPU": 32, "GPU": 4}

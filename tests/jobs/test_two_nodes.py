@@ -12,7 +12,7 @@ import pytest
 from benchmarks.faults import VICTIMS, audit, torment
 from surg.errors import BusyError
 from surg.pipeline.cache import StageCache
-from surg.search.head import free_port
+from surg.search.execution.head import free_port
 from surg.search.studies import studies
 from surg.storage import shared_storage
 from tests import services

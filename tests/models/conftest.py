@@ -6,7 +6,7 @@ from surg.cli.main import app
 from surg.cli.output import run_reporting_mistakes
 from surg.data.store import open_dataset
 from surg.pipeline.bundle import open_bundle
-from surg.search.winner import promote_sweep
+from surg.search.results.winner import promote_sweep
 from surg.tracking.catalogue import save_copy
 from surg.tracking.registry import BUNDLE_PATH
 from tests.models.shelf import ROSIS, fill_sweep, frames_of

@@ -11,12 +11,12 @@ from surg.data.phantom import CLASSES
 from surg.data.store import Frame, open_dataset, remove_dataset, write_dataset
 from surg.pipeline.runner import Runner
 from surg.search.define import define_sweep
+from surg.search.execution.worker import perform
 from surg.search.mirror import catch_up
 from surg.search.outcome import Task
 from surg.search.record import drive_sweep, open_sweep
+from surg.search.results.winner import promote_sweep
 from surg.search.space import Space
-from surg.search.winner import promote_sweep
-from surg.search.worker import perform
 from surg.tracking.registry import Registry
 from tests.support import TINY
 

@@ -8,7 +8,7 @@ from surg.data.store import open_dataset
 from surg.pipeline.bundle import NOTICE
 from surg.search.outcome import Outcome
 from surg.search.record import drive_sweep, open_sweep
-from surg.search.winner import promote_sweep
+from surg.search.results.winner import promote_sweep
 from surg.tracking.card import model_card
 from surg.tracking.guard import objection
 from surg.tracking.lineage import Lineage

@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 from surg.pipeline.bundle import open_bundle
-from surg.search.head import free_port
+from surg.search.execution.head import free_port
 from surg.tracking.registry import BUNDLE_PATH
 from surg.tracking.store import tracking_uri
 from tests.support import TOOLS, command, environment

@@ -12,7 +12,7 @@ from surg.pipeline.bundle import open_bundle
 from surg.pipeline.config import build_recipe
 from surg.pipeline.teach.memories import recall
 from surg.progress import ignore_progress
-from surg.search.winner import promote_sweep
+from surg.search.results.winner import promote_sweep
 from surg.tracking.registry import BUNDLE_PATH, Registry, fetched_model
 from surg.tracking.teaching import prepare_teaching
 from tests.models.shelf import (

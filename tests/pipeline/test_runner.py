@@ -20,7 +20,7 @@ from surg.pipeline.config import build_recipe, resolve_recipe
 from surg.pipeline.decode import FRAMES_FILE
 from surg.pipeline.runner import Runner, Walk
 from surg.pipeline.stage import Node
-from surg.search.upkeep import cache_status, prune_cache
+from surg.search.results.upkeep import cache_status, prune_cache
 from surg.training.judge import Judge, PrunedError
 from tests.standin import LOG_VARIABLE, Train, Work
 from tests.support import TINY, make_tiny

@@ -4,9 +4,9 @@ from benchmarks.report_speed import finish
 from surg.metrics.judgement import Judgement
 from surg.pipeline.runner import Runner
 from surg.report.contents import TrialRow, Trials
-from surg.search.confirm import plan_confirmation
 from surg.search.define import define_sweep, read_space, space_file
 from surg.search.record import drive_sweep, open_sweep
+from surg.search.strategy.confirm import plan_confirmation
 from tests.support import TINY
 
 # What would be markup, mathematics, a formula or a command, were it not kept as text.

@@ -6,11 +6,11 @@ from surg.cli.sweep import print_sweep
 from surg.data.dataset import Dataset
 from surg.data.store import open_dataset
 from surg.errors import UserError
-from surg.search.confirm import confirm_request
 from surg.search.mirror import catch_up
 from surg.search.outcome import Outcome
-from surg.search.summary import summarise
-from surg.search.winner import choose_trial
+from surg.search.results.summary import summarise
+from surg.search.results.winner import choose_trial
+from surg.search.strategy.confirm import confirm_request
 from surg.tracking.store import connect
 from tests.search.toy import define, drive, imagined, performed
 
@@ -99,7 +99,7 @@ def test_folds_are_fresh_only_if_they_validate_on_other_videos_and_spare_the_tes
         3: ["train", "val", "train", "test"],
     }
     with (
-        patch("surg.search.confirm.dataset_by_id", return_value=dataset),
+        patch("surg.search.strategy.confirm.dataset_by_id", return_value=dataset),
         patch.object(Dataset, "splits", lambda self, fold: by_fold[fold]),
     ):
         request = confirm_request(depths, 1, "folds")

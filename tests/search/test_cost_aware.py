@@ -2,11 +2,11 @@ from statistics import median
 
 import pytest
 
-from surg.search.cost_aware import levels_of
 from surg.search.define import define_sweep, read_space, space_file
 from surg.search.outcome import Outcome
-from surg.search.sampling import MOST_READ, Observation, Sampler
 from surg.search.space import Parameter
+from surg.search.strategy.cost_aware import levels_of
+from surg.search.strategy.sampling import MOST_READ, Observation, Sampler
 from tests.search.toy import SECONDS, define, distinct, drive, imagined, scores
 
 UNIT = {"low": 0, "high": 1}

@@ -2,10 +2,10 @@ import pytest
 
 from surg.errors import UserError
 from surg.pipeline.cache import StageCache
-from surg.search.confirm import confirm_request
 from surg.search.driver import Budget
 from surg.search.forecast import forecast
 from surg.search.record import sweep_names
+from surg.search.strategy.confirm import confirm_request
 from tests.search.toy import define, drive, performed
 from tests.support import TINY
 

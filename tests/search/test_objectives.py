@@ -1,6 +1,6 @@
 from surg.cli.sweep import print_sweep
 from surg.search.outcome import Outcome
-from surg.search.summary import summarise
+from surg.search.results.summary import summarise
 from tests.search.toy import define, drive, imagined, performed
 from tests.support import TINY
 

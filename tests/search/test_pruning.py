@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from surg.pipeline.cache import StageCache
-from surg.search.confirm import confirm_request
 from surg.search.outcome import Outcome
+from surg.search.strategy.confirm import confirm_request
 from surg.training.judge import Judge, PrunedError
 from tests.search.toy import SECONDS, define, drive, imagined, performed
 from tests.support import TINY

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from surg.errors import UserError
 from surg.search.define import define_sweep, read_space, space_file
 from surg.search.outcome import Outcome
-from surg.search.sampling import Sampler
 from surg.search.space import BUILT_IN_SPACES, Parameter, combinations
+from surg.search.strategy.sampling import Sampler
 from tests.search.toy import define, distinct, drive, imagined
 
 A, B = {"low": 0, "high": 1}, {"low": 0, "high": 1}

@@ -16,9 +16,9 @@ from surg.pipeline.stage import Node, Stage
 from surg.progress import ignore_progress
 from surg.search.define import define_sweep, read_space
 from surg.search.driver import Budget, Driver
+from surg.search.execution.worker import perform
 from surg.search.outcome import Outcome
 from surg.search.record import drive_sweep
-from surg.search.worker import perform
 from surg.settings import Settings
 
 SECONDS = {"shared": 500.0, "slow": 100.0, "evaluate": 0.1}

@@ -115,7 +115,6 @@ class TrainGenerator(Stage):
 
     kind: str  # with its version
     training: SerializeAsAny[Training]
-    weights: Source | None  # the training's own, repeated where `outside_inputs` looks
     step: Step
     margin: float
     seed: int
@@ -203,7 +202,6 @@ def inpaint_plan(step: Step, settings: InpaintSettings, seed: int, precision: Pr
         stage = TrainGenerator(
             kind=f"{settings.source} {training.name} {training.version}",
             training=training,
-            weights=next((value for _, value in training if isinstance(value, Source)), None),
             step=step,
             margin=settings.margin if training.reads_holes else 0,
             seed=derive_seed(seed, "inpaint", training.name),

@@ -21,9 +21,16 @@ from surg.data.findings import count
 from surg.errors import UserError
 from surg.home import state_folder, surg_home, without_credentials
 from surg.search.doctor import CHECKS, SHOWN_PACKAGES, Checks, Finding, examine
-from surg.search.nodes import DriverSettings
-from surg.search.shape import MOST_WORKERS, Demand, Resources, Shape, choose_shape, cluster_nodes
-from surg.search.trainers import run_trainer
+from surg.search.execution.nodes import DriverSettings
+from surg.search.execution.shape import (
+    MOST_WORKERS,
+    Demand,
+    Resources,
+    Shape,
+    choose_shape,
+    cluster_nodes,
+)
+from surg.search.execution.trainers import run_trainer
 from surg.storage import VARIABLE, Storage, shared_storage
 
 DRIVER_TOPICS = ("shared storage", "studies", "tracking")
@@ -109,7 +116,7 @@ def _reduce(config: dict[str, Any]) -> None:
     import torch
     import torch.distributed as dist
 
-    from surg.search.gang import join_group
+    from surg.search.execution.gang import join_group
 
     roll, device = config["broker"], torch.device("cpu")
     if config["shape"].gpus:

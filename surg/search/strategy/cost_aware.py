@@ -22,8 +22,8 @@ from statistics import fmean, median
 from surg.digests import derive_seed
 from surg.pipeline.keys import Values
 from surg.search.definition import Definition
-from surg.search.sampling import Observation, Sampler
 from surg.search.space import Parameter, canonical, combinations
+from surg.search.strategy.sampling import Observation, Sampler
 
 FIRST_GUESS = 0.05  # of the best score: what a level may gain, until its gaps are seen
 GAPS_READ = 3

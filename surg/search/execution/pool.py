@@ -16,10 +16,10 @@ from typing import Any
 import ray
 
 from surg.progress import Report
-from surg.search.broker import Broker, Snapshot
-from surg.search.nodes import DriverSettings, check_nodes_share_state
-from surg.search.shape import MOST_WORKERS, Demand, choose_shape, cluster_nodes
-from surg.search.trainers import run_trainer
+from surg.search.execution.broker import Broker, Snapshot
+from surg.search.execution.nodes import DriverSettings, check_nodes_share_state
+from surg.search.execution.shape import MOST_WORKERS, Demand, choose_shape, cluster_nodes
+from surg.search.execution.trainers import run_trainer
 
 IDLE_SECONDS = 60.0
 POLL_SECONDS = 0.25

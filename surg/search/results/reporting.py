@@ -9,9 +9,9 @@ from surg.errors import UserError
 from surg.home import without_credentials
 from surg.progress import console
 from surg.report.exports import as_csv, as_latex, as_parquet
-from surg.search.gather import gather_contents, gather_trials
 from surg.search.mirror import catch_up
 from surg.search.record import Record, open_sweep
+from surg.search.results.gather import gather_contents, gather_trials
 from surg.tracking.store import connect
 
 EXPORTS = {".csv": as_csv, ".parquet": as_parquet, ".tex": as_latex}

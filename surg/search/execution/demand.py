@@ -7,7 +7,7 @@ from surg.pipeline.config import build_recipe
 from surg.pipeline.keys import Values
 from surg.pipeline.stage import Node, Plan
 from surg.search.definition import Definition
-from surg.search.shape import Demand
+from surg.search.execution.shape import Demand
 from surg.storage import shared_storage
 
 

@@ -22,9 +22,9 @@ from surg.pipeline.entry import DamagedEntryError
 from surg.pipeline.recipe import Recipe
 from surg.pipeline.runner import OtherWorkersError, Runner, Walk
 from surg.pipeline.stage import Node, Plan, Workspace, outside_inputs
-from surg.search.latency import measure_latency
+from surg.search.execution.latency import measure_latency
+from surg.search.execution.shape import Shape
 from surg.search.outcome import Outcome, Task
-from surg.search.shape import Shape
 from surg.training.device import Precision, best_precision
 from surg.training.judge import Judge, PrunedError
 from surg.training.ranks import RankLostError

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 
 from surg.digests import derive_seed
 from surg.pipeline.keys import Values
-from surg.search.cost_aware import PrefixSearch
 from surg.search.definition import Definition
-from surg.search.sampling import Observation, Sampler
 from surg.search.space import combinations
+from surg.search.strategy.cost_aware import PrefixSearch
+from surg.search.strategy.sampling import Observation, Sampler
 from surg.search.trial import Trial
 
 

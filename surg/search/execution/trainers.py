@@ -15,8 +15,8 @@ from ray.train.v2._internal.callbacks.placement_group_callback import PlacementG
 from ray.train.v2._internal.execution.callback import ControllerCallback, WorkerGroupCallback
 from ray.util.placement_group import PlacementGroup
 
-from surg.search.nodes import DriverSettings
-from surg.search.shape import Shape
+from surg.search.execution.nodes import DriverSettings
+from surg.search.execution.shape import Shape
 
 
 class _SharedDevices(Backend):
@@ -62,7 +62,7 @@ class _NoDatasets(WorkerGroupCallback):
 
 def _serve(config: dict[str, Any]) -> None:
     config.pop("settings").apply()
-    from surg.search import gang, worker  # only a worker should pay for these imports
+    from surg.search.execution import gang, worker  # only a worker should pay for these imports
 
     (gang.serve if config.pop("size") > 1 else worker.serve)(**config)
 

@@ -104,7 +104,7 @@ def stop_head() -> bool:
 
 
 def _keep_head() -> None:
-    from surg.search.cluster import start_local_head
+    from surg.search.execution.cluster import start_local_head
 
     context = start_local_head(include_dashboard=True, dashboard_port=free_port(RAY_USUAL_PORT))
     head = Head(

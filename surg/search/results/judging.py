@@ -8,9 +8,9 @@ import numpy as np
 from surg.metrics.counts import Ratios, VideoCounts
 from surg.metrics.judgement import Judgement
 from surg.metrics.verdict import Reruns, cross_fitted_verdict
-from surg.search.confirm import FOLD
 from surg.search.record import Record
 from surg.search.space import Objective
+from surg.search.strategy.confirm import FOLD
 from surg.search.trial import Rerun, Trial
 
 TEST_NOTE = "test-verdict/"  # and a trial's number

@@ -10,9 +10,9 @@ from surg.home import check_name
 from surg.pipeline.config import build_recipe
 from surg.pipeline.runner import Runner
 from surg.progress import Report, ignore_progress
-from surg.search.held_out import judge_on_test
 from surg.search.mirror import catch_up
 from surg.search.record import Record, Trial, open_sweep
+from surg.search.results.held_out import judge_on_test
 from surg.tracking.kept import KeptStages
 from surg.tracking.promotion import Candidate, Promoted, promote
 from surg.tracking.registry import CHAMPION, Registry, check_alias

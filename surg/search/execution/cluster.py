@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 from surg.errors import UserError
 from surg.home import state_folder
-from surg.search.head import running_head
+from surg.search.execution.head import running_head
 
 # Only for a head that we start: these would break training across nodes.
 LOOPBACK_ONLY = {

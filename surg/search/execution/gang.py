@@ -21,9 +21,9 @@ from surg.home import state_folder
 from surg.pipeline.entry import VIEWS, DamagedEntryError, Entry
 from surg.pipeline.runner import Runner
 from surg.pipeline.stage import Job, Node
+from surg.search.execution.shape import Shape
+from surg.search.execution.worker import failure, perform, plan_of, start_runner
 from surg.search.outcome import Outcome, Task
-from surg.search.shape import Shape
-from surg.search.worker import failure, perform, plan_of, start_runner
 from surg.training.judge import Judge, PrunedError
 from surg.training.ranks import RankLostError, from_leader, is_leader, rank_count
 

@@ -8,9 +8,9 @@ from surg.errors import StoppedError, UserError
 from surg.metrics.counts import VideoCounts, ratio_score
 from surg.metrics.judgement import Judgement
 from surg.metrics.verdict import paired_verdict
-from surg.search.confirm import FOLD
-from surg.search.judging import TEST_NOTE, are_folds, confirmed_runs, counts_of, ratios_for
 from surg.search.record import Record
+from surg.search.results.judging import TEST_NOTE, are_folds, confirmed_runs, counts_of, ratios_for
+from surg.search.strategy.confirm import FOLD
 from surg.search.trial import Trial
 from surg.tracking.promotion import Candidate, packaged
 

@@ -12,9 +12,9 @@ from surg.metrics.counts import ratio_score
 from surg.pipeline.keys import recipe_yaml
 from surg.report.contents import ClassGain, Contents, Gallery, TrialRow, Trials
 from surg.search.definition import Definition
-from surg.search.judging import confirmed_runs, counts_of, judge, judged_on_test
 from surg.search.outcome import LATENCY
 from surg.search.record import Record
+from surg.search.results.judging import confirmed_runs, counts_of, judge, judged_on_test
 from surg.search.trial import Trial
 
 
@@ -62,8 +62,8 @@ def gather_contents(record: Record, *, frames: bool) -> Contents:
     table, winner = gather_trials(record, trials), record.winner(trials)
     command, recipe, gallery, class_gains = "", "", None, []
     if winner:
-        from surg.search.gallery import gallery_of  # these load torch
-        from surg.search.rebuild import rebuild_command
+        from surg.search.results.gallery import gallery_of  # these load torch
+        from surg.search.results.rebuild import rebuild_command
 
         values = definition.trial_values(winner.params)
         if values["precision"] == "auto" and winner.outcome.precision:

@@ -1,0 +1,1 @@
+"""Reading a sweep's record: summaries, verdicts, reports and the winner."""

@@ -1,0 +1,1 @@
+"""Which trials to run, to stop early, and to run again."""
