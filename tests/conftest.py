@@ -7,20 +7,26 @@ from surg.search.execution.cluster import LEAN_TUNE_AND_TRAIN, LOOPBACK_ONLY
 
 # Importing surg has silenced the libraries. Ray reads these too when a test imports it.
 os.environ.update(LOOPBACK_ONLY | LEAN_TUNE_AND_TRAIN)
+os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, on models too small for more
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """No test or fixture sees the user's cluster or stores, nor those that MLflow left set."""
+    ray = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")
+    for name in (
+        *ray,
+        "MLFLOW_TRACKING_URI",
+        "MLFLOW_REGISTRY_URI",
+        "SURG_STORAGE",
+        "SURG_STUDY_URL",
+    ):
+        os.environ.pop(name, None)
 
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
-    """No test sees the user's state, cluster or tracking server."""
     monkeypatch.setenv("SURG_HOME", str(tmp_path / "home"))
-    for name in (
-        "RAY_ADDRESS",
-        "RAY_API_SERVER_ADDRESS",
-        "MLFLOW_TRACKING_URI",
-        "SURG_STORAGE",
-        "SURG_STUDY_URL",
-    ):
-        monkeypatch.delenv(name, raising=False)
     return tmp_path / "home"
 
 

@@ -140,9 +140,12 @@ def needed_for(plan: Plan, names: list[str]) -> Plan:
 def outside_inputs(plan: Plan, values: Mapping[str, Any]) -> dict[str, str]:
     """Location → digest, of the weights that the stages name and the files that the recipe does."""
     named = [text for text in values.values() if isinstance(text, str) and os.path.isfile(text)]  # noqa: PTH113 (any text)
-    sources = [*map(pretrained_source, named)]
-    sources += _sources([node.stage for node in plan if node.name != "data"])
-    return {source.location: source.digest for source in sources}
+    return {name: pretrained_source(name).digest for name in named} | {
+        f"{source.location} ({node.name})": source.digest
+        for node in plan
+        if node.name != "data"
+        for source in _sources([node.stage])
+    }
 
 
 def _sources(values: Iterable[Any]) -> Iterator[Source]:

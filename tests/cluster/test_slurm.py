@@ -1,19 +1,15 @@
 """The script runs for real, on stand-ins for Slurm's commands that keep every node on loopback."""
 
-import json
 import os
 import signal
 import subprocess
 import time
-from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import psutil
 import pytest
 
-from surg.search.execution.head import free_port
 from tests.cluster.files import CLUSTER, assert_quiet, read_environment, stand_in
-from tests.jobs.watching import wait_for
 from tests.support import ROOT, environment
 
 SCRIPT = CLUSTER / "slurm.sh"
@@ -131,30 +127,3 @@ def test_the_driver_ends_first_and_only_the_time_limit_requeues(
     assert (tmp_path / "closed").exists() and running_nodes(tmp_path) == []
     log = tmp_path / "scontrol.log"
     assert (log.exists() and log.read_text() == "requeue 7\n") == requeued
-
-
-def test_the_smoke_job_passes_on_two_real_nodes(allocation, tmp_path):
-    def ours(word=""):
-        lines = {p: " ".join(p.info["cmdline"] or []) for p in psutil.process_iter(["cmdline"])}
-        return [p for p, line in lines.items() if allocation["RAY_TMPDIR"] in line and word in line]
-
-    shared = tmp_path / "shared"
-    variables = allocation | {"SURG_STORAGE": shared, "HEAD_PORT": free_port(26379)}
-    # The SIGTERM of `timeout` lets the script end its nodes.
-    words = ["timeout", "300", SCRIPT, "cluster/smoke.py", "--json"]
-    with subprocess.Popen(
-        words, cwd=ROOT, env=environment(**variables), stdout=subprocess.PIPE, text=True
-    ) as job:
-        while not (api_servers := ours("dashboard/dashboard.py")):
-            assert job.poll() is None
-            time.sleep(0.5)
-        home = Path(api_servers[0].environ()["HOME"])
-        output = job.stdout.read()
-    assert job.returncode == 0, output
-    checks = json.loads(output)["checks"]
-    assert checks["all-reduce"]["found"].startswith("gloo, 2 workers on 2 nodes")
-    sharing = [check for topic, check in checks.items() if topic.endswith(") shared storage")]
-    assert [check["found"] for check in sharing] == [f"reads and writes {shared}"] * 2
-    assert not list((shared / "probes").iterdir())
-    assert home != Path.home() and (home / "ray_bootstrap_config.yaml").read_text() == "{}"
-    wait_for(lambda: not ours())

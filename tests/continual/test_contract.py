@@ -129,7 +129,7 @@ def test_each_term_and_option_changes_the_update(school, name, option):
 
 
 def test_a_resumed_training_ends_where_an_unbroken_one_does(school, plan, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", -1)
+    monkeypatch.setenv(loop.CHECKPOINT_VARIABLE, "1e-9")
     checkpoint, seen = tmp_path / "checkpoint", []
 
     def interrupt(label, done, total):

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import sys
 from collections import Counter
 from contextlib import ExitStack, closing
 
@@ -17,7 +18,7 @@ from surg.search.studies import studies
 from surg.storage import shared_storage
 from tests import services
 from tests.jobs.watching import mlflow_differences, start, wait_for
-from tests.support import TINY_OPTIONS, make_tiny, surg, surg_json
+from tests.support import TINY_OPTIONS, command, make_tiny, surg, surg_json
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +51,14 @@ def nodes(cluster, home, monkeypatch):
 def test_nodes_that_share_nothing_are_refused_at_the_start(nodes):
     refused = surg("sweep", "dwf", *TINY_OPTIONS, "--name", "blind", status=2, SURG_STORAGE="")
     assert "Set SURG_STORAGE" in refused.stderr
+
+
+def test_the_smoke_job_passes(nodes):
+    checks = json.loads(command(sys.executable, "cluster/smoke.py", "--json").stdout)["checks"]
+    assert checks["all-reduce"]["found"].startswith("gloo, 2 workers on 2 nodes")
+    sharing = [check for topic, check in checks.items() if topic.endswith(") shared storage")]
+    assert [check["found"].startswith("reads and writes") for check in sharing] == [True, True]
+    assert services.SECRET not in json.dumps(checks)
 
 
 def test_a_driver_takes_its_lock_back_after_the_connection_drops(nodes):

@@ -1,5 +1,6 @@
 """Watching a sweep from outside."""
 
+import signal
 import subprocess
 import time
 
@@ -21,7 +22,12 @@ def wait_for(condition, seconds=180):
 
 def start(*words, output=subprocess.DEVNULL):
     command = list(map(str, words))
-    return subprocess.Popen(command, env=environment(), cwd=ROOT, stdout=output, stderr=output)
+    # A shell that runs the tests in the background makes its children ignore Ctrl-C.
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        return subprocess.Popen(command, env=environment(), cwd=ROOT, stdout=output, stderr=output)
+    finally:
+        signal.signal(signal.SIGINT, earlier)
 
 
 def trials_of(name):

@@ -99,6 +99,8 @@ def stop_head() -> bool:
     for member in family:
         with suppress(psutil.NoSuchProcess):
             member.kill()
+            while member.status() != "zombie" and time.monotonic() < deadline + STOP_SECONDS:
+                time.sleep(0.02)
     _state_file().unlink()
     return True
 
