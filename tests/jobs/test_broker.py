@@ -53,3 +53,18 @@ def test_a_waiting_trial_holds_no_worker_and_an_idle_worker_is_released():
         return await trial
 
     assert asyncio.run(scenario()) == Outcome(computed=["fuse"], seconds=3)
+
+
+def test_the_first_results_wait_until_every_trial_actor_has_started():
+    async def scenario():
+        broker = Broker("float32", idle_seconds=60, company=2)
+        first = asyncio.create_task(broker.run(task(0, 0)))
+        await broker.exchange(0, "float32", None)
+        broker.finish(0, Outcome())
+        held = await asyncio.wait([first], timeout=0.2)
+        second = asyncio.create_task(broker.run(task(1, 0)))
+        await asyncio.wait_for(first, 2)
+        second.cancel()
+        return held[0]
+
+    assert asyncio.run(scenario()) == set()

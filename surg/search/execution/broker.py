@@ -1,6 +1,7 @@
 """The actor through which trials reach warm workers. It holds nothing that the study needs."""
 
 import asyncio
+import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from surg.search.outcome import Outcome, Task
 
 MOST_WORKER_LOSSES = 5  # per trial: one that kills every worker is the cause, not a victim
 MOST_PASSING_FAULTS = 8  # which, as the waits double, take about a minute
+SECONDS_FOR_NEXT_ACTOR = 10.0
 FIRST_WAIT_SECONDS = 0.5
 LONGEST_WAIT_SECONDS = 120.0
 
@@ -39,7 +41,8 @@ def shared_prefix(first: dict[str, Any], second: dict[str, Any]) -> int:
 
 
 class Broker:
-    def __init__(self, precision: str | None, idle_seconds: float) -> None:
+    def __init__(self, precision: str | None, idle_seconds: float, company: int = 1) -> None:
+        self._absent, self._last_arrival = company, 0.0
         self._precision, self._idle_seconds = precision, idle_seconds
         self._queue: deque[_Request] = deque()
         self._gang_queue: list[tuple[int, _Request]] = []
@@ -54,6 +57,16 @@ class Broker:
 
     async def run(self, task: Task) -> Outcome:
         """Run a trial to its end. While it waits for a shared stage, it holds no worker."""
+        self._absent, self._last_arrival = self._absent - 1, time.monotonic()
+        outcome = await self._see_through(task)
+        # Tune gives a freed actor to a trial whose own is still starting, and kills that one. With
+        # short trials most would never start, so the first results wait until all have.
+        while self._absent > 0 and time.monotonic() < self._last_arrival + SECONDS_FOR_NEXT_ACTOR:
+            await asyncio.sleep(0.05)
+        self._absent = 0
+        return outcome
+
+    async def _see_through(self, task: Task) -> Outcome:
         total, handover = Outcome(), None
         losses, stumbles, patience = 0, 0, FIRST_WAIT_SECONDS
         while True:

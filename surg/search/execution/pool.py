@@ -49,7 +49,8 @@ class Pool:
             "max_concurrency": 100_000,
             "label_selector": {"ray.io/node-id": self._settings.node},  # it lives as long as we do
         }
-        self.broker: Any = ray.remote(**options)(Broker).remote(precision, IDLE_SECONDS)  # type: ignore[call-overload]
+        actor = ray.remote(**options)(Broker)  # type: ignore[call-overload]
+        self.broker: Any = actor.remote(precision, IDLE_SECONDS, self.concurrency)
         self._numbers = itertools.count()
         self._trainers: dict[threading.Thread, int] = {}  # → its number of workers
         self._failed_starts = 0
