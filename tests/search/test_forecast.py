@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from surg.errors import UserError
@@ -45,7 +47,8 @@ def test_only_the_reruns_that_a_confirmation_lacks_are_counted():
     assert (result["trials"], result["reruns"], counts(result)["slow"]) == (0, 4, (0, 4))
 
 
-def test_a_short_rehearsal_foretells_a_real_training():
+def test_a_short_rehearsal_foretells_a_real_training(monkeypatch):
+    monkeypatch.setattr(time, "perf_counter", time.process_time)  # other jobs do not move it
     values = TINY | {"precision": "float32", "base.max_updates": 120, "rebalance.enabled": False}
     definition = define(recipe="surgcss", set=values, configurations=[{}])
 

@@ -1,4 +1,9 @@
+from types import SimpleNamespace
+
+from torch import nn
+
 from surg.cli.sweep import print_sweep
+from surg.search.execution import latency
 from surg.search.outcome import Outcome
 from surg.search.results.summary import summarise
 from tests.search.toy import define, drive, imagined, performed
@@ -37,7 +42,13 @@ def test_a_trial_that_lacks_a_later_objective_fails():
     assert trials[1].outcome.error == "The objective val/new is not a number."
 
 
-def test_latency_is_measured_on_the_trials_own_model_and_minimised():
+def test_latency_is_measured_on_the_trials_own_model_and_minimised(monkeypatch):
+    computed = [0]  # a clock that counts a network's activations, since real time is noisy
+
+    def count(module, inputs, output):
+        computed[0] += output.numel() if isinstance(module, nn.Conv2d) else 0
+
+    monkeypatch.setattr(latency, "time", SimpleNamespace(perf_counter=lambda: computed[0]))
     definition = define(
         recipe="surgcss",
         set=TINY
@@ -45,7 +56,8 @@ def test_latency_is_measured_on_the_trials_own_model_and_minimised():
         params={"model.channels": {"choices": [8, 256]}},
         against="latency_ms",
     )
-    record = drive(definition, work=performed())
+    with nn.modules.module.register_module_forward_hook(count):
+        record = drive(definition, work=performed())
     narrow, wide = (trial.values[1] for trial in record.trials())
     assert 0 < narrow < wide
     assert 0 in [trial.number for trial in record.front()]
