@@ -39,7 +39,7 @@ class RoSIS(Recipe):
         weight_decay=0.01,
         batch_size=4,
         epochs=0,
-        min_updates=2800,
+        min_updates=1800,
         clip_norm=1.0,
         mask_weight=5.0,
     )
