@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from surg.search.execution.cluster import LOOPBACK_ONLY, without_cloud_probe
+from surg.search.execution.local import LOOPBACK_ONLY, without_cloud_probe
 
 
 def train_func(config):

@@ -21,7 +21,7 @@ import psutil
 
 from surg.search.define import define_sweep
 from surg.search.driver import Budget, run_sweep
-from surg.search.execution.cluster import start_local_head
+from surg.search.execution.local import start_local_head
 from surg.search.space import Space
 from tests import standin
 from tests.jobs.watching import start, trials_of

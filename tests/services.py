@@ -13,13 +13,13 @@ from pathlib import Path
 import psutil
 from pyarrow import fs
 
-from surg.search.execution.cluster import (
+from surg.search.execution.head import free_port
+from surg.search.execution.local import (
     LEAN_TUNE_AND_TRAIN,
     LOCAL_HEAD,
     LOOPBACK_ONLY,
     without_cloud_probe,
 )
-from surg.search.execution.head import free_port
 from tests.jobs.watching import wait_for
 
 SECRET = "hunter2hunter2"

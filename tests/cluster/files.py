@@ -3,7 +3,7 @@
 import yaml
 
 from surg.quiet import QUIET_ENVIRONMENT
-from surg.search.execution.cluster import LOOPBACK_ONLY
+from surg.search.execution.local import LOOPBACK_ONLY
 from tests.support import ROOT
 
 CLUSTER = ROOT / "cluster"

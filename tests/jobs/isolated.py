@@ -50,6 +50,13 @@ def check_the_instruments():
         assert exposed()
 
 
+def other_rays():
+    """What Ray takes for other clusters on this machine. None of them must get our job."""
+    addresses = [f"--gcs-address=127.0.0.1:{port}" for port in range(1, 100)]
+    words = ["raylet", "-c", "read line", *addresses]
+    return subprocess.Popen(words, executable="sh", stdin=subprocess.PIPE)
+
+
 def browse():
     with subprocess.Popen(["surg", "ui"], env=environment(), stdout=subprocess.DEVNULL) as server:
         try:
@@ -83,7 +90,8 @@ def main(frame, out):
             seen["without_token"] = refusal.code
         family = psutil.Process(head["pid"]).children(recursive=True)
         job = ["ray", "job", "submit", "--address", head["jobs_url"], "--"]
-        seen["job"] = command(*job, "sweeps/dwf_search.py", *options, 4).stdout
+        with other_rays():
+            seen["job"] = command(*job, "sweeps/dwf_search.py", *options, 4).stdout
     finally:
         surg("cluster", "down")
     seen["survivors"] = [p.pid for p in family if p.is_running() and p.status() != "zombie"]

@@ -9,8 +9,8 @@ import pytest
 import ray
 import yaml
 
-from surg.search.execution.cluster import start_local_head
 from surg.search.execution.head import free_port
+from surg.search.execution.local import start_local_head
 from surg.tracking.store import connect
 from tests import standin
 from tests.jobs.watching import mlflow_differences, start, trials_of, wait_for

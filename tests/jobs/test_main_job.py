@@ -13,7 +13,7 @@ from surg.tracking.stages import STAGES_EXPERIMENT
 from surg.tracking.store import connect
 from tests.support import command, make_tiny
 
-ISOLATE = ["unshare", "--map-root-user", "--net"]
+ISOLATE = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
 
 
 @pytest.fixture(scope="module")

@@ -14,8 +14,10 @@ from pathlib import Path
 import psutil
 from filelock import FileLock
 
+from surg.digests import json_digest
 from surg.errors import UserError
 from surg.home import state_folder, surg_home, write_atomically
+from surg.search.execution.local import start_local_head
 
 RAY_USUAL_PORT = 8265
 START_SECONDS = 120
@@ -29,6 +31,7 @@ class Head:
     address: str
     jobs_url: str
     folder: str  # where jobs run
+    ray_folder: str  # Ray's logs and sockets
 
     def process(self) -> psutil.Process | None:
         with suppress(psutil.Error):
@@ -106,15 +109,22 @@ def stop_head() -> bool:
 
 
 def _keep_head() -> None:
-    from surg.search.execution.cluster import start_local_head
+    # Ray tells a job the address that is noted in the head's temporary folder. Without a note it
+    # picks any Ray on this machine, such as another sweep's. Sockets need that path to be short.
+    folder = f"{os.environ.get('RAY_TMPDIR', '/tmp')}/ray-{json_digest(str(surg_home()))[:8]}"
+    context = start_local_head(
+        include_dashboard=True, dashboard_port=free_port(RAY_USUAL_PORT), _temp_dir=folder
+    )
+    from ray._private.utils import write_ray_address
 
-    context = start_local_head(include_dashboard=True, dashboard_port=free_port(RAY_USUAL_PORT))
+    write_ray_address(address := context.address_info["gcs_address"], folder)
     head = Head(
         pid=os.getpid(),
         started=psutil.Process().create_time(),
-        address=context.address_info["gcs_address"],
+        address=address,
         jobs_url=f"http://{context.dashboard_url}",
         folder=str(Path.cwd()),
+        ray_folder=folder,
     )
     write_atomically(_state_file(), json.dumps(asdict(head)))
     while True:

@@ -1,0 +1,77 @@
+"""Starting a quiet Ray on loopback."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from surg.home import state_folder
+
+# Only for a head that we start: these would break training across nodes.
+LOOPBACK_ONLY = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+}
+# The study and MLflow are the record, so Tune and Train need keep and print none of their own.
+LEAN_TUNE_AND_TRAIN = {
+    # A call from a thread, after the shutdown, would start a Ray that nobody has made quiet.
+    "RAY_ENABLE_AUTO_CONNECT": "0",
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",
+    "RAY_AIR_NEW_OUTPUT": "0",  # it prints on standard output even when told to be silent
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_ENABLE_CONTROLLER_STRUCTURED_LOGGING": "0",
+    "RAY_TRAIN_ENABLE_WORKER_STRUCTURED_LOGGING": "0",
+}
+LOCAL_HEAD = {
+    "RAY_AUTH_MODE": "token",
+    "RAY_worker_niceness": "0",  # by default, any other program on a laptop starves the training
+}
+OBJECT_STORE_BYTES = 100 * 2**20  # only small messages pass through Ray
+
+
+def start_local_head(**options: Any) -> Any:
+    """Start Ray in this process's care: on loopback, with a token, and contacting no one."""
+    os.environ.update(LOOPBACK_ONLY | LEAN_TUNE_AND_TRAIN | LOCAL_HEAD)
+    import ray
+
+    with without_cloud_probe():
+        return ray.init(
+            "local",
+            object_store_memory=OBJECT_STORE_BYTES,
+            logging_level=logging.ERROR,
+            log_to_driver=False,
+            **options,
+        )
+
+
+@contextmanager
+def without_cloud_probe() -> Iterator[None]:
+    """Ray's API server asks cloud metadata addresses where it runs, even with usage reports off.
+
+    It does not if its home holds a launcher's config. So that process alone gets a home of ours;
+    workers and jobs keep the user's, with its model caches and credentials.
+    """
+    from ray._private import services
+
+    home = state_folder("ray-home")
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    environment = {"HOME": str(home)}
+    if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
+        environment["RAY_AUTH_TOKEN_PATH"] = str(Path.home() / ".ray" / "auth_token")
+    start = services.start_ray_process
+
+    def start_process(command: list[str], process_type: str, *args: Any, **kwargs: Any) -> Any:
+        if process_type == "dashboard":
+            kwargs["env_updates"] = (kwargs.get("env_updates") or {}) | environment
+        return start(command, process_type, *args, **kwargs)
+
+    with patch.object(services, "start_ray_process", start_process):
+        yield
