@@ -5,7 +5,13 @@ import pytest
 
 from surg.errors import UserError
 from surg.home import without_credentials
-from surg.pipeline.config import build_recipe, parse_assignments, recipe_values, resolve_recipe
+from surg.pipeline.config import (
+    build_recipe,
+    parse_assignments,
+    read_yaml,
+    recipe_values,
+    resolve_recipe,
+)
 from surg.pipeline.keys import recipe_yaml
 from tests.support import make_tiny, surg
 
@@ -42,6 +48,8 @@ def test_a_resolved_recipe_rebuilds_itself(tmp_path, pipeline, preset):
         ("fuse.mode=wighted", "'weighted'"),
         ("data.size=[9000,64]", "data.size"),
         ("fuse.top_k", "key=value"),
+        ("data.size=64x64", r"data.size: the value should be a list, such as \[a, b\]"),
+        ("model.weights={mine}/file", "not valid YAML. Put text in quotes"),
     ],
 )
 def test_a_bad_setting_is_named(assignment, message):
@@ -49,9 +57,30 @@ def test_a_bad_setting_is_named(assignment, message):
         build_recipe("surgcss", parse_assignments([assignment]))
 
 
-def test_a_key_that_stands_twice_is_refused(tmp_path):
-    (path := tmp_path / "recipe.yaml").write_text("fuse: {top_k: 0.1}\nfuse: {lambda: 0.2}\n")
-    with pytest.raises(UserError, match="'fuse' stands twice"):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("space", [" ", "\u00a0", "\u202f"])
+def test_a_file_is_read_as_it_looks(tmp_path, space, encoding):
+    text = "seed: 042 \nbase:\n  lr: 1e-2 # fast\n  size: [1, 2]\n  list:\n  - a b\n"
+    (path := tmp_path / "recipe.yaml").write_text(text.replace(" ", space), encoding)
+    base = {"lr": 0.01, "size": [1, 2], "list": [f"a{space}b"]}
+    assert read_yaml(path) == {"seed": 42, "base": base}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("fuse: {top_k: 0.1}\nfuse: {lambda: 0.2}", "'fuse' stands twice, again on line 2"),
+        ("fuse:\n\ttop_k: 0.1", "at line 2, column 1. Indent with spaces"),
+        ("seed: 1\nmodel.weights: mine: new", "at line 2, .* Put text in quotes"),
+        ("model.weights: 2024-13-01", r"recipe\.yaml: month must be"),
+        ("fuse:\n", "fuse: the value should be lines of the form 'key: value'"),
+        ("model: {family: lavt}\ntrain: {lr: 0.1}", "Add the line 'pipeline: rosis'"),
+        ("fuze: {top_k: 0.1}", "Did you mean 'fuse.top_k'"),
+    ],
+)
+def test_a_mistake_in_a_file_is_named(tmp_path, text, message):
+    (path := tmp_path / "recipe.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
         resolve(path)
 
 
