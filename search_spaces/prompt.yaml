@@ -9,7 +9,8 @@ params:
   train.negative_ratio: {choices: [0.5, 1.0, 2.0]}
   model.token_count: {choices: [10, 20]}
   # Other wording runs the trained model again, on that kind of prompt alone.
-  predict.name: {choices: ["The {name}", "The {name} in the picture"]}
+  # null is the wording that it was trained on.
+  predict.name: {choices: [null, "The {name} in the picture"]}
   # The rest combine cached answers, and run no network.
   combine.kinds:
     choices: [[name, description], [name], [description]]
@@ -24,7 +25,7 @@ baseline:  # the published setting
   train.kinds: [name, description, location]
   train.negative_ratio: 1.0
   model.token_count: 20
-  predict.name: The {name}
+  predict.name: null
   combine.kinds: [name, description]
   combine.refine: true
   combine.threshold: 0.5

@@ -52,6 +52,7 @@ tables:
   2:
     title: the same, as the mean over four folds
     benchmark: {name: EndoVis2017, sources: [endovis2017], classes: 7}
+    set: &unbalanced {train.balance: 0}  # the paper rebalances EndoVis2018 alone
     folds: [0, 1, 2, 3]
     columns: *by_class
     rows:  # the paper's ultrasound probe is the dataset's Other
@@ -122,6 +123,7 @@ tables:
       sources: [endovis2017]
       classes: 7
       values: {evaluate.cross_data: [endovis2018]}
+    set: *unbalanced
     columns: *across
     rows:
       LAVT:

@@ -1,14 +1,15 @@
 """The texts that ask for each class: built-in wording, under whatever the user's file says."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 import yaml
 from pydantic import AfterValidator, BeforeValidator, ConfigDict
 
+from surg.data.endovis import TYPES
 from surg.data.names import clean, word_key
 from surg.digests import json_digest
 from surg.errors import UserError, suggest
@@ -82,6 +83,16 @@ def built_in() -> PromptFile:
     return PromptFile.model_validate(yaml.safe_load(BUILT_IN_FILE.read_bytes()))
 
 
+def customary(*datasets: Sequence[str]) -> PromptFile:
+    """Papers call EndoVis 2017's `Other` the ultrasound probe, as 2018 calls its own.
+
+    Each dataset is given by its classes. The first that has an `Other` decides.
+    """
+    owner = next((classes for classes in datasets if "other" in map(word_key, classes)), ())
+    probe = {"other": ClassWording(name="ultrasound probe")}
+    return PromptFile(classes=probe if tuple(owner) == TYPES[2017] else {})
+
+
 class Texts(Source):
     """Prompts of one kind: a row per class, with a text for each quadrant or a single one."""
 
@@ -120,7 +131,7 @@ class Wording:
             return [self._location.format(name=name, side=x, level=y) for x, y in QUADRANTS]
         if kind == "label":
             return [name]
-        # Asking the name twice is the same as leaving the description out of the mean.
+        # Asking the name twice is the same as leaving the description out of the first pass.
         described = self.description(class_name) if kind == "description" else None
         return [described or self._name.format(name=name)]
 
@@ -136,7 +147,7 @@ class Wording:
         return Texts.of(rows)
 
     def as_yaml(self, class_names: Sequence[str]) -> str:
-        classes: Mapping[str, Any] = {
+        classes = {
             name: {"name": self.called(name), "description": self.description(name)}
             for name in class_names
         }

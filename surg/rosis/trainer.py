@@ -75,10 +75,6 @@ class PromptLearner(Learner):
         tokens, real = tokenise(prompter.tokenizer, pairs.texts)
         self.register_buffer("tokens", tokens, persistent=False)
         self.register_buffer("real", real, persistent=False)
-        blueprint = self.network.blueprint
-        self._asks_existence = getattr(blueprint, "existence", "none") != "none"
-        self._mixes = getattr(blueprint, "mix_prompts", False)
-        self._reconstructs = getattr(blueprint, "reconstruction", False)
         text_encoder = self.network.text_encoder.requires_grad_(False)
         if text_encoder.config.model_type != "bert":
             self.replayable = False  # transformers' CLIP builds its masks on the host
@@ -98,8 +94,8 @@ class PromptLearner(Learner):
         images, labels, prompts = batch["images"], batch["labels"][:, None], batch["prompts"]
         answer: Answer = self.network(images, self.tokens[prompts], self.real[prompts])
         logits, classes = resize(answer.mask, labels.shape[2:]), batch["classes"]
-        positive = batch["positive"]
-        if self._mixes:
+        positive, blueprint = batch["positive"], self.network.blueprint
+        if blueprint.mix_prompts:
             logits = mixed_logits(logits, answer.trust)
             classes, positive = classes[:, :1], positive[:, :1]
         target, scored = labels == classes[..., None, None], labels != IGNORE
@@ -111,11 +107,11 @@ class PromptLearner(Learner):
                 ("negative", weight * self._schedule.negative_weight, ~groups),
             )
         }
-        if self._asks_existence:
+        if blueprint.existence != "none":
             losses["existence"] = F.binary_cross_entropy_with_logits(
                 answer.existence, positive.float()
             )
-        if self._reconstructs:
+        if blueprint.reconstruction:
             wrong = ((logits > 0) != target) & scored
             losses["reconstruction"] = self.network.reconstruction_error(images, wrong[:, 0]).mean()
         return losses

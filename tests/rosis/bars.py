@@ -23,7 +23,7 @@ TINY = {
 }
 
 
-def make_bars(name="bars", classes=("hook", "grasper", "Odd_Tool"), held_out=8):
+def make_bars(name="bars", classes=("hook", "grasper", "Odd_Tool"), held_out=8, trained=48):
     """Frames of twice the tiny model's size, with no, one or two bars."""
     rng = np.random.default_rng(0)
 
@@ -44,7 +44,7 @@ def make_bars(name="bars", classes=("hook", "grasper", "Odd_Tool"), held_out=8):
             mask=encode(Image.fromarray(mask), "PNG"),
         )
 
-    counts = {"train": 48, "val": held_out, "test": 4}
+    counts = {"train": trained, "val": held_out, "test": 4}
     frames = [frame(split, number) for split, count in counts.items() for number in range(count)]
     return write_dataset(name, ["background", *classes], frames)
 

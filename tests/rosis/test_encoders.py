@@ -10,8 +10,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import BertConfig, BertForMaskedLM, BertTokenizer, CLIPConfig, CLIPModel
 
 from surg.errors import UserError
-from surg.rosis.encoders import make_tokenizer, new_prompter
 from surg.rosis.model.text import PromptError, token_ids
+from surg.rosis.start import new_prompter
+from surg.rosis.vocabulary import make_tokenizer
 from tests.rosis.bars import recipe_with
 
 SMALL = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
@@ -93,6 +94,12 @@ def test_clip_reads_and_looks_as_transformers_does(stage, tmp_path, weights):
     pixels = torch.randn(1, 3, 32, 64)
     expected = model.vision_model(pixels, interpolate_pos_encoding=True).last_hidden_state
     torch.testing.assert_close(network._encode(pixels)[-1], expected[:, 1:])
+
+
+def test_clips_patches_must_tile_the_frame(stage, tmp_path):
+    CLIPConfig(vision_config={"patch_size": 14}).save_pretrained(tmp_path / "clip")
+    with pytest.raises(UserError, match=r"model\.clip: .*data\.size to be multiples of 14"):
+        stage({"model.family": "tpsis", "model.clip": str(tmp_path / "clip")})
 
 
 def test_swin_loads_into_another_window_and_never_in_part(stage, tmp_path):

@@ -78,6 +78,7 @@ def test_a_recomputed_model_equals_the_cached_one(run, tmp_path, monkeypatch):
         ({"data.fold": 0}, "has no folds"),
         ({"evaluate.cross_data": "bras"}, "No dataset is named 'bras'"),
         ({"evaluate.cross_fold": 1}, "cross_data is not"),
+        ({"evaluate.cross_data": "bars", "evaluate.cross_fold": 1}, "cross_fold is 1.* 0 folds"),
     ],
 )
 def test_mistakes_stop_the_planning(bars, values, message):
@@ -166,6 +167,20 @@ def test_cross_evaluation_needs_a_shared_class(bars):
     make_bars("other", ("stapler",))
     with pytest.raises(UserError, match="shares no class name"):
         recipe_with({"evaluate.cross_data": "other"}).plan(bars, "float32")
+
+
+def test_cross_evaluation_refuses_frames_that_were_trained_on(bars):
+    make_bars("resplit", trained=40)  # its validation frames are our last eight training frames
+    with pytest.raises(UserError, match="would train on 7 frames that 'resplit' holds out"):
+        recipe_with({"evaluate.cross_data": "resplit"}).plan(bars, "float32")
+
+
+def test_cross_evaluation_asks_no_two_classes_alike(bars, tmp_path):
+    make_bars("other", ("HOOK", "stapler"))
+    (file := tmp_path / "mine.yaml").write_text("classes: {stapler: {name: hook}}")
+    values = {"evaluate.cross_data": "other", "predict.file": str(file)}
+    with pytest.raises(UserError, match="'HOOK' and 'stapler' have the same prompt"):
+        recipe_with(values).plan(bars, "float32")
 
 
 def test_the_inference_code_imports_nothing_of_surg():

@@ -10,9 +10,11 @@ from surg.cli.main import app
 from surg.data import endovis, phantom
 from surg.data.class_map import class_map_path, read_class_map
 from surg.data.frames import Frames, decode_dataset
+from surg.data.importers import cholecseg8k, endovis2018, sar_rarp50
+from surg.data.names import word_key
 from surg.errors import UserError
 from surg.rosis.pairs import Pairs, Sampling
-from surg.rosis.prompts import Wording
+from surg.rosis.prompts import Wording, customary
 from tests.rosis.bars import recipe_with
 
 
@@ -32,10 +34,20 @@ def with_file(bars, tmp_path):
 
 def test_every_built_in_class_has_a_description_of_its_own():
     benchmark = read_class_map(class_map_path("benchmark18")).classes
-    names = {name.lower() for name in (*benchmark, *endovis.JOINT_TYPES, *phantom.CLASSES)}
+    public = (*endovis.JOINT_TYPES, *endovis2018.SCENE, *cholecseg8k.CLASSES, *sar_rarp50.CLASSES)
+    names = {word_key(name) for name in (*benchmark, *public, *phantom.CLASSES)}
     descriptions = {Wording().description(name) for name in names}
     assert None not in descriptions
     assert len(descriptions) == len(names)
+
+
+def test_other_is_the_probe_in_endovis_2017_alone():
+    old, new, own = endovis.TYPES[2017], endovis.TYPES[2018], ["background", "other"]
+    for datasets in ([old], [old, new], [new, old]):
+        wording = Wording(customary(*datasets))
+        assert len({*map(wording.called, old[1:])} & {*map(wording.called, new[1:])}) == 5
+        assert wording.description("Other") == wording.description("Ultrasound Probe")
+    assert Wording(customary(own, old)).called("other") == "other instrument"
 
 
 def test_unknown_classes_work_from_their_names(bars):
@@ -72,6 +84,8 @@ def test_the_printed_file_changes_nothing(bars, with_file):
         ("classes: {hook: %s}" % ("green " * 70), r"'hook'.*mine\.yaml.*72 tokens.*limit is 64"),
         ("classes: {hook: {name: grasper}}", "'hook' and 'grasper' have the same prompt"),
         ("classes: {hook: {colour: green}}", r"mine\.yaml: 'classes\.hook\.colour' is not a"),
+        ("classes: {hook: {descripton: a}}", r"Did you mean 'classes\.hook\.description'"),
+        ("name: {name}", "name: the value should be text, in quotes"),
         ("name: The {class}", r"mine\.yaml: name: .* must hold \{name\}"),
         ("name: The {name.upper}", "must hold"),
         ("location: The {name} {side}", r"must hold \{name\} and \{side\} and \{level\}"),

@@ -22,9 +22,10 @@ PAPER = read_paper(paper_file("rosis"))
 
 
 def test_the_sweeps_baseline_is_the_recipe_itself(bars):
-    definition = define_sweep(read_space(space_file("prompt")), "bars", "demo", TINY)
+    own = {"prompts.name": "A {name}"}
+    definition = define_sweep(read_space(space_file("prompt")), "bars", "demo", TINY | own)
     baseline = build_recipe("rosis", definition.values | definition.space.baseline)
-    assert baseline.plan(bars, "float32") == recipe_with().plan(bars, "float32")
+    assert baseline.plan(bars, "float32") == recipe_with(own).plan(bars, "float32")
     assert "oracle" not in definition.space.objective.metric
 
 
@@ -44,6 +45,12 @@ def test_published_classes_are_named_as_the_importers_name_them():
     for table, year in (("1", 2018), ("2", 2017)):
         for row in PAPER.tables[table].rows.values():
             assert set(row.published) == {"Ch", "ISI", "mc", *endovis.TYPES[year][1:]}
+
+
+def test_only_endovis_2018_is_rebalanced(bars):
+    untrained = {f"model.{name}": "random" for name in ("weights", "bert", "clip")}
+    grids = (fit_table(PAPER, PAPER.tables[table], "bars", "paper", untrained) for table in "1234")
+    assert [grid.definition.values["train.balance"] for grid in grids] == [1, 0, 1, 0]
 
 
 def test_baselines_take_their_own_schedules_under_the_users_values(bars):

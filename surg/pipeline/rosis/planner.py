@@ -1,8 +1,9 @@
 """From a RoSIS recipe and a dataset to the plan of stages, with every prompt checked."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeVar, get_args
+from typing import TypeVar, get_args
 
+from surg.data.findings import count, examples
 from surg.data.names import word_key
 from surg.data.phantom import find_dataset
 from surg.data.store import Dataset
@@ -11,25 +12,25 @@ from surg.errors import UserError
 from surg.pipeline.decode import Decode, decode_node
 from surg.pipeline.recipe import narrow
 from surg.pipeline.rosis.infer import Combine, Evaluate, Predict
-from surg.pipeline.rosis.settings import HABITS
+from surg.pipeline.rosis.leaks import leaked_frames
+from surg.pipeline.rosis.settings import HABITS, Sections
 from surg.pipeline.rosis.train import Train
 from surg.pipeline.rosis.wording import read_wording
 from surg.pipeline.stage import Node, Plan
-from surg.rosis.encoders import check_texts, make_tokenizer, swin_source, text_encoder_source
+from surg.rosis.encoders import swin_source, text_encoder_source
 from surg.rosis.model.combine import Rule
+from surg.rosis.model.text import PromptError, token_ids
 from surg.rosis.pairs import Sampling
 from surg.rosis.prompts import Kind, Texts
 from surg.rosis.trainer import PromptSchedule
+from surg.rosis.vocabulary import make_tokenizer
 from surg.settings import Source
 from surg.training.device import Precision
 
-if TYPE_CHECKING:
-    from surg.pipeline.rosis.recipe import RoSIS
-
 T = TypeVar("T")
 
-# The nodes that score another dataset: on all of its classes, and on those trained on.
-CROSS, CROSS_SHARED = "cross-evaluate", "cross-shared-evaluate"
+# What starts the names of another dataset's scores: on all of its classes, and on those trained on.
+CROSS, CROSS_SHARED = "cross", "cross-shared"
 
 
 def _unless_null(value: T | None, otherwise: T) -> T:
@@ -41,13 +42,13 @@ def _source(dataset: Dataset) -> Source:
 
 
 class Planner:
-    def __init__(self, recipe: "RoSIS", dataset: Dataset) -> None:
+    def __init__(self, recipe: Sections, dataset: Dataset) -> None:
         self.recipe, self.dataset = recipe, dataset
         self.habits, combine = HABITS[recipe.model.family], recipe.combine
         cross_name = recipe.evaluate.cross_data
         self.cross = find_dataset(cross_name) if cross_name else None
-        self._nameable = [*dataset.classes, *(self.cross.classes if self.cross else ())]
-        self.wording = read_wording([recipe.prompts, recipe.predict], self._nameable)
+        self._classes = [each.classes for each in (dataset, self.cross) if each is not None]
+        self.wording = read_wording([recipe.prompts, recipe.predict], self._classes)
 
         self.trained = recipe.train.kinds or self.habits.kinds
         self.first_kinds = combine.kinds or tuple(k for k in self.trained if k != "location")
@@ -90,8 +91,8 @@ class Planner:
         negative_ratio = _unless_null(settings.negative_ratio, self.habits.negative_ratio)
         if recipe.model.mix_prompts and (negative_ratio or "location" in self.trained):
             raise UserError("model.mix_prompts trains on neither negatives nor location prompts.")
-        wording = read_wording([recipe.prompts], self._nameable)
-        encoder = text_encoder_source(recipe.model)
+        wording = read_wording([recipe.prompts], self._classes)
+        encoder = text_encoder_source(recipe.model, recipe.data.size)
         # Of every kind, since inference may ask kinds that were not trained on.
         every_text = (
             t for kind in get_args(Kind) for t in wording.texts(self.names(), kind).flat()
@@ -116,8 +117,12 @@ class Planner:
     def _checked(self, texts: Texts, names: Sequence[str], kind: Kind) -> Texts:
         files = [layer.file for layer in (self.recipe.prompts, self.recipe.predict) if layer.file]
         where = " or ".join(files) or "a prompt file; `surg prompts` prints one"
-        owners = (f"The {kind} of '{name}' (set it in {where})" for name in names)
-        check_texts(self._tokenizer, dict(zip(owners, texts.rows, strict=True)))
+        for name, row in zip(names, texts.rows, strict=True):
+            try:
+                for text in row:
+                    token_ids(self._tokenizer, text)
+            except PromptError as error:
+                raise UserError(f"The {kind} of '{name}' (set it in {where}): {error}") from error
         return texts
 
     def _inference(self, prefix: str, dataset: Dataset, fold: int | None, names: list[str]) -> Plan:
@@ -160,6 +165,7 @@ class Planner:
     def _cross(self, other: Dataset) -> Plan:
         """A class that both datasets call alike is asked in the words that it was trained on."""
         fold, ids = self.recipe.evaluate.cross_fold, self.class_ids(other)
+        self._check_held_out(other, fold)
         trained = {word_key(self.wording.called(name)): name for name in self.names()}
         matches = [trained.get(word_key(self.wording.called(other.classes[at]))) for at in ids]
         shared = tuple(at for at, match in zip(ids, matches, strict=True) if match)
@@ -169,12 +175,27 @@ class Planner:
                 "with the training data. Give matching classes one name in a prompt file."
             )
         names = [match or other.classes[at] for at, match in zip(ids, matches, strict=True)]
+        self.wording.texts([other.classes[at] for at in ids], "name")  # refuses two called alike
         decode = Decode(dataset=_source(other), size=self.recipe.data.size, fold=fold)
-        *plan, evaluate = self._inference("cross-", other, fold, names)
+        *plan, evaluate = self._inference(f"{CROSS}-", other, fold, names)
         on_shared = evaluate.stage.model_copy(update={"scored_ids": shared})
         return [
-            Node("cross-data", decode),
+            Node(f"{CROSS}-data", decode),
             *plan,
             evaluate,
-            Node(CROSS_SHARED, on_shared, evaluate.parents),
+            Node(f"{CROSS_SHARED}-evaluate", on_shared, evaluate.parents),
         ]
+
+    def _check_held_out(self, other: Dataset, fold: int | None) -> None:
+        """Its test frames too, since `surg reproduce` scores them with the same plan."""
+        name = self.recipe.evaluate.cross_data
+        if fold is not None and fold >= other.fold_count:
+            raise UserError(
+                f"evaluate.cross_fold is {fold}, but '{name}' has "
+                f"{count(other.fold_count, 'fold')}. They are numbered from 0."
+            )
+        if leaked := leaked_frames(self.dataset, self.recipe.data.fold, other, fold):
+            raise UserError(
+                f"evaluate.cross_data: the model would train on {count(len(leaked), 'frame')} that "
+                f"'{name}' holds out ({examples(leaked)}). Choose a dataset of other videos."
+            )

@@ -7,7 +7,9 @@ from typing import Annotated, Literal, get_args
 from pydantic import AfterValidator, Field
 
 from surg.metrics.frame_iou import Rules
-from surg.rosis.architecture import Family
+from surg.pipeline.decode import DataSettings
+from surg.pipeline.recipe import Recipe
+from surg.rosis.architecture import Family, ModelSettings
 from surg.rosis.pairs import Sampling
 from surg.rosis.prompts import Kind, LocationTemplate, NameTemplate
 from surg.rosis.trainer import PromptSchedule
@@ -50,7 +52,7 @@ class PromptSettings(Settings):
 
 class TrainSettings(PromptSchedule, Sampling):
     kinds: Kinds | None = None
-    """The kinds of prompt to train on: name, description, location."""
+    """The kinds of prompt to train on: name, description, location, or the bare label."""
     negative_ratio: float | None = Field(None, ge=0, le=10)
     """Prompts for absent classes, per prompt for a present one."""
     foreground_weight: float | None = Field(None, gt=0, lt=2)
@@ -79,3 +81,26 @@ class EvaluateSettings(Settings):
     """Another dataset to score too, as `cross/…`. Classes are matched by name."""
     cross_fold: int | None = Field(None, ge=0)
     """One of that dataset's stored folds, instead of its stored split."""
+
+
+class Sections(Recipe):
+    """All that the planner reads of a recipe. The defaults are the `small` preset."""
+
+    data: DataSettings = DataSettings()
+    model: ModelSettings = ModelSettings()
+    prompts: PromptSettings = PromptSettings()
+    train: TrainSettings = TrainSettings(
+        lr=5e-4,
+        encoder_lr_scale=0.3,
+        text_lr_scale=0.3,
+        weight_decay=0.01,
+        batch_size=4,
+        epochs=0,
+        min_updates=1800,
+        clip_norm=1.0,
+        mask_weight=5.0,
+    )
+    predict: PromptSettings = PromptSettings()
+    """Wording for inference alone, over that of `prompts`. Changing it trains nothing."""
+    combine: CombineSettings = CombineSettings()
+    evaluate: EvaluateSettings = EvaluateSettings()

@@ -5,12 +5,13 @@ from functools import partial
 from surg.data.frames import Frames
 from surg.pipeline.decode import frames_of
 from surg.pipeline.stage import Job, Stage
-from surg.rosis.encoders import TextEncoder, new_prompter
+from surg.rosis.encoders import TextEncoder
 from surg.rosis.model.blueprint import Blueprint
 from surg.rosis.model.prompter import NETWORK_FILE, TOKENIZER_FILE, Prompter
 from surg.rosis.pairs import Pairs, Sampling
 from surg.rosis.prompts import Kind, Texts
 from surg.rosis.scoring import quick_score
+from surg.rosis.start import new_prompter
 from surg.rosis.trainer import PromptLearner, PromptSchedule
 from surg.settings import Source
 from surg.training.device import Precision
@@ -42,7 +43,7 @@ class Train(Stage):
             self.texts,
             self.sampling,
             negative_ratio=self.negative_ratio,
-            every_kind=getattr(self.blueprint, "mix_prompts", False),
+            every_kind=self.blueprint.mix_prompts,
         )
         prompter = new_prompter(self.blueprint, self.swin, self.text_encoder, self.vocabulary)
         first_kind = next(iter(self.texts.values()))

@@ -1,7 +1,7 @@
 """What rebuilds a network without a download. It is saved with the weights."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 Fusion = Literal["mmfb", "pwam", "vltf"]
 Tokens = Literal["language", "spatial", "none"]
@@ -31,6 +31,8 @@ class FusedBlueprint:
     layers: int
     existence: Existence
     config: dict[str, Any] = field(default_factory=dict)  # BERT's
+    mix_prompts: ClassVar[bool] = False
+    reconstruction: ClassVar[bool] = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +45,7 @@ class ClipBlueprint:
     mix_prompts: bool
     reconstruction: bool
     config: dict[str, Any] = field(default_factory=dict)  # CLIP's
+    existence: ClassVar[Existence] = "none"
 
 
 Blueprint = FusedBlueprint | ClipBlueprint

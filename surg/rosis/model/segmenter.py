@@ -70,7 +70,7 @@ class Segmenter:
     def find(self, images: Sequence[Pixels], prompt: str) -> list[Finding]:
         """Answer free text, in one pass. Raises ValueError for a prompt that cannot be read."""
         text = self.prompter.read([prompt])
-        can_refuse = getattr(self.prompter.network.blueprint, "existence", "none") != "none"
+        can_refuse = self.prompter.network.blueprint.existence != "none"
         threshold = FREE_TEXT_THRESHOLD if 0 in self.class_ids else self.rule.mask_threshold
         findings = []
         for image in images:
