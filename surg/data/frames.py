@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from PIL import Image
 
-from surg.data.store import Dataset
+from surg.data.dataset import Dataset
 from surg.progress import Report, ignore_progress
 
 Rows = NDArray[np.int64]

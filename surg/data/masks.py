@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,7 +14,7 @@ from surg.data.dataset import IGNORE
 from surg.data.files import read_bytes
 from surg.data.findings import BadFile, examples
 from surg.data.pictures import MOST_FILE_BYTES, describe, is_turned, opened, pixel_view
-from surg.data.runs import Runs
+from surg.data.runs import Runs, align
 
 Colour = tuple[int, int, int]
 Value = int | Colour
@@ -98,13 +99,9 @@ class Layers:
 
 
 def stack(layers: Sequence[Runs]) -> Runs:
-    layer_ends = [np.cumsum(layer.lengths) for layer in layers]
-    ends = np.unique(np.concatenate(layer_ends))
-    values = np.zeros(len(ends), np.uint8)
-    for layer, own_ends in zip(layers, layer_ends, strict=True):
-        above = layer.values[np.searchsorted(own_ends, ends)]
-        values = np.where(above > 0, above, values)
-    return Runs(layers[0].shape, values, np.diff(ends, prepend=0)).with_values(values)
+    aligned, lengths = align(layers)
+    values = reduce(lambda below, above: np.where(above > 0, above, below), aligned)
+    return Runs(layers[0].shape, values, lengths).with_values(values)
 
 
 def read_values(path: Path, legend: Legend) -> tuple[Runs, Sequence[Value], NDArray[np.intp]]:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from surg.data.store import IGNORE
+from surg.data.dataset import IGNORE
 
 GOLDEN_TURN = 0.381966  # successive hues stay far apart, however many classes there are
 TONES = ((0.9, 1.0), (0.35, 1.0), (1.0, 0.5))  # saturation and value: vivid, pale, dark

@@ -4,13 +4,13 @@ All instruments share one grey shaft and differ in jaws and collar, so they are 
 Later classes are rarer.
 """
 
-import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
+from surg.data.pictures import encode
 from surg.data.store import SPLITS, Dataset, Frame, dataset_names, open_dataset, write_dataset
 
 NAME = "phantom"
@@ -110,8 +110,8 @@ def _video(split: str, number: int, rng: np.random.Generator) -> Iterator[Frame]
             video=video,
             source=NAME,
             split=split,
-            image=_encode(_through_the_lens(image, light, rng), "JPEG", quality=90),
-            mask=_encode(mask.resize((WIDTH, HEIGHT), Image.Resampling.NEAREST), "PNG"),
+            image=encode(_through_the_lens(image, light, rng), "JPEG", quality=90),
+            mask=encode(mask.resize((WIDTH, HEIGHT), Image.Resampling.NEAREST), "PNG"),
         )
 
 
@@ -160,9 +160,3 @@ def _through_the_lens(
     vignette = 1.1 - 0.35 * (x**2 + y**2)
     lit = pixels * vignette[..., None] * light + rng.normal(0, 3, (HEIGHT, WIDTH, 1))
     return Image.fromarray(lit.clip(0, 255).astype(np.uint8))
-
-
-def _encode(image: Image.Image, kind: str, **options: int) -> bytes:
-    buffer = io.BytesIO()
-    image.save(buffer, kind, **options)
-    return buffer.getvalue()

@@ -1,5 +1,6 @@
 """Masks as runs of equal pixels. Counting, relabelling and hashing then cost next to nothing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -45,3 +46,11 @@ class Runs:
         count = len(data) // 5
         lengths = np.frombuffer(data, "<u4", count).astype(np.intp)
         return cls(shape, np.frombuffer(data, np.uint8, count, offset=4 * count), lengths)
+
+
+def align(masks: Sequence[Runs]) -> tuple[list[NDArray[Any]], NDArray[np.intp]]:
+    """Cut masks of one shape at each other's ends: each mask's values, and the shared lengths."""
+    own_ends = [np.cumsum(mask.lengths) for mask in masks]
+    ends = np.unique(np.concatenate(own_ends))
+    values = [m.values[np.searchsorted(own, ends)] for m, own in zip(masks, own_ends, strict=True)]
+    return values, np.diff(ends, prepend=0)

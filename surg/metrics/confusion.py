@@ -26,6 +26,16 @@ def class_iou(confusion: Counts) -> NDArray[np.float64]:
     return np.where(true > 0, 100 * hits / np.maximum(true + predicted - hits, 1), np.nan)
 
 
+def class_groups(old: Sequence[int], new: Sequence[int]) -> dict[str, list[int]]:
+    """The ids that each mean IoU covers."""
+    return {
+        "miou": [0, *old, *new],
+        "miou_instruments": [*old, *new],
+        "miou_old": list(old),
+        "miou_new": list(new),
+    }
+
+
 def iou_metrics(
     confusion: Counts, names: Sequence[str], old: Sequence[int], new: Sequence[int]
 ) -> dict[str, float]:
@@ -34,8 +44,8 @@ def iou_metrics(
     `old` holds the ids of the base step's instruments, and `new` those added since.
     """
     iou = class_iou(confusion)
-    seen = [0, *old, *new]
-    groups = {"miou": seen, "miou_instruments": seen[1:], "miou_old": old, "miou_new": new}
+    groups = class_groups(old, new)
+    seen = groups["miou"]
     groups |= {f"iou/{names[class_id]}": [class_id] for class_id in seen}
     metrics = {
         name: float(np.mean(scores))

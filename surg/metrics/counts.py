@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load, save
 
-from surg.metrics.frame_iou import RATIOS, Terms, overlaps
+from surg.metrics.confusion import class_groups
+from surg.metrics.frame_iou import RATIOS, Terms, overlaps, term_names
 
 COUNTS_FILE = "counts.safetensors"  # of an `evaluate` stage
 
@@ -58,9 +59,7 @@ class VideoCounts:
             cells = self.tables["existence"]
             among = cells[:, :, 1] if kind == "existence_precision" else cells[:, 1]
             return _ratios(cells[:, 1, 1:], among.sum(1, keepdims=True))
-        instruments = [*self.old, *self.new]
-        groups = {"miou": [0, *instruments], "miou_instruments": instruments}
-        groups |= {"miou_old": list(self.old), "miou_new": list(self.new)}
+        groups = class_groups(self.old, self.new)
         groups["iou"] = groups["share"] = [self.names.index(rest)] if rest in self.names else []
         if not (ids := groups.get(kind)):
             return self._over_frames(self.tables.get("terms"), metric)
@@ -72,7 +71,7 @@ class VideoCounts:
         return _ratios(shared, true + predicted - shared, true) * counted
 
     def _over_frames(self, terms: Terms | None, metric: str) -> Ratios | None:
-        keys = [*RATIOS, *(f"class_iou/{name}" for name in self.names[1:])]
+        keys = term_names(self.names)
         if terms is None or metric not in (*keys, "mc_iou"):
             return None
         chosen = terms[:, len(RATIOS) :] if metric == "mc_iou" else terms[:, [keys.index(metric)]]

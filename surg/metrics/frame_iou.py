@@ -50,12 +50,16 @@ def frame_terms(counts: Counts, rules: Rules = "isinet") -> Terms:
     return np.concatenate([np.stack(ratios, -2), np.stack([iou, defined], -1)], -2)
 
 
+def term_names(class_names: Sequence[str]) -> list[str]:
+    return [*RATIOS, *(f"class_iou/{name}" for name in class_names[1:])]
+
+
 def frame_metrics(terms: Terms, names: Sequence[str]) -> dict[str, float]:
     """Percentages from summed terms. A figure that no frame defines is left out.
 
     `names` are the classes in id order, background first.
     """
-    keys = [*RATIOS, *(f"class_iou/{name}" for name in names[1:])]
+    keys = term_names(names)
     metrics = {
         key: float(100 * total / count)
         for key, (total, count) in zip(keys, terms, strict=True)

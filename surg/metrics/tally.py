@@ -5,20 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from surg.data.runs import Runs
+from surg.data.runs import Runs, align
 from surg.metrics.confusion import LABEL_VALUES, Counts, iou_metrics
 from surg.metrics.frame_iou import RATIOS, Rules, frame_metrics, frame_terms, overlaps
 
 
 def run_confusion(truth: Runs, predicted: Runs, values: int = LABEL_VALUES) -> Counts:
     """`confusion_matrix` from runs, which at annotation resolution are far fewer than pixels."""
-    true_ends, predicted_ends = np.cumsum(truth.lengths), np.cumsum(predicted.lengths)
-    ends = np.union1d(true_ends, predicted_ends)
-    true_ids = truth.values[np.searchsorted(true_ends, ends)]
-    predicted_ids = predicted.values[np.searchsorted(predicted_ends, ends)]
+    (true_ids, predicted_ids), lengths = align([truth, predicted])
     scored = true_ids < values
     confusion = np.zeros((values, values), np.int64)
-    lengths = np.diff(ends, prepend=0)
     np.add.at(confusion, (true_ids[scored], predicted_ids[scored]), lengths[scored])
     return confusion
 
