@@ -16,8 +16,7 @@ from surg.data.dataset import IGNORE
 from surg.data.files import expand_home, read_text
 from surg.data.findings import BadFile, Findings
 from surg.data.names import clean, word_key
-from surg.data.own import check_class_count
-from surg.data.source import BACKGROUND, Options, Source
+from surg.data.source import BACKGROUND, Options, Source, check_class_count
 from surg.errors import UserError, suggest
 
 BUILT_IN = Path(__file__).parent / "class_maps"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from surg.data.files import Tree
-from surg.data.findings import Findings, count, examples
+from surg.data.findings import BadFile, Findings, count, examples
 from surg.data.masks import Mask
 from surg.data.pictures import Box, Size
 
@@ -60,6 +60,7 @@ class Source:
     classes: Sequence[str]  # background first
     samples: list[Sample] = field(default_factory=list)
     fold_count: int = 0  # of published folds
+    published_videos: Sequence[str] = ()  # of a whole download
     folder: Path | None = None  # tells users' own sources apart, whose names may be alike
 
 
@@ -75,6 +76,15 @@ class Importer:
     # Claims a path in another layout, if this layout is being imported too.
     completed_by: Callable[[Tree], bool] | None = None
     replaces: Sequence[str] = ()  # the importers that would otherwise read such a path
+
+
+def check_class_count(path: Path | str, classes: Sequence[str]) -> None:
+    if len(classes) > MOST_CLASSES:
+        raise BadFile(
+            path,
+            f"has {len(classes) - 1:,} classes, and the limit is {MOST_CLASSES - 1} besides "
+            "background. Give related classes one name.",
+        )
 
 
 def by_key(files: Iterable[tuple[Key, Path]], findings: Findings) -> dict[Key, Path]:

@@ -11,7 +11,7 @@ from surg.data.files import PICTURE, Tree
 from surg.data.findings import BadFile, Findings, count, examples
 from surg.data.masks import Legend, MaskFile
 from surg.data.names import fold
-from surg.data.own import read_classes
+from surg.data.own_classes import read_classes
 from surg.data.pictures import describe
 from surg.errors import UserError
 from surg.metrics.confusion import Counts, class_iou

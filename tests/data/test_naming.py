@@ -24,23 +24,6 @@ def column(dataset, name):
     return dataset.index[name].to_pylist()
 
 
-@pytest.mark.parametrize(
-    ("form", "videos"),
-    [
-        ("op{video}_{frame}_left", ["op1", "op2"]),
-        ("op{video} ({frame})", ["op1", "op2"]),
-        ("op{video}_frame{frame}_cam1", ["op1", "op2"]),
-        ("frame{frame}_op{video}", ["op1", "op2"]),
-        ("frame_00000{frame}_{video}", ["1", "2"]),
-        ("op{video}_{frame}_v2", ["video", "video"]),
-    ],
-)
-def test_neighbouring_frames_share_a_video(root, load, form, videos):
-    paired(root, [form.format(video=video, frame=frame) for video in (1, 2) for frame in (4, 5)])
-    (root / "classes.csv").write_text(CLASSES)
-    assert column(load(root), "video") == np.repeat(videos, 2).tolist()
-
-
 def as_folders(folder, names):
     paired(folder, names)
     return folder
@@ -83,6 +66,25 @@ def test_paths_named_for_splits_state_them(root, load, refusal, write):
     assert "train" in load(test, classes=root / "classes.csv").splits()  # alone, it is just a name
     write(root / "test", frames_of(3, 4))
     assert "video 'op3' of download is in" in refusal(train, test)
+
+
+@pytest.mark.parametrize("write", [as_folders, as_table, as_coco])
+def test_a_leading_frame_number_is_no_video(root, load, refusal, write):
+    named = write(root / "a", [f"045{frame}_op{video}" for video in (1, 2) for frame in (0, 1)])
+    bare = write(root / "b", [f"045{frame}_{video}" for video in (1, 2) for frame in (0, 1)])
+    (classes := root / "classes.csv").write_text(CLASSES)
+    assert column(load(named, classes=classes), "video") == ["op1", "op1", "op2", "op2"]
+    assert "whether 0450 or 1 numbers its video" in refusal(bare, classes=classes)
+
+
+@pytest.mark.parametrize("form", ["{}2017", "{}_data", "{} images"])
+def test_split_folders_are_no_videos(root, load, form):
+    for split, videos in (("train", (1, 2)), ("test", (3,))):
+        paired(root, [f"{form.format(split)}/{name}" for name in frames_of(*videos)])
+    (root / "classes.csv").write_text(CLASSES)
+    dataset = load(root)
+    assert column(dataset, "video") == ["op1", "op1", "op2", "op2", "op3", "op3"]
+    assert dataset.splits()[4:] == ["test", "test"]
 
 
 @pytest.mark.parametrize("form", ["seq{}/0001", "seq{}_frame001"])

@@ -7,17 +7,11 @@ from surg.data.coco import Annotation, CocoMask, Document, Shape, read_document
 from surg.data.dataset import IGNORE
 from surg.data.files import MOST_TEXT_BYTES, Locator, Tree, read_bytes
 from surg.data.findings import BadFile, Findings, examples
+from surg.data.grouping import tell_videos
 from surg.data.names import clean
-from surg.data.own import (
-    ClassList,
-    check_class_count,
-    own_source,
-    split_in,
-    split_named,
-    study_of,
-    tell_videos,
-)
-from surg.data.source import Importer, Options, Sample, Source
+from surg.data.own import own_source, split_in, split_named, study_of
+from surg.data.own_classes import ClassList
+from surg.data.source import Importer, Options, Sample, Source, check_class_count
 
 
 def _documents(tree: Tree) -> list[Path]:

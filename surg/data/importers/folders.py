@@ -6,9 +6,11 @@ from pathlib import Path
 
 from surg.data.files import PICTURE, Tree
 from surg.data.findings import Findings
+from surg.data.grouping import tell_videos
 from surg.data.masks import MaskFile
 from surg.data.names import fold
-from surg.data.own import find_classes, own_source, split_among, study_of, tell_videos
+from surg.data.own import own_source, split_among, study_of
+from surg.data.own_classes import find_classes
 from surg.data.source import Importer, Options, Sample, Source, by_key, pair
 
 IMAGE_FOLDERS = ("images", "image", "imgs", "frames")

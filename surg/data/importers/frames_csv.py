@@ -4,11 +4,12 @@ from pathlib import Path
 
 from surg.data.files import Locator, Tree
 from surg.data.findings import BadFile, Findings
+from surg.data.grouping import one_spelling, tell_videos
 from surg.data.masks import MaskFile
-from surg.data.names import clean, fold
-from surg.data.own import find_classes, own_source, split_named, study_of, tell_videos
+from surg.data.own import own_source, split_named, study_of
+from surg.data.own_classes import find_classes
 from surg.data.source import Importer, Options, Sample, Source
-from surg.data.tables import read_table, whole_number
+from surg.data.tables import read_table
 
 COLUMNS = {
     "image": ("images", "image path", "image file", "img", "frame path", "file name"),
@@ -48,33 +49,27 @@ def read(tree: Tree, options: Options, findings: Findings) -> list[Source]:
         for problem in problems:
             findings.problem(table, f"line {line}: {problem}")
         if image and mask:
-            found.append((image, mask, cells.get("video"), split))
+            found.append((image, mask, cells.get("video", ""), split))
         elif image:
             findings.unmasked.append(str(image))
 
     study, table_split = study_of(tree, folder)
     masks = [mask for _, mask, _, _ in found]
     classes, legend = find_classes([folder, study], masks, options, findings)
-    spellings: dict[str | int, str] = {}
+    videos = one_spelling([video for _, _, video, _ in found])
     samples = [
         Sample(
             name=image.as_posix().removeprefix(f"{study.as_posix()}/"),
-            video=_one_spelling(video, spellings) if video else "",
+            video=video,
             image=image,
             mask=MaskFile(mask, legend),
             split=split or table_split,
         )
-        for image, mask, video, split in found
+        for (image, mask, _, split), video in zip(found, videos, strict=True)
     ]
     if options.video_pattern or (rows and "video" not in rows[0][1]):
         tell_videos(samples, options, findings)
     return [own_source(study, classes, samples)]
-
-
-def _one_spelling(video: str, spellings: dict[str | int, str]) -> str:
-    """'Case7' and 'case7', or '07' and '7.0', are one video, which must not span two splits."""
-    number = whole_number(video)
-    return spellings.setdefault(fold(clean(video)) if number is None else number, clean(video))
 
 
 IMPORTER = Importer(name="csv", recognises=recognises, read=read, rank=0, public=False)
