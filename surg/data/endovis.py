@@ -26,6 +26,7 @@ SEQUENCES = {2017: set(range(1, 11)), 2018: set(range(1, 17)) - {8}}
 FOLDS_2017 = ({1, 3}, {2, 5}, {4, 8}, {6, 7})
 FIRST_TEST_FRAME_2017 = 225
 HELD_OUT_2018 = {2, 5, 9, 15}
+VIDEOS_2018 = [f"seq{sequence}" for sequence in sorted(SEQUENCES[2018])]
 
 # A date, such as 2018-11-05, says when the folder was made.
 YEAR_IN_NAME = re.compile(
@@ -86,7 +87,13 @@ def source_2017(
         )
     elif samples and not tested:
         findings.note("EndoVis 2017 has no official test masks here, so a fold stands in for them.")
-    return Source(name="endovis2017", classes=classes, samples=samples, fold_count=len(FOLDS_2017))
+    return Source(
+        name="endovis2017",
+        classes=classes,
+        samples=samples,
+        fold_count=len(FOLDS_2017),
+        published_videos=[f"seq{sequence}" for sequence in sorted(folds)],
+    )
 
 
 def sample_2018(shot: Shot, image: Path, mask: Mask, held_out: bool = False) -> Sample:
@@ -238,4 +245,6 @@ def typed_source(
         return source_2017(frames, findings, classes)
     in_val = {_shot(file, year) for file in files if split_named(file.part) == "val"}
     samples = [sample_2018(shot, image, mask, shot in in_val) for shot, image, mask in frames]
-    return Source(name="endovis2018", classes=classes, samples=samples)
+    return Source(
+        name="endovis2018", classes=classes, samples=samples, published_videos=VIDEOS_2018
+    )

@@ -15,6 +15,7 @@ from surg.data.draft import Entry
 from surg.data.findings import BadFile, Findings, examples
 from surg.data.importers import choose_importers
 from surg.data.names import fold, natural_key
+from surg.data.phantom import NAME as PHANTOM
 from surg.data.review import review
 from surg.data.source import Options, Sample, Source
 from surg.data.splits import Video, draw_splits
@@ -22,8 +23,6 @@ from surg.data.store import drafting, publish
 from surg.errors import UserError, suggest
 from surg.home import check_name, surg_home
 from surg.progress import Report, ignore_progress
-
-RESERVED_NAME = "phantom"
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ def import_dataset(
     report: Report = ignore_progress,
 ) -> Imported:
     """Check and store the sources as one dataset, or raise a `UserError` with every problem."""
-    if check_name(name, "dataset").lower() == RESERVED_NAME:
+    if check_name(name, "dataset").lower() == PHANTOM:
         raise UserError(f"'{name}' names the generated dataset. Choose another --name.")
     options, findings = options or Options(), Findings()
     sources = _read_sources(paths, options, findings)
@@ -103,6 +102,13 @@ def _read_sources(paths: Sequence[Path], options: Options, findings: Findings) -
     if not sources:
         findings.stop_on_problems()
     _tell_apart(sources)
+    for source in sources:
+        found_videos = {sample.video for sample in source.samples}
+        if lacking := [video for video in source.published_videos if video not in found_videos]:
+            findings.note(
+                f"{source.name} lacks {len(lacking)} of its {len(source.published_videos)} "
+                f"published videos, so scores will not compare with papers': {examples(lacking)}."
+            )
     return sources
 
 
@@ -123,8 +129,9 @@ def _hold_out(sources: Sequence[Source], wanted: Sequence[str]) -> None:
     for text in wanted:
         source_name, _, name = text.rpartition(":")
         among = [each for each in videos if fold(source_name) in ("", fold(each[0]))]
+        number = name.lstrip("0") or name[:1]
         matches = [each for each in among if fold(each[1]) == fold(name)] or [
-            each for each in among if re.findall(r"0*(\d+)", each[1]) == [name.lstrip("0")]
+            each for each in among if re.findall(r"0*(\d+)", each[1]) == [number]
         ]
         if not matches:
             hint = suggest(name, {video for _, video in among or videos})

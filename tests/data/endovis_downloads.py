@@ -42,13 +42,19 @@ def endovis2017(root):
 
     download, shape = Download(root), (1024, 1280)
     across = np.s_[12:16, 0:30]  # overlaps LEFT
+    nowhere = np.s_[0:0, 0:0]
     sequences = {
-        1: [("Maryland_Bipolar_Forceps_labels", LEFT, 10, 1), ("Other_labels", across, 40, 7)],
-        2: [
-            ("Left_Prograsp_Forceps_labels", LEFT, 20, 2),
-            ("Right_Prograsp_Forceps", across, 30, 2),
+        1: [
+            ("Maryland_Bipolar_Forceps_labels", LEFT, 10, 1),
+            ("Left_Prograsp_Forceps_labels", nowhere, 0, 2),
+            ("Right_Prograsp_Forceps_labels", nowhere, 0, 2),
+            ("Other_labels", across, 40, 7),
         ],
-        7: [("Right_Vessel_Sealer", RIGHT, 30, 4)],
+        3: [
+            ("Left_Large_Needle_Driver_labels", LEFT, 20, 3),
+            ("Right_Large_Needle_Driver_labels", across, 30, 3),
+        ],
+        7: [("Left_Bipolar_Forceps", nowhere, 0, 1), ("Right_Vessel_Sealer", RIGHT, 30, 4)],
     }
     for number, instruments in sequences.items():
         folder = root / f"instrument_{'1_4' if number < 5 else '5_8'}_training"

@@ -74,9 +74,34 @@ def test_endovis_2017_traps(root, load, refusal):
     first.masks[1].rename(first.masks[1].with_name("frame001.png"))
     dataset = load(root)
     assert "seq1/frame000" not in dataset.index["name"].to_pylist()  # one instrument is missing
-    assert shown(dataset, 1) == ["background", "Prograsp Forceps"]
+    assert shown(dataset, 1) == ["background", "Large Needle Driver"]
     second.masks[0].parent.rename(second.masks[0].parents[1] / "Stapler_labels")
     assert "Stapler_labels: must name one instrument type" in refusal(root)
+
+
+def test_endovis_2017_instrument_whose_folder_is_missing_or_empty(root, refusal):
+    first, second, *_ = downloads.endovis2017(root).frames
+    shutil.rmtree(first.masks[-1].parent)
+    second.masks[0].unlink()
+    _, other, driver = refusal(root).splitlines()
+    assert "dataset_1/ground_truth: has 0 folders of Other masks, but was published with 1" in other
+    assert "dataset_3/ground_truth: has 1 folder of Large Needle Driver masks" in driver
+
+
+@pytest.mark.parametrize(
+    ("build", "said"),
+    [
+        (downloads.ternaus, "endovis2017 lacks 3 of its 8 published videos"),
+        (downloads.isinet2017, None),
+        (downloads.isinet2018, "endovis2018 lacks 11 of its 15 published videos"),
+        (downloads.cholecseg8k, "cholecseg8k lacks 14 of its 17 published videos"),
+        (downloads.sar_rarp50, "sar-rarp50 lacks 47 of its 50 published videos"),
+    ],
+)
+def test_a_partial_download_is_noted(root, load, build, said):
+    build(root)
+    notes = [note.partition(",")[0] for note in load(root).notes if "published videos" in note]
+    assert notes == ([said] if said else [])
 
 
 def test_cholecseg8k_order_colour_masks_and_strays(root, load):

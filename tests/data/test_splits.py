@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from surg.data.splits import Video, draw_splits
 from surg.errors import UserError
 from tests.data import downloads
+from tests.data.truth import Download
 
 
 def video(shows=(1,), frames=10, source="own", split=None):
@@ -123,6 +124,13 @@ def test_merged_sources_keep_their_split_in_every_published_fold(root, load):
     dataset = load(root / "a", root / "b", test_videos=["cholecseg8k:12"])
     assert videos_in(dataset, "test") == {"seq1", "seq3", "video12"}
     assert all(dataset.splits(fold)[8:] == dataset.splits()[8:] for fold in range(4))
+
+
+def test_a_test_video_may_be_named_by_its_number(root, load):
+    for number in range(4):
+        Download(root).add(f"images/op0{number}_1.png", f"masks/op0{number}_1.png", "", [(1, "")])
+    (root / "classes.csv").write_text("id,name\n1,grasper")
+    assert videos_in(load(root, test_videos=["0", "02"]), "test") == {"op00", "op02"}
 
 
 def test_unknown_test_video_and_missing_folds_are_named(root, load, refusal):

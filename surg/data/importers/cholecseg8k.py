@@ -25,6 +25,7 @@ CLASSES: dict[str, tuple[Value, Value]] = {
     "Liver Ligament": (5, (111, 74, 0)),
 }
 UNLABELLED, RIM = 0, 255
+VIDEOS = [f"video{n:02}" for n in (1, 9, 12, 17, 18, 20, *range(24, 29), 35, 37, 43, 48, 52, 55)]
 
 
 def _ending(suffix: str) -> str:
@@ -46,7 +47,9 @@ def read(tree: Tree, options: Options, findings: Findings) -> list[Source]:
         Sample(name=f"{video}_{clip}/frame_{frame}", video=video, image=image, mask=mask)
         for (video, clip, frame), image, mask in pair(files(""), masks, findings)
     ]
-    return [Source(name="cholecseg8k", classes=list(CLASSES), samples=samples)]
+    return [
+        Source(name="cholecseg8k", classes=list(CLASSES), samples=samples, published_videos=VIDEOS)
+    ]
 
 
 IMPORTER = Importer(name="cholecseg8k", recognises=lambda tree: tree.has(_ending("")), read=read)

@@ -1,12 +1,14 @@
 """EndoVis 2017 as downloaded: a mask folder per instrument, named for its type."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from surg.data.endovis import TYPES, Shot, shot_2017, source_2017, type_legend
 from surg.data.files import PICTURE, Tree
-from surg.data.findings import Findings
+from surg.data.findings import Findings, count
 from surg.data.masks import Layers, Legend, Mask, MaskFile
 from surg.data.names import word_key
 from surg.data.source import Crop, Importer, Options, Source, by_key, pair
@@ -20,6 +22,17 @@ TEST_FOLDER = re.compile(r"/instrument_(?:\d+_\d+_testing|2017_test)/", re.IGNOR
 
 CROP = Crop(original=(1920, 1080), box=(320, 28, 1600, 1052))
 PARTS = (10, 20, 30, 40)
+# The type of each mask folder that a training sequence was published with.
+PUBLISHED_INSTRUMENTS = {
+    1: (1, 2, 2, 7),
+    2: (2, 2, 7),
+    3: (3, 3),
+    4: (2, 3, 3),
+    5: (1, 4, 5),
+    6: (2, 3, 3, 6),
+    7: (1, 4),
+    8: (1, 5, 5, 6),
+}
 
 
 def _shots(tree: Tree, ending: str) -> Iterator[tuple[Shot, Path]]:
@@ -28,33 +41,52 @@ def _shots(tree: Tree, ending: str) -> Iterator[tuple[Shot, Path]]:
         yield shot_2017(int(match["sequence"]), int(match["frame"]), in_test_folder), path
 
 
-def _part_legend(folder: Path, findings: Findings) -> Legend | None:
-    """Every part of an instrument is of the type that its folder names."""
+def _type_named(folder: Path, findings: Findings) -> int | None:
     types = TYPES[2017]
     named = [n for n, name in enumerate(types) if n and word_key(name) in word_key(folder.name)]
     if len(named) != 1:
         findings.problem(folder, f"must name one instrument type of: {', '.join(types[1:])}.")
         return None
+    return named[0]
+
+
+@cache
+def _part_legend(type_id: int) -> Legend:
     mend = "Its values are parts: 0, 10, 20, 30 and 40."
-    return Legend({value: named[0] if value else 0 for value in (0, *PARTS)}, mend)
+    return Legend({value: type_id if value else 0 for value in (0, *PARTS)}, mend)
+
+
+def _check_complete(sequence: int, instruments: list[tuple[int, Path]], findings: Findings) -> None:
+    published = Counter(PUBLISHED_INSTRUMENTS.get(sequence, ()))
+    found = Counter(type_id for type_id, _ in instruments)
+    for type_id in published - found:
+        findings.problem(
+            instruments[0][1].parent,
+            f"has {count(found[type_id], 'folder')} of {TYPES[2017][type_id]} masks, but was "
+            f"published with {published[type_id]}. That instrument would be read as background: "
+            "unpack the download again.",
+        )
 
 
 def _layered_masks(tree: Tree, findings: Findings) -> dict[Shot, Mask]:
     files = list(_shots(tree, PART_MASKS))
     paths = by_key((((shot, path.parent.name), path) for shot, path in files), findings)
     folders = {(shot.sequence, shot.official_test, p.parent.name): p.parent for shot, p in files}
-    instruments: dict[tuple[int, bool], list[tuple[str, Legend]]] = {}
-    for (sequence, official_test, name), folder in folders.items():
-        if legend := _part_legend(folder, findings):
-            instruments.setdefault((sequence, official_test), []).append((name, legend))
-    for each in instruments.values():
-        each.sort(key=lambda instrument: instrument[1].meanings[PARTS[0]])
+    instruments: dict[tuple[int, bool], list[tuple[int, Path]]] = {}
+    for (sequence, official_test, _), folder in folders.items():
+        if type_id := _type_named(folder, findings):
+            instruments.setdefault((sequence, official_test), []).append((type_id, folder))
+    for (sequence, official_test), each in instruments.items():
+        each.sort()
+        if not official_test:
+            _check_complete(sequence, each, findings)
     masks: dict[Shot, Mask] = {}
     for shot in dict.fromkeys(shot for shot, _ in files):
         wanted = instruments.get((shot.sequence, shot.official_test), [])
         # With one instrument's file missing, that instrument would be read as background.
-        if wanted and all((shot, name) in paths for name, _ in wanted):
-            masks[shot] = Layers([MaskFile(paths[shot, name], legend) for name, legend in wanted])
+        if wanted and all((shot, folder.name) in paths for _, folder in wanted):
+            layers = [MaskFile(paths[shot, f.name], _part_legend(type_id)) for type_id, f in wanted]
+            masks[shot] = Layers(layers)
     return masks
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from surg.data.endovis import (
+    VIDEOS_2018,
     Shot,
     by_year,
     find_typed,
@@ -81,7 +82,9 @@ def _scene(tree: Tree, images: dict[Shot, Path], findings: Findings) -> Source:
         "folder of ISINet's annotations as a further source."
     )
     samples = [sample_2018(*frame) for frame in pair(images, masks, findings)]
-    return Source(name="endovis2018-scene", classes=classes, samples=samples)
+    return Source(
+        name="endovis2018-scene", classes=classes, samples=samples, published_videos=VIDEOS_2018
+    )
 
 
 IMPORTER = Importer(

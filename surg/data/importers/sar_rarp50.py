@@ -21,6 +21,7 @@ CLASSES = (
 )
 LEGEND = Legend({number: number for number in range(len(CLASSES))})
 FIRST_TEST_OPERATION = 41
+OPERATIONS = [f"video_{operation:02}" for operation in range(1, 51)]
 FOLDER = r"(video_\d+(?:_\d+)?)"  # four operations come in two parts
 MASKS = rf"{FOLDER}/segmentation/(\d+){PICTURE}"
 VIDEOS = rf"{FOLDER}/video_left\.(?:avi|mp4)"
@@ -57,7 +58,9 @@ def read(tree: Tree, options: Options, findings: Findings) -> list[Source]:
         findings.problem(
             path, f"has no video_left.avi, nor frames in rgb/ for {count(number, 'mask')}. Add it."
         )
-    return [Source(name="sar-rarp50", classes=CLASSES, samples=samples)]
+    return [
+        Source(name="sar-rarp50", classes=CLASSES, samples=samples, published_videos=OPERATIONS)
+    ]
 
 
 IMPORTER = Importer(
