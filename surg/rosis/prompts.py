@@ -14,7 +14,7 @@ from surg.data.names import clean, word_key
 from surg.digests import json_digest
 from surg.errors import UserError, suggest
 from surg.rosis.model.combine import QUADRANTS
-from surg.settings import Settings, Source
+from surg.settings import Settings
 
 BUILT_IN_FILE = Path(__file__).with_name("prompts.yaml")
 
@@ -93,14 +93,18 @@ def customary(*datasets: Sequence[str]) -> PromptFile:
     return PromptFile(classes=probe if tuple(owner) == TYPES[2017] else {})
 
 
-class Texts(Source):
-    """Prompts of one kind: a row per class, with a text for each quadrant or a single one."""
+class Texts(Settings):
+    """Prompts of one kind: a row per class, with a text for each quadrant or a single one.
 
+    It is no `Source`: those must stay the same throughout a sweep, and trials vary the wording.
+    """
+
+    digest: str
     rows: tuple[tuple[str, ...], ...]
 
     @classmethod
     def of(cls, rows: Sequence[Sequence[str]]) -> Self:
-        return cls(rows=tuple(map(tuple, rows)), digest=json_digest(rows), location="prompts")
+        return cls(rows=tuple(map(tuple, rows)), digest=json_digest(rows))
 
     def flat(self) -> list[str]:
         return [text for row in self.rows for text in row]
