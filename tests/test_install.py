@@ -37,7 +37,7 @@ def test_the_wheel_runs_the_demo(tmp_path):
     command(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, ROOT)
     surg = install(next(tmp_path.glob("surg-*.whl")), tmp_path)
     assert "models:/demo@champion" in surg("demo", *QUICK)
-    assert list((tmp_path / "desk/out/overlays").iterdir())
+    assert (tmp_path / "desk/out/overlays/phantom-frame.jpg").exists()
     assert [path.name for path in (tmp_path / "desk").iterdir()] == ["out"]
 
 

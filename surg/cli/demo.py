@@ -18,12 +18,13 @@ def demo(
 ) -> None:
     """Sweep, promote and predict on generated frames. It downloads nothing."""
     from surg.data.phantom import NAME, PHANTOM_REMARK, find_dataset
+    from surg.pipeline.prediction.job import claim_folders
 
+    claim_folders(out)  # now, so that a wrong --out costs no sweep
     print(PHANTOM_REMARK)
     sweep.sweep("dwf", data=NAME, name=SWEEP, trials=trials, assignments=assignments)
     models.promote(SWEEP)
     dataset = find_dataset(NAME)
-    out.mkdir(parents=True, exist_ok=True)
     dataset.image(dataset.splits().index("test")).save(frame := out / "phantom-frame.png")
     predict.predict(f"models:/{SWEEP}@champion", frame, out)
     print("Browse the trials with: surg ui")

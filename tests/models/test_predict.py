@@ -176,7 +176,7 @@ def test_inputs_are_never_overwritten(cli, model, frames, source, out):
         picture.save(source / name)
     for _ in range(2):  # the second run must not take the first one's results for inputs
         cli("predict", model, source, "--out", source)
-    names = {path.name for path in (source / "labels").iterdir()}
+    names = {path.name for path in (source / "labels").glob("*.png")}
     assert names == {"a.png.png", "a.jpg.png", "=1+1.png"}
     assert rows(source / "tables/in.csv")[0]["file"] == "'=1+1.png"
 
@@ -189,9 +189,13 @@ def test_inputs_are_never_overwritten(cli, model, frames, source, out):
     (source / "link.png").symlink_to(source / "labels/a.png.png")
     assert "link.png" in cli("predict", model, source, "--out", source, status=2).err
 
-    (out / "labels").mkdir(parents=True)
-    picture.save(out / "labels/a.png")  # someone's annotation
+    cli("predict", model, source / "a.png", "--out", out)
+    shutil.rmtree(out / "labels")
+    (out / "labels").mkdir()
+    picture.save(out / "labels/a.png")  # someone's annotation, where results once were
     assert "did not make" in cli("predict", model, source / "a.png", "--out", out, status=2).err
+    assert "did not make" in cli("demo", "--out", out, status=2).err
+    assert np.array_equal(read(out / "labels/a.png"), frames[0])
 
 
 def test_mistakes_get_one_message(cli, model, frames, source, out, tmp_path):

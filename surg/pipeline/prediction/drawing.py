@@ -1,8 +1,7 @@
 """Overlays with a legend."""
 
 from collections.abc import Mapping
-from importlib.util import find_spec
-from pathlib import Path
+from importlib.metadata import distribution
 
 import cv2
 import numpy as np
@@ -55,7 +54,5 @@ class Artist:
 
 def _font(size: int) -> ImageFont.FreeTypeFont:
     """Matplotlib's, which has far more letters than Pillow's. Importing it would take a second."""
-    package = find_spec("matplotlib")
-    assert package is not None and package.origin is not None
-    path = Path(package.origin).parent / "mpl-data" / "fonts" / "ttf" / "DejaVuSans.ttf"
-    return ImageFont.truetype(path, size)
+    path = distribution("matplotlib").locate_file("matplotlib/mpl-data/fonts/ttf/DejaVuSans.ttf")
+    return ImageFont.truetype(str(path), size)

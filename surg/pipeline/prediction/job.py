@@ -1,19 +1,17 @@
 """What a prediction reads and where it writes, settled before any work. It overwrites no input."""
 
-import json
 import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from surg.data.files import PICTURE, Tree
+from surg.data.files import PICTURE, Tree, check_reachable
 from surg.data.names import fold, natural_key
 from surg.errors import UserError
 
-FORMAT_VERSION = 1
 VIDEO = r"\.(?:mp4|m4v|mov|avi|mkv|webm|mpe?g|wmv|m2?ts|ts|h264)"
 OUTPUT_FOLDERS = ("labels", "overlays", "tables")
-MARKER = ".surg-prediction"  # says that those folders are ours, and not someone's annotations
+MARKER = ".surg-prediction"  # in each of those: it holds results, and not someone's annotations
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,27 +39,32 @@ class Job:
     def overlay(self, source: Input) -> Path:
         return self.overlays / f"{source.name}.{'mp4' if source.is_video else 'jpg'}"
 
-    def claim(self) -> None:
-        out = self.labels.parent
-        try:
-            out.mkdir(parents=True, exist_ok=True)
-            (out / MARKER).write_text(json.dumps({"format": FORMAT_VERSION}), "utf-8")
-        except OSError as error:
-            raise UserError(
-                f"Cannot write to {out}: {error.strerror}. Choose another --out."
-            ) from error
 
-
-def plan_prediction(source: Path, out: Path) -> Job:
-    if not source.exists():
-        raise UserError(f"{source} does not exist. Give a picture, a video, or a folder of them.")
-    labels, overlays, tables = folders = [out / name for name in OUTPUT_FOLDERS]
+def _output_folders(out: Path) -> list[Path]:
+    folders = [out / name for name in OUTPUT_FOLDERS]
     for folder in folders:
         taken = any(folder.iterdir()) if folder.is_dir() else folder.exists()
-        if taken and not (out / MARKER).exists():
+        if taken and not (folder / MARKER).exists():
             raise UserError(
                 f"{folder} exists, and surg predict did not make it. Choose another --out."
             )
+    return folders
+
+
+def claim_folders(out: Path) -> None:
+    try:
+        for folder in _output_folders(out):
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / MARKER).touch()
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to {out}: {error.strerror}. Choose another --out."
+        ) from error
+
+
+def plan_prediction(source: Path, out: Path) -> Job:
+    check_reachable(source, "Give a picture, a video, or a folder of them.")
+    labels, overlays, tables = folders = _output_folders(out)
     root, paths = _list(source, [folder.resolve() for folder in folders])
     stem = source.resolve().name if source.is_dir() else source.stem
     return Job(_named(root, paths), labels, overlays, tables / f"{stem or 'frames'}.csv")

@@ -62,7 +62,6 @@ def stream(
 ) -> Prediction:
     names = _names(segmenter, prompt)
     failed: list[str] = []
-    existence: float | None = None
     try:
         with (
             closing(Outputs(job, names, palette, prompted=prompt is not None)) as outputs,
@@ -75,8 +74,6 @@ def stream(
             while batch := upcoming.result():
                 upcoming = reader.submit(next, batches, [])
                 answers = _answer(segmenter, batch, prompt)
-                chances = [existence, *(found.existence for _, found in answers if found)]
-                existence = max((chance for chance in chances if chance is not None), default=None)
                 written.result()
                 written = writer.submit(_write, outputs, batch, answers)
             written.result()
@@ -88,7 +85,7 @@ def stream(
     return Prediction(
         frames=outputs.frames,
         seen=outputs.seen,
-        existence=existence,
+        existence=outputs.existence,
         failed=failed,
         labels=str(job.labels),
         overlays=str(job.overlays),

@@ -1,9 +1,8 @@
 """The files of a prediction: palette PNGs, overlay pictures and videos, and the table."""
 
-import struct
 import zlib
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import closing
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,7 +15,7 @@ from PIL import Image
 from surg.data.frames import Pixels
 from surg.data.tables import TableWriter
 from surg.pipeline.prediction.drawing import Artist
-from surg.pipeline.prediction.job import Input, Job
+from surg.pipeline.prediction.job import Input, Job, claim_folders
 from surg.pipeline.prediction.reading import Frame, Timing
 
 # An overlay is for looking at. At x264's default preset, encoding it would outlast the network.
@@ -24,7 +23,6 @@ ENCODER_OPTIONS = {"preset": "ultrafast", "crf": "26"}
 JPEG_QUALITY = 92
 SMPTE_170M = 6  # FFmpeg's number for the matrix that OpenCV converts with
 LEAST_AREA_SEEN = 0.1  # percent of the frame; less is usually a speck on another instrument
-PNG_UP_FILTER = 2
 
 
 def new_file(path: Path) -> BinaryIO:
@@ -34,25 +32,6 @@ def new_file(path: Path) -> BinaryIO:
     except FileNotFoundError:
         path.parent.mkdir(parents=True, exist_ok=True)
     return path.open("xb")
-
-
-def palette_png(labels: Pixels, palette: Pixels) -> bytes:
-    """Several times as fast as Pillow, since it knows that the rows are long runs."""
-    height, width = labels.shape
-    rows = np.empty((height, width + 1), np.uint8)
-    rows[:, 0], rows[0, 1:] = PNG_UP_FILTER, labels[0]
-    np.subtract(labels[1:], labels[:-1], out=rows[1:, 1:])
-    packer = zlib.compressobj(1, strategy=zlib.Z_RLE)
-    chunks = [
-        b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 3, 0, 0, 0),  # 8 bits, with a palette
-        b"PLTE" + palette.tobytes(),
-        b"IDAT" + packer.compress(rows.data) + packer.flush(),
-        b"IEND",
-    ]
-    return b"\x89PNG\r\n\x1a\n" + b"".join(
-        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
-        for chunk in chunks
-    )
 
 
 class VideoWriter:
@@ -101,7 +80,8 @@ class Outputs:
         self._video: VideoWriter | None = None
         self.seen = dict.fromkeys(names.values(), 0)  # in how many frames
         self.frames = 0
-        job.claim()
+        self.existence: float | None = None  # the prompt's highest in any frame
+        claim_folders(job.labels.parent)
         new_file(job.table).close()
         areas = [f"{name} (% of frame)" for name in names.values()]
         header = ["file", "frame", "seconds", "instruments", *areas, *["existence"] * prompted]
@@ -110,17 +90,24 @@ class Outputs:
     def add(self, frame: Frame, labels: Pixels, finding: Any) -> None:
         if not frame.index:
             self._begin(frame.source)
-        with new_file(self._job.label_map(frame.source, frame.index)) as file:
-            file.write(palette_png(labels, self._palette))
+        self._add_label_map(frame, labels)
         self._add_overlay(frame, self._artist.draw(frame.image, labels))
         self._add_row(frame, labels, finding)
         self.frames += 1
+        if finding and finding.existence is not None:
+            self.existence = max(self.existence or 0.0, finding.existence)
 
     def _begin(self, source: Input) -> None:
         self._end_video()
         if source.is_video:  # an earlier video of this name may have been longer
             for stale in self._job.label_map(source, 0).parent.glob("[0-9]" * 6 + "*.png"):
                 stale.unlink()
+
+    def _add_label_map(self, frame: Frame, labels: Pixels) -> None:
+        picture = Image.fromarray(labels)
+        picture.putpalette(self._palette.tobytes())
+        with new_file(self._job.label_map(frame.source, frame.index)) as file:
+            picture.save(file, "PNG", compress_type=zlib.Z_RLE)  # quickest on long runs
 
     def _add_overlay(self, frame: Frame, picture: Pixels) -> None:
         if frame.timing is None:
@@ -152,6 +139,5 @@ class Outputs:
             video.close()
 
     def close(self) -> None:
-        with ExitStack() as closing:
-            closing.callback(self._table.close)
+        with closing(self._table):
             self._end_video()
