@@ -49,9 +49,8 @@ def promote(
     version = f"version {promoted.version}{'' if promoted.new_version else ', registered earlier'}"
     print(f"Trial {promoted.trial} is {promoted.uri} ({version}).")
     if promoted.replaced:
-        undo = f"surg models rollback {model or sweep}" + f" --alias {alias}" * (
-            alias != "champion"
-        )
+        option = "" if alias == "champion" else f" --alias {alias}"
+        undo = f"surg models rollback {model or sweep}{option}"
         print(f"It replaces version {promoted.replaced}. To undo: {undo}")
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from surg.errors import UserError
-from surg.tracking.registry import Registry, Version, fetched_model
+from surg.tracking.registry import TRIAL_TAG, Registry, Version, fetched_model
 
 
 def list_versions(model: str | None) -> list[dict[str, Any]]:
@@ -18,8 +18,7 @@ def list_versions(model: str | None) -> list[dict[str, Any]]:
 
 
 def _describe(version: Version) -> dict[str, Any]:
-    """A version that another tool registered has none of our tags."""
-    tags = version.tags
+    tags = version.tags if TRIAL_TAG in version.tags else {}  # another tool's mean other things
     kinds = {"sweep": str, "trial": int, "data": str, "objective": str, "val": float, "test": float}
     return {
         "model": version.model,
@@ -35,7 +34,9 @@ def save_copy(model: str, out: Path) -> None:
         raise UserError(f"{out} exists, and is not an empty folder. Choose another --out.")
     with fetched_model(model) as folder:
         try:
+            out.mkdir(parents=True, exist_ok=True)
+            mode = out.stat().st_mode
             shutil.copytree(folder, out, dirs_exist_ok=True)
+            out.chmod(mode)  # `copytree` gave it the mode of a private temporary folder
         except OSError as error:
             raise UserError(f"Cannot write {out} ({error}). Choose another --out.") from error
-    out.chmod(0o755)  # `copytree` gave it the mode of a private temporary folder

@@ -3,8 +3,11 @@
 import os
 import shutil
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
@@ -17,17 +20,18 @@ def save_for_mlflow(bundle: Path, path: Path, *, reads_text: bool) -> None:
     from mlflow.models import ModelSignature
     from mlflow.types import ParamSchema, ParamSpec, Schema, TensorSpec
 
-    mlflow.set_tracking_uri(tracking_uri())  # it would otherwise make a store in the working folder
     # It would copy the uv project of the working folder, whose lock file may require surg.
     os.environ["MLFLOW_UV_AUTO_DETECT"] = "false"
     for compiled in list(bundle.rglob("__pycache__")):
         shutil.rmtree(compiled)
     packages = ["mlflow", *bundle_facts(bundle)["requirements"]]
     # It asks for an example and for type hints, though the signature says all that they would.
-    with warnings.catch_warnings(record=True):  # a filter would not do: MLflow resets them
+    # A filter would not silence that: MLflow resets them.
+    with warnings.catch_warnings(record=True), _our_store(), TemporaryDirectory() as scratch:
         mlflow.pyfunc.save_model(
             str(path),
-            python_model=str(Path(__file__).with_name("served.py")),
+            # A copy, since the model records this path, which may hold the user's name.
+            python_model=shutil.copy(Path(__file__).with_name("served.py"), scratch),
             artifacts={"bundle": str(bundle)},
             signature=ModelSignature(
                 Schema([TensorSpec(np.dtype(np.uint8), (-1, -1, -1, 3))]),
@@ -36,6 +40,21 @@ def save_for_mlflow(bundle: Path, path: Path, *, reads_text: bool) -> None:
             ),
             pip_requirements=[_pinned(name) for name in packages],
         )
+
+
+@contextmanager
+def _our_store() -> Iterator[None]:
+    """MLflow would make a store in the working folder. A notebook gets its default back."""
+    import mlflow
+
+    if mlflow.is_tracking_uri_set():
+        yield
+        return
+    mlflow.set_tracking_uri(tracking_uri())
+    try:
+        yield
+    finally:
+        mlflow.set_tracking_uri(None)  # type: ignore[arg-type]
 
 
 def _pinned(package: str) -> str:

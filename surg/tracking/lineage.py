@@ -1,11 +1,13 @@
 """Where a promoted model came from, and what it scored. It travels with the model."""
 
 import json
+from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
 
 from surg.errors import UserError
+from surg.home import without_credentials
 
 FORMAT_VERSION = 1
 LINEAGE_FILE = "lineage.json"
@@ -28,13 +30,27 @@ class Lineage(BaseModel):
     scoring_digest: str
     objective: str
     higher_is_better: bool
+    objective_scores_model: bool  # not if it is of an earlier stage, or relative to a parent
     metrics: dict[str, float]
     remarks: list[str] = []  # what a reader of the scores should know
     memory: dict[str, str] = {}  # part → digest; the files are kept apart from the model
 
+    @field_validator("params", "recipe")
     @classmethod
-    def read(cls, text: str) -> Self:
-        content = json.loads(text)
-        if content["format"] > FORMAT_VERSION:
-            raise UserError("This model was promoted by a newer surg. Upgrade to use it.")
-        return cls.model_validate(content)
+    def _hide_credentials(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {
+            key: without_credentials(value) if isinstance(value, str) else value
+            for key, value in values.items()
+        }
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            content = json.loads(path.read_text("utf-8"))
+            if content["format"] > FORMAT_VERSION:
+                raise UserError("This model was promoted by a newer surg. Upgrade to use it.")
+            return cls.model_validate(content)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UserError(
+                f"The model's {LINEAGE_FILE} is missing or damaged. Copy or promote it again."
+            ) from error

@@ -4,7 +4,7 @@ import math
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -29,13 +29,19 @@ from surg.tracking.card import CARD_FILE, model_card
 from surg.tracking.flavor import save_for_mlflow
 from surg.tracking.guard import objection
 from surg.tracking.lineage import LINEAGE_FILE, Lineage
-from surg.tracking.registry import BUNDLE_PATH, CHAMPION, Registry, Version, changing_registry
+from surg.tracking.registry import (
+    BUNDLE_PATH,
+    CHAMPION,
+    TRIAL_TAG,
+    Registry,
+    Version,
+    changing_registry,
+)
 from surg.tracking.runs import Experiment, Run
 from surg.training.device import Precision
 
 # Apart from the sweeps' experiments, so that deleting a sweep takes no model with it.
 MODELS_EXPERIMENT = "surg models"
-IDENTITY_TAG = "surg.trial"
 # In points of the metric. Other devices round differently, which flips a few border pixels.
 TOLERANCE = 0.05
 
@@ -66,7 +72,7 @@ class Promoted:
     metrics: dict[str, float]
     new_version: bool
     replaced: int | None  # the version that lost the alias
-    remarks: list[str] = field(default_factory=list)
+    remarks: list[str]
     verdict: dict[str, Any] | None = None  # against the published setting, on the test split
 
 
@@ -117,7 +123,7 @@ def _registered(
     registry: Registry, model: str, candidate: Candidate
 ) -> tuple[Version, Lineage] | None:
     for version in registry.versions(model):
-        same = version.tags.get(IDENTITY_TAG) == candidate.identity
+        same = version.tags.get(TRIAL_TAG) == candidate.identity
         if same and (lineage := registry.lineage(version)):
             return version, lineage
     return None
@@ -159,6 +165,7 @@ def _prove(candidate: Candidate, segmenter: Any, bundle: Path, report: Report) -
         scoring_digest=json_digest([bundle_facts(bundle)["size"], scoring]),
         objective=candidate.metric,
         higher_is_better=candidate.higher_is_better,
+        objective_scores_model=candidate.metric in scores,
         metrics=_finite(metrics),
         remarks=[PHANTOM_REMARK] * is_phantom(dataset) + recipe.remarks(dataset),
     )
@@ -224,7 +231,7 @@ def _register(
         run_id = experiment.write(run)
         # Before the version exists: the registry would accept one whose files do not.
         experiment.client.log_artifacts(run_id, str(folder), "model")
-    tags = origin | {IDENTITY_TAG: candidate.identity, "objective": lineage.objective}
+    tags = origin | {TRIAL_TAG: candidate.identity, "objective": lineage.objective}
     tags["val"] = str(lineage.metrics[lineage.objective])
     on_test = f"test/{lineage.objective.removeprefix('val/')}"
     if on_test in lineage.metrics:

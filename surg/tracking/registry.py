@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,14 +12,16 @@ from typing import Any
 from filelock import FileLock
 
 from surg.errors import UserError, suggest
-from surg.home import state_folder, without_credentials
+from surg.home import NAME_PATTERN, state_folder, without_credentials
 from surg.tracking.lineage import LINEAGE_FILE, Lineage
 from surg.tracking.store import connect, tracking_uri
 
 CHAMPION = "champion"
 BUNDLE_PATH = "artifacts/bundle"  # within an MLflow model
 HISTORY_TAG = "surg.earlier."  # and an alias: the versions that held it, oldest first
+TRIAL_TAG = "surg.trial"  # on the versions that we register
 LONGEST_HISTORY = 200
+LONGEST_DESCRIPTION = 5000  # MLflow's column, which PostgreSQL enforces
 
 
 @dataclass(frozen=True)
@@ -54,11 +56,12 @@ def _every(search: Callable[..., Any], *query: str) -> Iterator[Any]:
 class Registry:
     def __init__(self) -> None:
         from mlflow.exceptions import MlflowException
+        from sqlalchemy.exc import SQLAlchemyError
 
         try:
             self.client = connect()
             self.names = sorted(m.name for m in _every(self.client.search_registered_models))
-        except MlflowException as error:
+        except (MlflowException, SQLAlchemyError) as error:
             raise UserError(
                 f"The model registry at {without_credentials(tracking_uri())} does not answer. "
                 "Start it, or correct MLFLOW_TRACKING_URI; `surg doctor` tells more."
@@ -125,13 +128,10 @@ class Registry:
             ) from error
 
     def lineage(self, version: Version) -> Lineage | None:
-        """None for a version that another tool registered, or whose files are gone."""
-        with TemporaryDirectory() as folder:
-            try:
-                path = self.download(version, LINEAGE_FILE, Path(folder))
-            except UserError:
-                return None
-            return Lineage.read(path.read_text("utf-8"))
+        """None for a version that another tool registered, or whose record cannot be read."""
+        with TemporaryDirectory() as folder, suppress(UserError):
+            return Lineage.read(self.download(version, LINEAGE_FILE, Path(folder)))
+        return None
 
     def add(self, model: str, run_id: str, tags: Mapping[str, str], card: str) -> Version:
         """Register the folder `model` among a run's artifacts."""
@@ -139,7 +139,9 @@ class Registry:
             self.client.create_registered_model(model)
             self.names.append(model)
         source = f"{self.client.get_run(run_id).info.artifact_uri}/model"
-        made = self.client.create_model_version(model, source, run_id, dict(tags), description=card)
+        made = self.client.create_model_version(
+            model, source, run_id, dict(tags), description=card[:LONGEST_DESCRIPTION]
+        )
         return self.resolve(f"models:/{model}/{made.version}")
 
     def move(self, alias: str, version: Version) -> Version | None:
@@ -188,10 +190,22 @@ def changing_registry() -> Iterator[Registry]:
         yield Registry()
 
 
+def _is_registered(model: str) -> bool:
+    try:
+        return model in Registry().names
+    except UserError:  # a saved folder must work while the registry is down
+        return False
+
+
 @contextmanager
 def fetched_model(model: str, part: str = "") -> Iterator[Path]:
     """A model's folder, or a part of it. `model` is what `resolve` takes, or a folder."""
     if (Path(model) / BUNDLE_PATH).is_dir():
+        if NAME_PATTERN.fullmatch(model) and _is_registered(model):
+            raise UserError(
+                f"'{model}' is both a folder here and a registered model, and the two can differ. "
+                f"Write ./{model} or models:/{model}@{CHAMPION}."
+            )
         if not (Path(model) / part).exists():
             raise UserError(f"The model in {model} has no {part}. Copy it again.")
         yield Path(model) / part

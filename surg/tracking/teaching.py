@@ -25,10 +25,7 @@ def prepare_teaching(
     evaluation = (eval_data, find_dataset(eval_data)) if eval_data else None
     with fetched_model(model) as folder:
         bundle = folder / BUNDLE_PATH
-        facts, lineage = (
-            bundle_facts(bundle),
-            Lineage.read((folder / LINEAGE_FILE).read_text("utf-8")),
-        )
+        facts, lineage = bundle_facts(bundle), Lineage.read(folder / LINEAGE_FILE)
         if not lineage.memory:
             raise UserError(
                 f"{model} has no memory to teach from. --from takes a class-incremental model; "

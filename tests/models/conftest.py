@@ -13,17 +13,11 @@ from tests.models.shelf import ROSIS, fill_sweep, frames_of
 from tests.support import make_tiny
 
 
-def _settle(patch, home):
-    patch.setenv("SURG_HOME", str(home))
-    for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
-        patch.delenv(name, raising=False)
-
-
 @pytest.fixture(scope="session")
 def shelf(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shelf")
     with pytest.MonkeyPatch.context() as patch:
-        _settle(patch, folder / "home")
+        patch.setenv("SURG_HOME", str(folder / "home"))
         make_tiny()
         fill_sweep("main")
         promote_sweep("main")
@@ -33,7 +27,7 @@ def shelf(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def home(shelf, monkeypatch):
-    _settle(monkeypatch, shelf / "home")
+    monkeypatch.setenv("SURG_HOME", str(shelf / "home"))
     return shelf / "home"
 
 

@@ -49,6 +49,13 @@ def desk(tmp_path, frames, monkeypatch):
     return tmp_path
 
 
+@pytest.fixture
+def theatre(home):
+    """Two pages use this name for different models."""
+    yield "theatre"
+    Registry().client.delete_registered_model("theatre")
+
+
 def test_the_page_of_settings_is_current():
     written = (ROOT / "docs/settings.md").read_text("utf-8")
     assert written == settings_manual(), "run: surg settings > docs/settings.md"
@@ -81,7 +88,7 @@ def test_a_first_sweep(desk, frames, cli, monkeypatch):
     assert (desk / "results/tables/case.csv").exists() and (desk / "first.html").exists()
 
 
-def test_the_page_on_models(desk, cli):
+def test_the_page_on_models(desk, cli, theatre):
     fill_sweep("first", [FUSIONS[number] for number in ranked("main")])  # trial 0 is the best
     skipped = ["MLFLOW_DISABLE", "OMP_NUM_THREADS", "python benchmarks/"]
     printed = follow("docs/models.md", desk, skip=skipped, in_process=cli)
@@ -89,14 +96,13 @@ def test_the_page_on_models(desk, cli):
     (example,) = blocks("docs/models.md", ["python"])
     exec(example, scope := {})
     assert scope["labels"].shape == (1, 480, 854)
-    Registry().client.delete_registered_model("theatre")
 
 
-def test_the_page_on_teaching(desk, cli):
+def test_the_page_on_teaching(desk, cli, theatre):
     promote_parent()
     client = Registry().client
-    client.copy_model_version("models:/parent/1", "theatre")
-    client.set_registered_model_alias("theatre", "champion", "1")
+    client.copy_model_version("models:/parent/1", theatre)
+    client.set_registered_model_alias(theatre, "champion", "1")
     write_study(desk / "clipper", labelling("clipper-source", ["clipper"]))
     # The same videos are in `kept`, so the split must be the same too.
     table, splits = desk / "clipper/frames.csv", ["split", *open_dataset("tiny").splits()]
@@ -109,4 +115,3 @@ def test_the_page_on_teaching(desk, cli):
     skipped = ["surg promote", "python benchmarks/"]
     printed = follow("docs/new-instrument.md", desk, skip=skipped, append=quick, in_process=cli)
     assert any("val/iou/clipper" in output for output in printed.values())
-    Registry().client.delete_registered_model("theatre")

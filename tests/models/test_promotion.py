@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import pytest
@@ -25,7 +26,7 @@ def aliases(model):
 
 @pytest.fixture
 def lineage(model):
-    return Lineage.read((model / "lineage.json").read_text())
+    return Lineage.read(model / "lineage.json")
 
 
 @pytest.fixture
@@ -106,6 +107,8 @@ def test_only_the_same_validation_frames_make_models_comparable(cli):
         ({"scoring_digest": "other task", "objective": "val/miou_old"}, {}, "cannot be compared"),
         ({"objective": "val/miou_old"}, {"val/miou_old": 5, "val/miou": -1}, "with val/miou "),
         ({"objective": "val/miou_old", "higher_is_better": False}, {"val/miou_old": 5}, "worse"),
+        ({"objective_scores_model": False}, {}, None),
+        ({"objective_scores_model": False}, {"native/val/miou": -1}, "worse, with native/val/miou"),
     ],
 )
 def test_the_guard_compares_like_with_like(lineage, changes, scores, expected):
@@ -114,11 +117,46 @@ def test_the_guard_compares_like_with_like(lineage, changes, scores, expected):
     assert reason is None if expected is None else expected in reason
 
 
+def test_a_tie_on_an_earlier_stage_lets_no_worse_model_in(cli):
+    best, _, worst = ranked("main")
+    fill_sweep("early", objective="val/miou_before_fusion")
+    cli("promote", "early", "--trial", best)
+    assert "it is worse" in cli("promote", "early", "--trial", worst, status=2).err
+    assert "MLFLOW_TRACKING_URI" not in os.environ
+
+
+def test_a_saved_folder_does_not_pass_for_the_champion(cli, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(model, "main")
+    assert "./main or models:/main@champion" in cli("models", "show", "main", status=2).err
+    assert NOTICE in cli("models", "show", "./main").out
+
+    (tmp_path / "broken.db").write_text("This is no database. " * 20)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/broken.db")
+    assert "does not answer" in cli("models", "list", status=2).err
+    assert NOTICE in cli("models", "show", "main").out
+
+
+def test_credentials_reach_no_model(cli, tmp_path):
+    fill_sweep("secret", [{"inpaint.score.weights": "https://me:hunter2@store/w"}])
+    promote_sweep("secret")
+    cli("models", "save", "secret", "--out", tmp_path)
+    for name in ("MODEL_CARD.md", "lineage.json", "recipe.yaml"):
+        text = (tmp_path / name).read_text()
+        assert "@store/w" in text and "hunter2" not in text
+
+
+def test_a_long_card_fits_the_registry():
+    registry, run_id = Registry(), open_sweep("main").note("mlflow/0")
+    registry.add("wordy", run_id, {}, "word " * 2000)
+    assert len(registry.client.get_model_version("wordy", "1").description) == 5000
+
+
 def test_a_champion_from_another_tool_is_listed_and_not_replaced(cli, tmp_path):
     client = Registry().client
     for name in ("foreign", 'it\'s "odd"'):
         client.create_registered_model(name)
-        client.create_model_version(name, tmp_path.as_uri())
+        client.create_model_version(name, tmp_path.as_uri(), tags={"val": "passed"})
         client.set_registered_model_alias(name, "champion", "1")
     assert 'it\'s "odd"' in cli("models", "list").out
     assert "cannot be compared" in cli("promote", "main", "--model", "foreign", status=2).err

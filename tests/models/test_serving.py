@@ -1,23 +1,22 @@
 """A promoted model in a process that cannot import surg."""
 
 import json
+import re
 import subprocess
 import sys
-import time
-import urllib.error
 import urllib.request
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
-import psutil
 import pytest
 from PIL import Image
 
 from surg.pipeline.bundle import open_bundle
-from surg.search.execution.head import free_port
 from surg.tracking.registry import BUNDLE_PATH
 from surg.tracking.store import tracking_uri
-from tests.support import TOOLS, command, environment
+from tests.services import kill_family
+from tests.support import ROOT, TOOLS, command, environment
 
 SHAPES = [(1, 128, 224), (11, 37, 53), (2, 301, 1)]
 PROMPT = "the hook"
@@ -66,39 +65,36 @@ def test_both_families_load_and_predict(text_model, segmenter, batches, without_
 
 @contextmanager
 def served(uri, folder, changes):
-    port = free_port(0)
-    words = ["models", "serve", "-m", uri, "--env-manager", "local", "-h", "127.0.0.1", "-p", port]
-    with (folder / "server.log").open("w") as log:
-        server = subprocess.Popen(
-            [TOOLS / "mlflow", *map(str, words)],
-            cwd=folder,
-            env=environment(**changes),
-            stdout=log,
-            stderr=log,
-        )
+    """The server picks its own port, which nothing else can then take first."""
+    words = ["models", "serve", "-m", uri, "--env-manager", "local", "-h", "127.0.0.1", "-p", "0"]
+    with subprocess.Popen(
+        [TOOLS / "mlflow", *words, "--timeout", "600"],
+        cwd=folder,
+        env=environment(**changes, UVICORN_PORT=0),  # MLflow does not pass on a 0
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as server:
+        try:
+            yield partial(post, announced_address(server))
+        finally:
+            kill_family(server.pid)
+
+
+def announced_address(server):
+    log = ""
+    for line in server.stderr:
+        log += line
+        if found := re.search(r"running on (http://127\.0\.0\.1:\d+)", line):
+            return found[1]
+    pytest.fail(log)
+
+
+def post(address, content):
+    body, kind = json.dumps(content).encode(), {"Content-Type": "application/json"}
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def ask(content):
-        body, kind = json.dumps(content).encode(), {"Content-Type": "application/json"}
-        request = urllib.request.Request(f"http://127.0.0.1:{port}/invocations", body, kind)
-        while True:
-            assert server.poll() is None, (folder / "server.log").read_text()
-            try:
-                with direct.open(request) as answer:
-                    return np.array(json.load(answer)["predictions"])
-            except urllib.error.HTTPError as error:
-                pytest.fail(error.read().decode())
-            except urllib.error.URLError:  # it is still starting
-                time.sleep(0.3)
-
-    try:
-        yield ask
-    finally:
-        if server.poll() is None:
-            for process in psutil.Process(server.pid).children(recursive=True):
-                process.kill()
-        server.kill()
-        server.wait()
+    with direct.open(urllib.request.Request(f"{address}/invocations", body, kind)) as answer:
+        return np.array(json.load(answer)["predictions"])
 
 
 @pytest.mark.parametrize(("name", "fixture"), [("main", "model"), ("text", "text_model")])
@@ -119,6 +115,7 @@ def test_a_model_needs_no_surg_and_holds_no_pixels(model, text_model):
         for name in ("requirements.txt", "conda.yaml", "python_env.yaml"):
             assert "surg" not in (folder / name).read_text()
         assert "torch==" in (folder / "requirements.txt").read_text()
+        assert str(ROOT / "surg") not in (folder / "MLmodel").read_text()
     weights = {path.name for path in model.rglob("*.safetensors")}
     assert weights == {"backbone.safetensors", "head.safetensors"}
     assert not [path for path in model.rglob("*") if path.suffix in (".jpg", ".png", ".arrow")]

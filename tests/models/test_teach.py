@@ -121,6 +121,13 @@ def test_data_that_would_mislead_is_refused(parent):
         prepare_teaching(parent, "unscored", "kept", ignore_progress)
 
 
+def test_a_damaged_lineage_is_named(model, tmp_path):
+    copy = shutil.copytree(model, tmp_path / "copy")
+    (copy / "lineage.json").write_text('{"format": 1')
+    with pytest.raises(UserError, match=r"lineage\.json is missing or damaged"):
+        prepare_teaching(str(copy), "tiny", None, ignore_progress)
+
+
 def test_a_lost_memory_is_named(parent):
     path = recall(lineage_of(parent).memory["cutouts"])
     content = path.read_bytes()

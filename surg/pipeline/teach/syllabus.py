@@ -157,12 +157,12 @@ class Syllabus:
 
     def _check_apart(self, entries: list[Entry], splits: list[str]) -> list[str]:
         """Two imports were split without knowing of each other."""
+        if self._evaluation is None:
+            return []
         trained = [entry for entry, split in zip(entries, splits, strict=True) if split == "train"]
         held = [entry for entry, split in zip(entries, splits, strict=True) if split != "train"]
         # Blank frames are identical everywhere, and show no instrument.
         digests = {entry.image_digest for entry in trained if entry.class_pixels[1:].any()}
-        if self._evaluation is None:
-            return []
         if leaked := [entry.name for entry in held if entry.image_digest in digests]:
             raise UserError(
                 f"'{self._new_part.name}' trains on {count(len(leaked), 'frame')} that would also "
