@@ -1,8 +1,11 @@
 """One home for the folder. Its sweep `main` really ran, on classes with hostile names."""
 
+import math
+
 import pytest
 
 from surg.data import phantom
+from surg.search.results import gallery
 from tests.report.sweeps import FUSIONS, HOSTILE, run_trials
 
 
@@ -20,4 +23,5 @@ def shared_home(tmp_path_factory):
 @pytest.fixture
 def sweeps(home, shared_home, monkeypatch):
     monkeypatch.setenv("SURG_HOME", str(shared_home))
+    monkeypatch.setattr(gallery, "SECONDS_FOR_FRAMES", math.inf)  # all frames, however busy
     return shared_home

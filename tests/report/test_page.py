@@ -31,13 +31,14 @@ def browser():
     if program is None:
         pytest.skip("chromium is not on PATH")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=OFF_THE_NETWORK)
+        yield playwright.chromium.launch(executable_path=program, args=OFF_THE_NETWORK, timeout=0)
 
 
 @pytest.fixture
 def show(browser, tmp_path):
     """Opens a sweep's report, or contents. No page may ask for anything, or raise any alarm."""
     page, alarms, path = browser.new_page(), [], tmp_path / "report.html"
+    page.set_default_timeout(0)  # a busy machine is no fault
     own = ("data:", path.as_uri())
     page.on("request", lambda request: request.url.startswith(own) or alarms.append(request.url))
     page.on("dialog", lambda dialog: (alarms.append(dialog.message), dialog.dismiss()))
@@ -86,6 +87,7 @@ def test_a_real_sweeps_page_has_every_part(sweeps, show):
         scores = [trial["metrics"][f"val/iou/{name}"] for name in ["background", *HOSTILE]]
         assert column(page, "classes", place) == [f"{score:.2f}" for score in scores]
 
+    assert "holds frames of the dataset" in page.text_content("header")
     assert page.eval_on_selector_all("img", "all => all.map(img => img.naturalWidth)") == [192] * 8
     captions = page.locator("#frames figcaption").all_text_contents()
     scores = [float(caption.rpartition(" ")[2]) for caption in captions]
@@ -152,5 +154,5 @@ def test_a_single_trial_without_frames(sweeps, show):
     page = show("single", frames=False)
     assert "No other trial is complete yet." in page.text_content(".verdict")
     assert column(page, "leaderboard", 2) == [f"{open_sweep('single').best().value:.2f}"]
-    assert page.locator("img, svg").count() == 0
+    assert page.locator("img, svg, .warning").count() == 0
     assert "surg run" in page.text_content("#command")
