@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 import urllib.request
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -21,6 +21,7 @@ import psutil
 from tests.support import TINY_OPTIONS, command, environment, surg, surg_json
 
 SET_INTERFACE_FLAGS, UP = 0x8914, 1
+USUAL_AGENT_PORT = 52365
 
 
 def attempts_to_leave():
@@ -50,11 +51,16 @@ def check_the_instruments():
         assert exposed()
 
 
+@contextmanager
 def other_rays():
-    """What Ray takes for other clusters on this machine. None of them must get our job."""
+    """What Ray takes for other clusters on this machine. None may get or hinder our job."""
     addresses = [f"--gcs-address=127.0.0.1:{port}" for port in range(1, 100)]
     words = ["raylet", "-c", "read line", *addresses]
-    return subprocess.Popen(words, executable="sh", stdin=subprocess.PIPE)
+    with (
+        subprocess.Popen(words, executable="sh", stdin=subprocess.PIPE),
+        socket.create_server(("127.0.0.1", USUAL_AGENT_PORT)),
+    ):
+        yield
 
 
 def browse():
@@ -71,7 +77,6 @@ def browse():
 
 
 def main(frame, out):
-    check_the_instruments()
     before, listeners = attempts_to_leave(), set()
 
     def watch():
@@ -90,8 +95,7 @@ def main(frame, out):
             seen["without_token"] = refusal.code
         family = psutil.Process(head["pid"]).children(recursive=True)
         job = ["ray", "job", "submit", "--address", head["jobs_url"], "--"]
-        with other_rays():
-            seen["job"] = command(*job, "sweeps/dwf_search.py", *options, 4).stdout
+        seen["job"] = command(*job, "sweeps/dwf_search.py", *options, 4).stdout
     finally:
         surg("cluster", "down")
     seen["survivors"] = [p.pid for p in family if p.is_running() and p.status() != "zombie"]
@@ -104,4 +108,6 @@ def main(frame, out):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    check_the_instruments()
+    with other_rays():
+        main(*sys.argv[1:])

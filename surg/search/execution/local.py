@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -41,8 +42,11 @@ def start_local_head(**options: Any) -> Any:
     """Start Ray in this process's care: on loopback, with a token, and contacting no one."""
     os.environ.update(LOOPBACK_ONLY | LEAN_TUNE_AND_TRAIN | LOCAL_HEAD)
     import ray
+    from ray._private import parameter
 
-    with without_cloud_probe():
+    # Every Ray's agent wants one fixed port, and a head whose agent lacks it accepts no job.
+    any_port = partial(parameter.RayParams, dashboard_agent_listen_port=0)
+    with without_cloud_probe(), patch.object(parameter, "RayParams", any_port):
         return ray.init(
             "local",
             object_store_memory=OBJECT_STORE_BYTES,
