@@ -81,6 +81,9 @@ class Parameter(Settings):
         if self.choices is not None:
             if self.low is not None or self.high is not None or self.log or self.step:
                 raise ValueError("give either choices or a range, not both.")
+            if any(isinstance(choice, dict) for choice in self.choices):
+                # It would replace its whole section, the preset's values and `--set` included.
+                raise ValueError("a choice is one key's value. List sets under 'configurations'.")
         elif self.low is None or self.high is None:
             raise ValueError("give either choices, or both low and high.")
         elif self.low >= self.high:
@@ -110,7 +113,7 @@ class Parameter(Settings):
 
     def encode(self, value: Any) -> Any:
         """Optuna's choices must be scalars."""
-        return canonical(value) if isinstance(value, list | dict) else value
+        return canonical(value) if isinstance(value, list) else value
 
     def decode(self, encoded: Any) -> Any:
         if self.choices is not None:
@@ -183,6 +186,18 @@ class Space(Settings):
     diagnose: bool = False
     """Add the diagnostics to every trial."""
 
+    @field_validator("params", mode="before")
+    @classmethod
+    def _nested_or_dotted(cls, params: Any) -> Any:
+        if not isinstance(params, dict):
+            return params
+        dotted = {}
+        for key, written in _parameters_in(params):
+            if key in dotted:
+                raise ValueError(f"{key} stands twice.")
+            dotted[key] = written
+        return dotted
+
     @field_validator("against", mode="before")
     @classmethod
     def _one_objective_or_many(cls, against: Any) -> Any:
@@ -211,12 +226,21 @@ class Space(Settings):
         return [self.objective, *self.against]
 
 
+def _parameters_in(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, written in section.items():
+        inner = written if isinstance(written, dict) and "when" not in written else {}
+        if any(isinstance(each, dict) for each in inner.values()):
+            yield from _parameters_in(inner, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", written
+
+
 def is_finite(params: Mapping[str, Parameter]) -> bool:
     return all(math.isfinite(parameter.count()) for parameter in params.values())
 
 
 def combinations(params: Mapping[str, Parameter], fixed: Mapping[str, Any]) -> Iterator[Values]:
-    """Every configuration, with the last parameter changing fastest; none if they are endless."""
+    """Every configuration that no continuous range is part of; the last key changes fastest."""
 
     def extend(chosen: Values, remaining: list[tuple[str, Parameter]]) -> Iterator[Values]:
         if not remaining:
@@ -225,8 +249,8 @@ def combinations(params: Mapping[str, Parameter], fixed: Mapping[str, Any]) -> I
         (key, parameter), *rest = remaining
         if not parameter.applies({**fixed, **chosen}):
             yield from extend(chosen, rest)
-            return
-        for value in parameter.every_value():
-            yield from extend(chosen | {key: value}, rest)
+        elif math.isfinite(parameter.count()):
+            for value in parameter.every_value():
+                yield from extend(chosen | {key: value}, rest)
 
-    return extend({}, list(params.items())) if is_finite(params) else iter(())
+    return extend({}, list(params.items()))

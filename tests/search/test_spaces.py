@@ -56,6 +56,11 @@ def test_a_value_that_is_stated_and_one_that_is_implied_are_one_configuration():
     assert [trial.params for trial in drive(definition).trials()] == [{}, {"knobs.a": 1.0}]
 
 
+def test_keys_may_be_nested_as_in_a_recipe():
+    nested = {"knobs": {key.removeprefix("knobs."): each for key, each in FINITE.items()}}
+    assert define(params=nested) == define(params=FINITE)
+
+
 def test_choices_may_be_lists():
     definition = define(params={"knobs.size": {"choices": [[1, 1], [2, 3]]}})
     assert [t.params["knobs.size"] for t in drive(definition, 5).trials()] == [[1, 1], [2, 3]]
@@ -103,6 +108,15 @@ def test_setting_a_searched_key_pins_it_and_settles_its_conditions():
     assert distinct(drive(definition, 20).trials()) == {("0.1",), ("0.3",), ("0.5",)}
 
 
+def test_a_range_that_is_switched_off_leaves_a_finite_space_whole():
+    params = {
+        "knobs.depth": {"low": 1, "high": 30},
+        "knobs.a": A | {"when": {"knobs.kind": "deep"}},
+    }
+    trials = drive(define(params=params, sampler="random"), 100).trials()
+    assert sorted(trial.params["knobs.depth"] for trial in trials) == list(range(1, 31))
+
+
 def test_widening_continues_a_sweep_and_other_changes_are_refused():
     def depths(**range_):
         return define(params={"knobs.depth": range_})
@@ -133,6 +147,8 @@ def test_widening_continues_a_sweep_and_other_changes_are_refused():
             {"params": {"knobs.b": B, "knobs.a": A | {"when": {"knobs.b": 0.5}}}},
             "choices or a step",
         ),
+        ({"params": {"knobs": {"choices": [{"a": 1}]}}}, "a choice is one key's value"),
+        ({"params": {"knobs": {"a": A}, "knobs.a": A}}, "knobs.a stands twice"),
         ({"sampler": "grid"}, "A grid needs choices"),
         ({"sampler": "tpee"}, "'tpe', 'gp', 'random' or 'grid'"),
         ({"objective": "test/miou"}, "Optimise val/miou instead"),
