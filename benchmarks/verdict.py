@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from surg.metrics.counts import ratio_score
+from surg.metrics.judgement import Judgement
 from surg.metrics.verdict import Reruns, cross_fitted_verdict, paired_verdict
 
 # The share of videos in which each class shows.
@@ -28,7 +29,7 @@ class World:
     luck: float = 2.0  # the standard deviation of a class's IoU on a video, in points
     lucky_baseline: bool = True  # without luck of its own, the winner's luck is the whole gain
     heavy_tails: bool = False
-    seed_luck: float = 0.0  # of a run as a whole, on every video alike
+    seed_luck: float = 0.0  # of a run as a whole, where each trial is a training of its own
     confirmed: int = 0  # so many of the best trials are rerun on three fresh seeds
     gain: float = 0.0  # in points, of the first `planted` trials
     planted: int = 1
@@ -56,7 +57,8 @@ class Sweep:
 def simulate(world: World, sweeps: int, seed: int = 0) -> dict[str, float]:
     """The share of sweeps that end in each word.
 
-    `naive` is the share of "better" when the winner is judged on the videos that picked it.
+    `naive` is the share of "better" when the winner is judged on the videos that picked it, and
+    `interval` that in which the cross-fitted interval alone would say so.
     """
     rng, words = np.random.default_rng(seed), Counter[str]()
     for _ in range(sweeps):
@@ -70,9 +72,13 @@ def simulate(world: World, sweeps: int, seed: int = 0) -> dict[str, float]:
             reruns = Reruns(again, sweep.run([0] * 3))
             best = max(again.values(), key=lambda runs: ratio_score(runs.sum(1)).mean())
             naive = best, reruns.published
-        words[cross_fitted_verdict(trials, published, reruns=reruns).word] += 1
+        verdict = cross_fitted_verdict(trials, published, reruns=reruns)
+        retrained = "base" if world.seed_luck else None
+        words[Judgement(metric="val/miou", verdict=verdict, retrained=retrained).word] += 1
+        words["interval"] += verdict.word == "better"
         words["naive"] += paired_verdict(*naive).word == "better"
-    return {word: words[word] / sweeps for word in ("better", "worse", "cannot tell", "naive")}
+    kinds = ("better", "worse", "cannot tell", "naive", "interval")
+    return {kind: words[kind] / sweeps for kind in kinds}
 
 
 EQUAL = {
@@ -114,6 +120,8 @@ def main() -> None:
     for name, world in EQUAL.items():
         found = simulate(world, sweeps)
         print(f"| {name} | {found['better']:.1%} | {found['worse']:.1%} | {found['naive']:.0%} |")
+        if world.seed_luck and not world.confirmed:
+            print(f"| the same, by the interval alone | {found['interval']:.1%} | | |")
     print(f"\n| Planted gain, in points | {' | '.join(map(str, GAINS))} |\n|---|{'---|' * 5}")
     for name, world in PLANTED.items():
         rates = [simulate(replace(world, gain=gain), sweeps // 4)["better"] for gain in GAINS]

@@ -62,8 +62,9 @@ def sweep(
     confirm: int | None = None,
     confirm_on: Literal["seeds", "folds"] = "seeds",
     repeats: int | None = None,
+    dry_run: bool = False,
 ) -> dict[str, Any]:
-    """`surg sweep`: run or continue a sweep. It returns what `status` does."""
+    """`surg sweep`: run or continue a sweep. It returns what `status` does, or the forecast."""
     from surg.search.driver import run_sweep
     from surg.search.request import request_sweep
     from surg.search.results.summary import summarise
@@ -82,6 +83,10 @@ def sweep(
         confirm_on=confirm_on,
         repeats=repeats,
     )
+    if dry_run:
+        from surg.search.forecast import forecast
+
+        return forecast(*request)
     return summarise(run_sweep(*request))
 
 

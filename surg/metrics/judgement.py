@@ -17,6 +17,8 @@ class Judgement(Settings):
     verdict: Verdict | None = None
     obstacle: str = ""  # why there is no verdict, as a sentence
     reruns: Literal["seeds", "folds"] = "seeds"
+    retrained: str | None = None  # the first seeded stage that the two do not share
+    confirm: int = 3  # a K for `--confirm` that takes the trial in
 
     def with_verdict(self, verdict: Verdict) -> Self:
         return self.model_copy(update={"verdict": verdict})
@@ -25,8 +27,13 @@ class Judgement(Settings):
         return self.model_copy(update={"obstacle": obstacle})
 
     @property
+    def lacks_seeds(self) -> bool:
+        """A lucky training helps on every video, so no choice of videos can reveal it."""
+        return bool(self.retrained and self.verdict and self.verdict.runs == 1)
+
+    @property
     def word(self) -> Word:
-        return self.verdict.word if self.verdict else "cannot tell"
+        return self.verdict.word if self.verdict and not self.lacks_seeds else "cannot tell"
 
     @property
     def headline(self) -> str:
@@ -53,8 +60,15 @@ class Judgement(Settings):
             f"{signed(verdict.gain)} ({CONFIDENCE:.0%} interval {signed(verdict.low)} to "
             f"{signed(verdict.high)}, over {over})"
         )
-        unconfirmed = verdict.runs == 1 and self.word != "cannot tell"
-        caveat = " That is for one seed; --confirm tries others." * unconfirmed
+        caveat = ""
+        if self.lacks_seeds:
+            caveat = (
+                f" The two were trained apart from {self.retrained} on, each on one seed, and the "
+                "interval leaves out that luck. To settle it, run the sweep's command again with "
+                f"--confirm {self.confirm}{', then promote again' * (self.split == 'test')}."
+            )
+        elif verdict.runs == 1 and self.word != "cannot tell":
+            caveat = " Both come from one training; --confirm tries others."
         if self.split == "test":
             return f"Its gain in {self.metric} is {gain}.{caveat}"
         return (
@@ -63,12 +77,14 @@ class Judgement(Settings):
         )
 
     def as_json(self) -> dict[str, Any]:
-        unknown = dict.fromkeys(Verdict.__annotations__) | {"word": self.word}
-        return (asdict(self.verdict) if self.verdict else unknown) | {
+        figures = asdict(self.verdict) if self.verdict else dict.fromkeys(Verdict.__annotations__)
+        return figures | {
+            "word": self.word,
             "metric": self.metric,
             "split": self.split,
             "trial": self.trial,
             "scored_gain": self.scored_gain,
+            "retrained": self.retrained,
             "text": f"{self.headline} {self.detail}",
         }
 

@@ -32,7 +32,7 @@ RESAMPLES = 4000
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
-    word: Word
+    word: Word  # what the interval says; `Judgement.word` also allows for the seeds
     gain: float  # the score minus the published setting's, in points
     low: float | None  # None with too few videos
     high: float | None

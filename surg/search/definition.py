@@ -1,11 +1,19 @@
 """What a sweep is: data, recipe and space. It is stored, so that a name keeps its meaning."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from surg.pipeline.keys import Values
+from surg.search.redact import redacted
 from surg.search.space import Space, canonical
+from surg.search.trial import Trial
 from surg.settings import Settings
+
+if TYPE_CHECKING:  # `surg status` reads a definition, and must not wait for torch
+    from surg.data.store import Dataset
+    from surg.pipeline.recipe import Recipe
+    from surg.pipeline.stage import Plan
+    from surg.training.device import Precision
 
 FORMAT_VERSION = 1
 
@@ -23,6 +31,36 @@ class Definition(Settings):
 
     def trial_values(self, params: Mapping[str, Any]) -> Values:
         return self.values | dict(params)
+
+    def shown_values(self, trial: Trial) -> Values:
+        """The recipe that rebuilds a trial, fit to be shown."""
+        values: Values = redacted(self.trial_values(trial.params))
+        if values["precision"] == "auto" and trial.outcome.precision:
+            values["precision"] = trial.outcome.precision
+        return values
+
+    def dataset(self) -> "Dataset":
+        from surg.data.store import dataset_by_id
+
+        return dataset_by_id(self.dataset_id)
+
+    def recipe(self, params: Mapping[str, Any]) -> "Recipe":
+        from surg.pipeline.config import build_recipe
+
+        return build_recipe(self.pipeline, self.trial_values(params))
+
+    def plan(self, params: Mapping[str, Any], dataset: "Dataset", precision: str | None) -> "Plan":
+        """As a worker runs it. `precision` is the sweep's, which the recipe's own beats."""
+        recipe = self.recipe(params)
+        resolved = recipe.resolve_precision(cast("Precision", precision or "float32"))
+        return recipe.full_plan(dataset, resolved, diagnose=self.space.diagnose)
+
+    def unseeded_stages(self) -> list[str]:
+        """Those of the baseline that draw no random numbers of their own, such as a fusion."""
+        dataset, baseline = self.dataset(), self.space.baseline
+        first, second = (self.plan(baseline | {"seed": seed}, dataset, None) for seed in (0, 1))
+        reseeded = {node.name: node.settings() for node in second}
+        return [node.name for node in first if node.settings() == reseeded.get(node.name)]
 
     def identity(self, params: Mapping[str, Any]) -> str:
         """What differs from the recipe, so that a value is the same whether stated or implied."""

@@ -6,9 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from surg.data.store import dataset_by_id
 from surg.pipeline.cache import StageCache
-from surg.pipeline.config import build_recipe
 from surg.pipeline.entry import Entry
 from surg.pipeline.keys import Values
 from surg.pipeline.stage import Plan
@@ -16,6 +14,7 @@ from surg.search.definition import Definition
 from surg.search.driver import Budget
 from surg.search.record import Record, sweep_names
 from surg.search.rehearsal import Rehearsal
+from surg.search.strategy.confirm import Confirm
 from surg.search.strategy.proposals import Proposer
 from surg.search.strategy.reach import signatures
 from surg.search.trial import Trial
@@ -53,32 +52,13 @@ def forecast(name: str, definition: Definition, budget: Budget) -> dict[str, Any
     wanted = max((budget.trials or MOST_TRIALS_PLANNED) - sum(t.counts for t in earlier), 0)
     coming = _likely_trials(definition, earlier, min(wanted, MOST_TRIALS_PLANNED))
     count = wanted if len(coming) == MOST_TRIALS_PLANNED else len(coming)
-    reruns = []
-    if confirm := budget.confirm:
-        # Any of the coming trials may lead.
-        leaders = coming[::-1] + [trial.params for trial in (record.ranked() if record else [])]
-        chosen = [definition.space.baseline, *leaders[: confirm.top]]
-        asked = (params | fresh for fresh in confirm.fresh for params in chosen)
-        done = {
-            definition.identity(r.params) for r in (record.reruns() if record else []) if r.is_over
-        }
-        reruns = [
-            params
-            for key, params in {definition.identity(p): p for p in asked}.items()
-            if key not in done
-        ]
-    cache, dataset = StageCache(), dataset_by_id(definition.dataset_id)
+    reruns = _likely_reruns(definition, record, coming, budget.confirm) if budget.confirm else []
+    cache, dataset = StageCache(), definition.dataset()
     with TemporaryDirectory() as scratch:
         rehearsal = Rehearsal(cache, Path(scratch), budget.seconds or REHEARSAL_SECONDS)
         available = record and record.note("precision")
         available = available or best_precision(rehearsal.runner.workspace.device)
-
-        def plan_of(params: Values) -> Plan:
-            recipe = build_recipe(definition.pipeline, definition.trial_values(params))
-            precision = recipe.resolve_precision(available)
-            return recipe.full_plan(dataset, precision, diagnose=definition.space.diagnose)
-
-        plans = [plan_of(params) for params in [*coming, *reruns]]
+        plans = [definition.plan(params, dataset, available) for params in [*coming, *reruns]]
         tally, halfway = _Tally(cache), Counter[str]()
         for at, plan in enumerate(plans, 1):
             tally.add(plan)
@@ -114,6 +94,18 @@ def forecast(name: str, definition: Definition, budget: Budget) -> dict[str, Any
         "unknown": [stage for stage in tally.missing if stage not in rehearsal.costs],
         "is_upper_bound": definition.space.cost_aware or definition.space.pruning is not None,
     }
+
+
+def _likely_reruns(
+    definition: Definition, record: Record | None, coming: list[Values], confirm: Confirm
+) -> list[Values]:
+    """Any of the coming trials may lead."""
+    ranked, reruns = (record.ranked(), record.reruns()) if record else ([], [])
+    leaders = coming[::-1] + [trial.params for trial in ranked]
+    chosen = [definition.space.baseline, *leaders[: confirm.top]]
+    asked = {definition.identity(p | fresh): p | fresh for fresh in confirm.fresh for p in chosen}
+    done = {definition.identity(rerun.params) for rerun in reruns if rerun.is_over}
+    return [params for identity, params in asked.items() if identity not in done]
 
 
 def _likely_trials(definition: Definition, earlier: list[Trial], count: int) -> list[Values]:

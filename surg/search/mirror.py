@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
+from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
@@ -15,8 +16,12 @@ from surg.pipeline.cache import StageCache
 from surg.pipeline.keys import recipe_yaml
 from surg.progress import console
 from surg.search.record import Record
+from surg.search.redact import cause_of, redacted
 from surg.search.trial import Rerun, Trial
 from surg.tracking.store import tracking_uri
+
+if TYPE_CHECKING:
+    from surg.tracking.runs import Run
 
 STATUS = {
     "RUNNING": "RUNNING",
@@ -47,7 +52,9 @@ class Mirror:
         from surg.tracking.runs import Run, view_link
 
         definition = self._record.definition
-        best = self._record.best([trial for trial in trials if not isinstance(trial, Rerun)])
+        searched = [trial for trial in trials if not isinstance(trial, Rerun)]
+        best, winner = self._record.best(searched), self._record.winner(searched)
+        space = definition.space.model_dump_json(indent=2, exclude_defaults=True)
         metric = definition.space.objective.metric
         run = Run(
             identity=self._identity,
@@ -60,13 +67,13 @@ class Mirror:
                 "mlflow.note.content": f"[Trials, best first]({view_link(self.experiment.id)})",
             },
             files={
-                "recipe.yaml": recipe_yaml(definition.pipeline, definition.values),
-                "space.json": definition.space.model_dump_json(indent=2, exclude_defaults=True),
+                "recipe.yaml": recipe_yaml(definition.pipeline, redacted(definition.values)),
+                "space.json": redacted(space),
             },
         )
-        if best is not None and best.value is not None:
+        if best and winner and best.value is not None:
             run.curves = {f"best/{metric}": [(best.number, best.value)]}
-            run.tags["best.trial"] = str(best.number)
+            run.tags["best.trial"] = str(winner.number)
         self._note("mlflow/sweep", self.experiment.write(run))
         objectives = [objective.metric for objective in definition.space.objectives]
         self.experiment.set_view(
@@ -76,38 +83,45 @@ class Mirror:
         )
 
     def write_trial(self, trial: Trial) -> None:
+        identity, key = f"{self._identity}/{trial.label}", f"mlflow/{trial.label}"
+        run_id = self.experiment.run_id(identity)
+        # An interrupted trial's run is KILLED too, so its status does not show that it is whole.
+        is_pruned = trial.state == "PRUNED"
+        is_stale = is_pruned and self._noted.get(f"{key}/pruned") != run_id
+        if run_id is None or is_stale or not self.experiment.has(identity, STATUS[trial.state]):
+            run_id = self.experiment.write(self._run_of(trial, identity))
+        self._note(key, run_id)
+        if is_pruned:
+            self._note(f"{key}/pruned", run_id)
+
+    def _run_of(self, trial: Trial, identity: str) -> "Run":
         from surg.tracking.runs import Run
 
-        identity, status = f"{self._identity}/{trial.label}", STATUS[trial.state]
-        if not self.experiment.has(identity, status):
-            definition, outcome = self._record.definition, trial.outcome
-            run = Run(
-                identity=identity,
-                name=_run_name(trial),
-                status=status,
-                params=trial.params,
-                tags={"mlflow.parentRunId": str(self.experiment.run_id(self._identity))},
-                ended=trial.ended.timestamp() if trial.ended else None,
-            )
-            if trial.started:
-                run.started = trial.started.timestamp()
-            if trial.is_over:
-                # Under another name, a rerun's scores do not sort among the trials' own.
-                prefix = "rerun/" if isinstance(trial, Rerun) else ""
-                run.metrics = {prefix + name: value for name, value in outcome.metrics.items()}
-                run.metrics |= {"seconds": outcome.seconds}
-                run.tags |= {"state": trial.state, "computed": ", ".join(outcome.computed)}
-                values = definition.trial_values(trial.params)
-                if values["precision"] == "auto" and outcome.precision:
-                    values["precision"] = outcome.precision
-                run.files["recipe.yaml"] = recipe_yaml(definition.pipeline, values)
-                found = {name: self._cache.find(key) for name, key in outcome.stages.items()}
-                self._stages.attach(run, {name: entry for name, entry in found.items() if entry})
-            if outcome.error:
-                run.tags["error"] = without_credentials(outcome.error)
-                run.files["traceback.txt"] = without_credentials(outcome.traceback or "")
-            self.experiment.write(run)
-        self._note(f"mlflow/{trial.label}", str(self.experiment.run_id(identity)))
+        definition, outcome = self._record.definition, trial.outcome
+        run = Run(
+            identity=identity,
+            name=_run_name(trial),
+            status=STATUS[trial.state],
+            params=redacted(trial.params),
+            tags={"mlflow.parentRunId": str(self.experiment.run_id(self._identity))},
+            ended=trial.ended.timestamp() if trial.ended else None,
+        )
+        if trial.started:
+            run.started = trial.started.timestamp()
+        if trial.is_over:
+            # Under another name, a rerun's scores do not sort among the trials' own.
+            prefix = "rerun/" if isinstance(trial, Rerun) else ""
+            run.metrics = {prefix + name: value for name, value in outcome.metrics.items()}
+            run.metrics |= {"seconds": outcome.seconds}
+            run.tags |= {"state": trial.state, "computed": ", ".join(outcome.computed)}
+            values = definition.shown_values(trial)
+            run.files["recipe.yaml"] = recipe_yaml(definition.pipeline, values)
+            found = {name: self._cache.find(key) for name, key in outcome.stages.items()}
+            self._stages.attach(run, {name: entry for name, entry in found.items() if entry})
+        if outcome.error:
+            run.tags["error"] = outcome.error
+            run.files["traceback.txt"] = outcome.traceback or ""
+        return run
 
     def _note(self, key: str, run_id: str) -> None:
         if self._noted.get(key) != run_id:
@@ -154,9 +168,10 @@ def catch_up(record: Record) -> None:
     except Timeout:  # another command, or a driver that has just started, is at it
         return
     except MlflowException as error:
-        uri, cause = tracking_uri(), str(error).partition("\n")[0][:200]
-        message = f"MLflow at {uri} cannot be used ({cause}). Check MLFLOW_TRACKING_URI."
-        raise UserError(without_credentials(message)) from None
+        uri, cause = without_credentials(tracking_uri()), cause_of(error)
+        raise UserError(
+            f"MLflow at {uri} cannot be used ({cause}). Check MLFLOW_TRACKING_URI."
+        ) from None
     record.set_note("mirrored", _fingerprint(trials))
 
 
@@ -236,7 +251,7 @@ class BackgroundMirror:
         return mirror
 
     def _warn(self, error: Exception, last: bool) -> None:
-        cause = without_credentials(str(error)).partition("\n")[0][:200]
+        cause = cause_of(error)
         if last:
             console.print(f"MLflow is behind ({cause}). Run this command again to catch it up.")
         elif not self._warned:

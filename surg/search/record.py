@@ -13,6 +13,7 @@ from surg.home import check_name, state_folder, write_atomically
 from surg.pipeline.keys import Values
 from surg.search.definition import FORMAT_VERSION, Definition
 from surg.search.outcome import Outcome
+from surg.search.redact import redacted
 from surg.search.space import canonical
 from surg.search.studies import studies
 from surg.search.trial import Confirmation, Rerun, Standing, Trial
@@ -76,7 +77,7 @@ class Record:
             raise UserError(
                 f"The sweep '{self.name}' exists with other settings, so its trials could not be "
                 "compared with new ones. Choose another --name, or restore:\n  "
-                + "\n  ".join(conflicts)
+                + "\n  ".join(redacted(conflicts))
             )
 
     def define(self, definition: Definition) -> None:
@@ -92,6 +93,8 @@ class Record:
             )
         if self.note("id") is None:
             self.set_note("id", uuid.uuid4().hex)
+        if self.note("unseeded") is None:
+            self.set_note("unseeded", definition.unseeded_stages())
         if not self.history or definition != self.definition:
             self.history.append(definition)
             self.set_note("definitions", [entry.model_dump(mode="json") for entry in self.history])
@@ -167,14 +170,18 @@ class Record:
         sign = self.definition.space.objective.sign
         return sorted(standings, key=lambda each: (each.mean is None, -sign * (each.mean or 0)))
 
-    def winner(self, trials: list[Trial] | None = None) -> Trial | None:
-        """The leader of a finished confirmation, unless a better trial came later; else `best`."""
-        trials = trials or self.trials()
+    def settled(self, trials: list[Trial]) -> list[Standing]:
+        """The standings that have a mean, once all are over. A later, better trial voids them."""
         best, standings = self.best(trials), self.standings(trials)
         is_current = any(standing.trial is best for standing in standings)
-        if is_current and all(each.is_over for each in standings) and standings[0].mean is not None:
-            return standings[0].trial
-        return best
+        if is_current and all(standing.is_over for standing in standings):
+            return [standing for standing in standings if standing.mean is not None]
+        return []
+
+    def winner(self, trials: list[Trial] | None = None) -> Trial | None:
+        """The leader of a settled confirmation; else `best`."""
+        trials = trials or self.trials()
+        return settled[0].trial if (settled := self.settled(trials)) else self.best(trials)
 
     def begin(self, params: Values) -> Trial:
         assert self.study is not None
@@ -224,7 +231,8 @@ class Record:
             outcome = outcome.model_copy(update={"error": error})
         elif not outcome.error:
             state, values = TrialState.COMPLETE, [outcome.metrics[metric] for metric in metrics]
-        self._storage.set_trial_user_attr(trial_id, "outcome", outcome.model_dump(mode="json"))
+        noted = redacted(outcome.model_dump(mode="json"))
+        self._storage.set_trial_user_attr(trial_id, "outcome", noted)
         self._storage.set_trial_state_values(trial_id, state, values)
         return _trial(self._storage.get_trial(trial_id), live=True)
 

@@ -10,9 +10,8 @@ from statistics import fmean
 from typing import Any, Literal
 
 from surg.data.phantom import default_preset
-from surg.data.store import dataset_by_id
 from surg.errors import UserError, suggest
-from surg.pipeline.config import build_recipe, recipe_class
+from surg.pipeline.config import recipe_class
 from surg.pipeline.keys import Values
 from surg.pipeline.runner import Runner
 from surg.pipeline.stage import Node
@@ -23,7 +22,7 @@ from surg.search.driver import Budget, run_sweep
 from surg.search.paper import Paper, Table, paper_file, read_paper
 from surg.search.record import Record
 from surg.search.space import Space
-from surg.search.trial import Trial
+from surg.search.trial import FOLD, Trial
 
 Split = Literal["val", "test"]
 
@@ -56,8 +55,8 @@ def fit_table(
 
     plain, skipped = define([]), {}
     cells: dict[tuple[str, str, int], Values] = {}
-    dataset = dataset_by_id(plain.dataset_id)
-    folds: list[Values] = [{"data.fold": fold} for fold in table.folds] or [{}]
+    dataset = plain.dataset()
+    folds: list[Values] = [{FOLD: fold} for fold in table.folds] or [{}]
     for row_name, row in table.rows.items():
         if row.lacking:
             skipped[row_name] = row.lacking
@@ -69,22 +68,18 @@ def fit_table(
             of_data = {key: value for key, value in values.items() if key.startswith("data.")}
             try:
                 for fold in folds:
-                    build_recipe(plain.pipeline, plain.values | of_data | fold).plan(
-                        dataset, "float32"
-                    )
+                    plain.plan(of_data | fold, dataset, None)
                 cells |= {(row_name, column_name, at): values | f for at, f in enumerate(folds)}
             except UserError as error:
                 name = column_name if of_data.keys() & column.set.keys() else row_name
                 skipped[name] = re.split(r" \(|\. ", str(error))[0] + "."
     # The diagnostics' metrics are known only once they have run.
     if cells and not table.diagnose:
-        recipe = build_recipe(plain.pipeline, plain.values | next(iter(cells.values())))
+        recipe = plain.recipe(next(iter(cells.values())))
         offered = dict.fromkeys(recipe.metric_names(dataset), 0.0)
         if not any(_figures(offered, "val", "", c.metric) for c in table.columns.values()):
-            cells, skipped["every row"] = (
-                {},
-                "with these settings, none of this table's metrics exist.",
-            )
+            cells = {}
+            skipped["every row"] = "with these settings, none of this table's metrics exist."
     definition, benchmark = define(list(cells.values())), table.benchmark or paper.benchmark
     return Grid(
         table,
@@ -144,7 +139,7 @@ def reproduce(
 
 def _check_split(grid: Grid, split: Split | None) -> None:
     definition = grid.definition
-    splits = dataset_by_id(definition.dataset_id).splits(definition.values["data.fold"])
+    splits = definition.dataset().splits(definition.values[FOLD])
     if _split_of(grid, split) not in splits:
         raise UserError(f"'{definition.dataset_name}' has no test frames. Give --split val.")
 
@@ -220,8 +215,6 @@ def _rescore(
     definition: Definition, trial: Trial, split: Split, after: str | None, runner: Runner
 ) -> dict[str, float]:
     """The trial's plan, with every stage that reads a split turned to this one."""
-    recipe = build_recipe(definition.pipeline, definition.trial_values(trial.params))
-    dataset, precision = dataset_by_id(definition.dataset_id), trial.outcome.precision
 
     def turned(node: Node) -> Node:
         if "split" in type(node.stage).model_fields:
@@ -230,9 +223,6 @@ def _rescore(
             node = replace(node, parents=dict.fromkeys(node.parents, after) | {"data": "data"})
         return node
 
-    plan = recipe.full_plan(
-        dataset,
-        recipe.resolve_precision(precision),  # type: ignore[arg-type]
-        diagnose=definition.space.diagnose,
-    )
-    return recipe.metrics(runner.run([turned(node) for node in plan]).entries)
+    plan = definition.plan(trial.params, definition.dataset(), trial.outcome.precision)
+    entries = runner.run([turned(node) for node in plan]).entries
+    return definition.recipe(trial.params).metrics(entries)

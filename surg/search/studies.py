@@ -18,6 +18,7 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from surg.digests import derive_seed
 from surg.errors import BusyError, UserError
 from surg.home import state_folder, without_credentials
+from surg.search.redact import cause_of
 
 VARIABLE = "SURG_STUDY_URL"
 JOURNAL = "study.journal"
@@ -90,8 +91,8 @@ class Database:
         except ImportError:
             raise UserError(f"{VARIABLE} needs psycopg. Install surg's `cluster` extra.") from None
         except (sqlalchemy.exc.SQLAlchemyError, ValueError) as error:
-            cause = without_credentials(str(error)).partition("\n")[0]
-            raise UserError(f"Cannot use {VARIABLE}={without_credentials(url)}: {cause}") from None
+            shown = without_credentials(url)
+            raise UserError(f"Cannot use {VARIABLE}={shown}: {cause_of(error)}") from None
 
     def names(self) -> list[str]:
         found = self._storage.get_all_studies()

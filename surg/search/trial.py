@@ -8,6 +8,8 @@ from surg.pipeline.keys import Values
 from surg.search.outcome import Outcome
 from surg.settings import Settings
 
+FOLD = "data.fold"
+
 
 @dataclass(frozen=True)
 class Trial:

@@ -9,9 +9,11 @@ from surg.errors import UserError
 from surg.pipeline.runner import Runner
 from surg.search.define import define_sweep, read_space, space_file
 from surg.search.execution.worker import perform
-from surg.search.mirror import BackgroundMirror, catch_up
+from surg.search.mirror import Mirror, catch_up
 from surg.search.outcome import Outcome, Task
 from surg.search.record import drive_sweep, open_sweep
+from surg.search.results.summary import summarise
+from surg.tracking.store import connect
 from surg.training.weights import save_weights
 from tests.jobs.watching import mlflow_differences
 from tests.support import TINY, make_tiny
@@ -72,9 +74,37 @@ def test_catching_up_twice_at_once_under_another_data_name_doubles_nothing():
 
 def test_a_hurried_stop_with_a_backlog_leaves_no_run_running():
     with drive_sweep("s", definition()) as record:
-        list(add_trials(record, 1))
-    catch_up(record)  # the store exists, as it does once a sweep is under way
+        list(add_trials(record, 5))
+        running, mirror = record.begin({"fuse.top_k": 0.9}), Mirror(record)
+        mirror.write_all([running], "RUNNING")
+    time_for_one = iter([True, False])
+    assert not mirror.write_all(record.trials(), "KILLED", lambda: next(time_for_one))
+    (missing,) = mlflow_differences("s")
+    assert missing.startswith("MLflow has [(5, 'KILLED', None)], not")
+
+
+def test_a_trial_that_is_interrupted_and_then_pruned_is_written_again():
     with drive_sweep("s", definition()) as record:
-        list(add_trials(record, 150))
-        BackgroundMirror(record).close(hurry=True)
-    assert not [problem for problem in mlflow_differences("s") if problem.endswith("is running")]
+        record.begin({"fuse.top_k": 0.9})
+    catch_up(record)
+    with drive_sweep("s", definition()) as record:
+        record.end(0, Outcome(pruned=True, seconds=7))
+    catch_up(record)
+    run = connect().get_run(record.note("mlflow/0")).data
+    assert (run.tags["state"], run.metrics["seconds"]) == ("PRUNED", 7)
+    assert mlflow_differences("s") == []
+
+
+def test_credentials_reach_neither_mlflow_nor_a_summary(home):
+    secret = "s3://me:hunter2@store/w"
+    plain = definition()
+    with drive_sweep("s", plain) as record:
+        record.begin({"model.weights": secret})
+        record.end(0, Outcome(error=f"No {secret}.", traceback=secret))
+        list(add_trials(record, 1))
+    catch_up(record)
+    with pytest.raises(UserError, match="@store/w") as refusal:
+        record.check_continues(plain.model_copy(update={"values": {"model.weights": secret}}))
+    logged = b"".join(path.read_bytes() for path in (home / "mlflow").rglob("*") if path.is_file())
+    assert b"@store/w" in logged and b"hunter2" not in logged
+    assert "hunter2" not in f"{summarise(record)} {refusal.value}"

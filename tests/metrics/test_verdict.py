@@ -116,8 +116,9 @@ def test_equal_trials_with_lasting_luck_are_rarely_called_better(world):
     assert found["naive"] > 0.05  # or the simulation would prove nothing
 
 
-def test_confirmation_sees_through_a_lucky_seed():
-    assert simulate(World(seed_luck=1), 40)["better"] > 0.25
+def test_a_lucky_seed_is_not_called_better():
+    alone = simulate(World(seed_luck=1), 40)
+    assert alone["cannot tell"] == 1 and alone["interval"] > 0.25
     assert simulate(World(seed_luck=1, confirmed=3), 40)["better"] <= 0.05
 
 
@@ -137,7 +138,7 @@ def test_the_words():
     assert text_for([52] * 6, [50] * 6) == (
         "Trial 7 is better than the published setting. Its gain in test/miou is +2.00 "
         "(95% interval +2.00 to +2.00, over 6 test videos). "
-        "That is for one seed; --confirm tries others."
+        "Both come from one training; --confirm tries others."
     )
     assert text_for([52] * 2, [50] * 2) == (
         "Cannot tell whether trial 7 beats the published setting. Its gain in test/miou is +2.00, "

@@ -1,5 +1,9 @@
+import yaml
+
+from surg.pipeline.cache import StageCache
 from surg.search.record import open_sweep
-from tests.support import TINY_OPTIONS, command, surg, surg_json
+from tests.jobs.watching import mlflow_differences
+from tests.support import TINY, TINY_OPTIONS, command, surg, surg_json
 
 
 def test_the_joint_script_searches_and_confirms_on_ray_and_status_agrees():
@@ -17,3 +21,22 @@ def test_the_joint_script_searches_and_confirms_on_ray_and_status_agrees():
     assert all(rerun["mlflow_run_id"] for rerun in leader["reruns"])
     assert "would run 0 trials." in surg("sweep", "joint", *options, "--dry-run").stdout
     assert len(open_sweep("j").trials()) == 8
+
+
+def test_on_ray_a_training_that_cannot_learn_is_pruned_and_its_worker_goes_on(tmp_path):
+    space = {
+        "set": TINY | {"base.max_updates": 40, "base.lr": 0.01, "rebalance.enabled": False},
+        "params": {"base.lr": {"choices": [0.01, 1e-9, 1e-10]}},
+        "sampler": "grid",
+        "pruning": {"after_trials": 1, "least_seconds": 0, "checks": [0.5], "percentile": 99},
+    }
+    (path := tmp_path / "p.yaml").write_text(yaml.safe_dump(space))
+    options = ["--data", "tiny", "--preset", "demo", "--name", "p", "--concurrency", 1]
+    trials = surg_json("sweep", path, *options)["trials"]
+    assert [trial["state"] for trial in trials] == ["COMPLETE", "PRUNED", "PRUNED"]
+    good, weak, _ = open_sweep("p").trials()
+    assert weak.outcome.checks["base"][0][1] < good.outcome.checks["base"][0][1]
+    cache = StageCache()
+    kept = {folder.name for folder in cache.root.iterdir() if cache.find(folder.name)}
+    assert kept == set(good.outcome.stages.values())
+    assert mlflow_differences("p") == []

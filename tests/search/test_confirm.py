@@ -2,10 +2,11 @@ from unittest.mock import patch
 
 import pytest
 
-from surg.cli.sweep import print_sweep
+from surg.cli.summaries import print_sweep
 from surg.data.dataset import Dataset
 from surg.data.store import open_dataset
 from surg.errors import UserError
+from surg.search.definition import Definition
 from surg.search.mirror import catch_up
 from surg.search.outcome import Outcome
 from surg.search.results.summary import summarise
@@ -88,6 +89,12 @@ def test_reruns_are_in_mlflow_apart_from_the_trials_scores(depths):
     assert metrics["s"]["best/val/miou"] == pytest.approx(76.0)
 
 
+def test_mlflow_names_the_confirmed_winner_and_not_the_luckiest_trial(depths):
+    catch_up(record := confirmed(depths, 2, 1))
+    tags = connect().get_run(record.note("mlflow/sweep")).data.tags
+    assert (record.best().number, tags["best.trial"]) == (2, "1")
+
+
 def test_folds_are_fresh_only_if_they_validate_on_other_videos_and_spare_the_test_split(depths):
     dataset = open_dataset("tiny")
     dataset.fold_count = 4
@@ -99,7 +106,7 @@ def test_folds_are_fresh_only_if_they_validate_on_other_videos_and_spare_the_tes
         3: ["train", "val", "train", "test"],
     }
     with (
-        patch("surg.search.strategy.confirm.dataset_by_id", return_value=dataset),
+        patch.object(Definition, "dataset", return_value=dataset),
         patch.object(Dataset, "splits", lambda self, fold: by_fold[fold]),
     ):
         request = confirm_request(depths, 1, "folds")

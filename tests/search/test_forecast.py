@@ -1,9 +1,13 @@
-import time
+import math
+from types import SimpleNamespace
 
 import pytest
+from torch import nn
 
 from surg.errors import UserError
+from surg.pipeline import runner
 from surg.pipeline.cache import StageCache
+from surg.search import rehearsal
 from surg.search.driver import Budget
 from surg.search.forecast import forecast
 from surg.search.record import sweep_names
@@ -47,25 +51,36 @@ def test_only_the_reruns_that_a_confirmation_lacks_are_counted():
     assert (result["trials"], result["reruns"], counts(result)["slow"]) == (0, 4, (0, 4))
 
 
-def test_a_short_rehearsal_foretells_a_real_training(monkeypatch):
-    monkeypatch.setattr(time, "perf_counter", time.process_time)  # other jobs do not move it
-    values = TINY | {"precision": "float32", "base.max_updates": 120, "rebalance.enabled": False}
+@pytest.fixture
+def clock_of_convolutions(monkeypatch):
+    """It counts a network's activations, since real time is noisy."""
+    computed = [0]
+
+    def count(module, inputs, output):
+        computed[0] += output.numel() if isinstance(module, nn.Conv2d) else 0
+
+    clock = SimpleNamespace(perf_counter=lambda: computed[0] / 1e6)
+    clock.time = clock.monotonic = clock.perf_counter
+    for module in (rehearsal, runner):
+        monkeypatch.setattr(module, "time", clock)
+    with nn.modules.module.register_module_forward_hook(count):
+        yield
+
+
+def test_a_short_rehearsal_foretells_a_real_training(clock_of_convolutions):
+    values = TINY | {"precision": "float32", "base.max_updates": 60, "rebalance.enabled": False}
     definition = define(recipe="surgcss", set=values, configurations=[{}])
 
-    def base(name, **budget):
-        result = forecast(name, definition, Budget(trials=1, **budget))
+    def base(name, seconds=math.inf):
+        result = forecast(name, definition, Budget(trials=1, seconds=seconds))
         return result, next(stage for stage in result["stages"] if stage["stage"] == "base")
 
     assert "base" in base("s", seconds=1e-9)[0]["unknown"]
-    base("s")  # the first training of a process also loads its libraries
     result, guessed = base("s")
     assert result["seconds"] > guessed["seconds_each"] and not result["unknown"]
     drive(definition, work=performed())
     result, measured = base("other")
-    assert (guessed["known_by"], measured["known_by"], result["seconds"]) == (
-        "rehearsal",
-        "cache",
-        0,
-    )
-    assert 1 / 4 < guessed["seconds_each"] / measured["seconds_each"] < 4
+    assert (guessed["known_by"], measured["known_by"]) == ("rehearsal", "cache")
+    assert result["seconds"] == 0
+    assert guessed["seconds_each"] == pytest.approx(measured["seconds_each"], rel=0.25)
     assert guessed["bytes_each"] == pytest.approx(measured["bytes_each"], rel=0.1)

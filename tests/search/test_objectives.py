@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 from torch import nn
 
-from surg.cli.sweep import print_sweep
+from surg.cli.summaries import print_sweep
 from surg.search.execution import latency
 from surg.search.outcome import Outcome
 from surg.search.results.summary import summarise

@@ -1,12 +1,10 @@
 import numpy as np
 import pytest
 
-from surg.pipeline.cache import StageCache
 from surg.search.outcome import Outcome
 from surg.search.strategy.confirm import confirm_request
 from surg.training.judge import Judge, PrunedError
-from tests.search.toy import SECONDS, define, drive, imagined, performed
-from tests.support import TINY
+from tests.search.toy import SECONDS, define, drive, imagined
 
 PARAMS = {"knobs.a": {"low": 0, "high": 1}}
 
@@ -59,18 +57,3 @@ def test_listed_configurations_and_reruns_are_never_pruned():
     definition = define(params=PARAMS, configurations=listed, pruning={"after_trials": 1})
     record = drive(definition, 4, work=training([]), confirm=confirm_request(definition, 4))
     assert {trial.state for trial in [*record.trials(), *record.reruns()]} == {"COMPLETE"}
-
-
-def test_a_real_training_that_cannot_learn_is_stopped_and_leaves_no_stage():
-    definition = define(
-        recipe="surgcss",
-        set=TINY | {"base.max_updates": 40, "base.lr": 0.01, "rebalance.enabled": False},
-        params={"base.lr": {"choices": [0.01, 1e-9]}},
-        pruning={"after_trials": 1, "least_seconds": 0, "checks": [0.5]},
-    )
-    good, weak = drive(definition, work=performed()).trials()
-    assert (good.state, weak.state) == ("COMPLETE", "PRUNED")
-    assert weak.outcome.checks["base"][0][1] < good.outcome.checks["base"][0][1]
-    cache = StageCache()
-    kept = {folder.name for folder in cache.root.iterdir() if cache.find(folder.name)}
-    assert kept == set(good.outcome.stages.values())

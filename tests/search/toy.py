@@ -1,7 +1,7 @@
 """A pipeline of three instant stages, and a sweep's driver at work in this process."""
 
+from types import SimpleNamespace
 from typing import Any, ClassVar
-from unittest.mock import Mock
 
 import numpy as np
 import yaml
@@ -109,7 +109,7 @@ def drive(definition, trials=None, *, work=imagined, name="s", workers=1, die_af
     """Trials end in a seeded, random order. A driver that dies leaves its running ones behind."""
     rng, running, ended = np.random.default_rng(0), [], 0
     with drive_sweep(name, definition) as record:
-        no_mirror = Mock(show=lambda trial: None)
+        no_mirror = SimpleNamespace(show=lambda trial: None)
         driver = Driver(record, Budget(trials=trials, **budget), no_mirror, ignore_progress)
         driver.concurrency = workers
         while not (driver.is_done() or driver.should_stop()):

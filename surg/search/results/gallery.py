@@ -12,12 +12,11 @@ import numpy as np
 from surg.data.frames import Frames, Pixels
 from surg.data.overlay import PALETTE, overlay, sheet
 from surg.data.runs import Runs
-from surg.data.store import IGNORE, dataset_by_id
+from surg.data.store import IGNORE
 from surg.errors import UserError
 from surg.metrics.tally import Tally
 from surg.pipeline.bundle import open_bundle
 from surg.pipeline.cache import StageCache
-from surg.pipeline.config import build_recipe
 from surg.pipeline.decode import FRAMES_FILE
 from surg.pipeline.entry import DamagedEntryError
 from surg.report.contents import FrameView, Gallery
@@ -35,9 +34,8 @@ def gallery_of(definition: Definition, trial: Trial) -> Gallery:
     entries = {name: e for name, key in trial.outcome.stages.items() if (e := cache.find(key))}
     with TemporaryDirectory() as folder:
         try:
-            dataset = dataset_by_id(definition.dataset_id)
-            recipe = build_recipe(definition.pipeline, definition.trial_values(trial.params))
-            recipe.package(entries, dataset, Path(folder))
+            dataset = definition.dataset()
+            definition.recipe(trial.params).package(entries, dataset, Path(folder))
             frames = Frames(entries["data"].path(FRAMES_FILE))
         except (KeyError, DamagedEntryError, UserError):
             return Gallery(

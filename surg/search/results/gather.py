@@ -7,13 +7,13 @@ import numpy as np
 from surg.data.phantom import NAME as PHANTOM
 from surg.data.store import open_dataset
 from surg.errors import UserError
-from surg.home import without_credentials
 from surg.metrics.counts import ratio_score
 from surg.pipeline.keys import recipe_yaml
 from surg.report.contents import ClassGain, Contents, Gallery, TrialRow, Trials
 from surg.search.definition import Definition
 from surg.search.outcome import LATENCY
 from surg.search.record import Record
+from surg.search.redact import redacted
 from surg.search.results.judging import confirmed_runs, counts_of, judge, judged_on_test
 from surg.search.trial import Trial
 
@@ -42,19 +42,12 @@ def _row(trial: Trial) -> TrialRow:
     return TrialRow(
         number=trial.number,
         state=trial.state,
-        params={key: _unsigned(value) for key, value in trial.params.items()},
+        params=redacted(trial.params),
         metrics=outcome.metrics,
         seconds=outcome.seconds,
         stages=outcome.stages,
-        error=outcome.error and without_credentials(outcome.error),
+        error=outcome.error,
     )
-
-
-def _unsigned(value: object) -> object:
-    """Without the credentials of any URI in it."""
-    if isinstance(value, list):
-        return [_unsigned(item) for item in value]
-    return without_credentials(value) if isinstance(value, str) else value
 
 
 def gather_contents(record: Record, *, frames: bool) -> Contents:
@@ -65,10 +58,7 @@ def gather_contents(record: Record, *, frames: bool) -> Contents:
         from surg.search.results.gallery import gallery_of  # these load torch
         from surg.search.results.rebuild import rebuild_command
 
-        values = definition.trial_values(winner.params)
-        if values["precision"] == "auto" and winner.outcome.precision:
-            values["precision"] = winner.outcome.precision
-        values = {key: _unsigned(value) for key, value in values.items()}
+        values = definition.shown_values(winner)
         command = rebuild_command(definition.pipeline, definition.dataset_name, values)
         if not _is_still_named(definition):
             command = f"# First import the sweep's data under this name again.\n{command}"

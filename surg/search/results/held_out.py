@@ -9,9 +9,16 @@ from surg.metrics.counts import VideoCounts, ratio_score
 from surg.metrics.judgement import Judgement
 from surg.metrics.verdict import paired_verdict
 from surg.search.record import Record
-from surg.search.results.judging import TEST_NOTE, are_folds, confirmed_runs, counts_of, ratios_for
-from surg.search.strategy.confirm import FOLD
-from surg.search.trial import Trial
+from surg.search.results.judging import (
+    TEST_NOTE,
+    are_folds,
+    confirmed_runs,
+    counts_of,
+    first_retrained,
+    ratios_for,
+    top_that_holds,
+)
+from surg.search.trial import FOLD, Trial
 from surg.tracking.promotion import Candidate, packaged
 
 
@@ -28,7 +35,7 @@ def judge_on_test(
         return about.without_verdict("Trial 0, the published setting, has no score.")
     if ratios_for(counts_of(trial), objective.metric) is None:
         return about.without_verdict(f"There are no counts per video that give {metric}.")
-    fold = record.definition.trial_values(trial.params)[FOLD]
+    fold = record.definition.trial_values(trial.params).get(FOLD)
     if "test" not in candidate(trial).dataset.splits(fold):
         return about.without_verdict("The dataset has no test split.")
 
@@ -53,8 +60,15 @@ def judge_on_test(
     gain = float((ratio_score(ours.sum(1)) - ratio_score(theirs.sum(1))).mean())
     if np.isnan(gain):
         return about.without_verdict(f"The test split shows no class of {metric}.")
-    verdict = paired_verdict(ours, theirs, objective.sign)
-    judgement = about.model_copy(update={"scored_gain": gain}).with_verdict(verdict)
+    judgement = Judgement(
+        metric=metric,
+        split="test",
+        trial=trial.number,
+        scored_gain=gain,
+        verdict=paired_verdict(ours, theirs, objective.sign),
+        retrained=first_retrained(trial, trials[0], record.note("unseeded") or ()),
+        confirm=top_that_holds(record.ranked(trials), trial.number),
+    )
     note = {"runs": labels, "judgement": judgement.model_dump(mode="json")}
     record.set_note(f"{TEST_NOTE}{trial.number}", note)
     return judgement

@@ -1,6 +1,6 @@
 """A sweep's verdict within validation, from the counts that its record keeps."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from statistics import fmean
 
 import numpy as np
@@ -10,10 +10,10 @@ from surg.metrics.judgement import Judgement
 from surg.metrics.verdict import Reruns, cross_fitted_verdict
 from surg.search.record import Record
 from surg.search.space import Objective
-from surg.search.strategy.confirm import FOLD
-from surg.search.trial import Rerun, Trial
+from surg.search.trial import FOLD, Rerun, Trial
 
 TEST_NOTE = "test-verdict/"  # and a trial's number
+LEAST_CONFIRMED = 3  # the K that a verdict advises
 
 
 def counts_of(trial: Trial) -> VideoCounts | None:
@@ -30,17 +30,24 @@ def ratios_for(counts: VideoCounts | None, metric: str) -> Ratios | None:
 def confirmed_runs(record: Record, trials: list[Trial]) -> dict[int, list[Trial]]:
     """Trial number → its reruns, which pair up; the best mean comes first.
 
-    Empty unless a finished confirmation holds the search's best trial and the published setting.
+    Empty unless a settled confirmation holds the published setting.
     """
-    standings = record.standings(trials)
     runs: dict[int, list[Trial]] = {
         standing.trial.number: [rerun for rerun in standing.reruns if rerun]
-        for standing in standings
-        if standing.mean is not None
+        for standing in record.settled(trials)
     }
-    best = record.best(trials)
-    is_current = any(standing.trial is best for standing in standings)
-    return runs if is_current and 0 in runs and all(s.is_over for s in standings) else {}
+    return runs if 0 in runs else {}
+
+
+def first_retrained(trial: Trial, published: Trial, unseeded: Container[str]) -> str | None:
+    """The first seeded stage that the two do not share. From there on, each has its own luck."""
+    ours, theirs = trial.outcome.stages, published.outcome.stages
+    apart = (name for name in ours | theirs if ours.get(name) != theirs.get(name))
+    return next((name for name in apart if name not in unseeded), None)
+
+
+def top_that_holds(ranked: list[Trial], number: int) -> int:
+    return max([trial.number for trial in ranked].index(number) + 1, LEAST_CONFIRMED)
 
 
 def are_folds(runs: Sequence[Trial]) -> bool:
@@ -60,9 +67,11 @@ def judge(record: Record, trials: list[Trial], objective: Objective | None = Non
     if not others:
         return Judgement(metric=metric, obstacle="No other trial is complete yet.")
 
-    is_first = objective == record.definition.space.objective  # which a confirmation ranks by
-    reruns = confirmed_runs(record, trials) if is_first else {}
-    if len(reruns) < 2:
+    reruns, unseeded = confirmed_runs(record, trials), record.note("unseeded") or ()
+    leader = max(others, key=lambda trial: objective.sign * trial.outcome.metrics[metric])
+    # A confirmation goes by the first objective, and may have passed over another's leader.
+    is_first = objective == record.definition.space.objective
+    if len(reruns) < 2 or not (is_first or leader.number in reruns):
         reruns = {}
     runs = reruns or {trial.number: [trial] for trial in complete}
     means = {n: fmean(run.outcome.metrics[metric] for run in its) for n, its in runs.items()}
@@ -73,6 +82,8 @@ def judge(record: Record, trials: list[Trial], objective: Objective | None = Non
         scored_gain=means[best] - means[0],
         published_leads=objective.sign * (means[best] - means[0]) <= 0,
         reruns="folds" if reruns and are_folds(reruns[0]) else "seeds",
+        retrained=first_retrained(trials[best], published, unseeded),
+        confirm=top_that_holds(complete, best),
     )
     everyone = [*complete, *(run for its in reruns.values() for run in its)]
     counts = {trial.label: found for trial in everyone if (found := counts_of(trial))}
@@ -94,6 +105,8 @@ def judge(record: Record, trials: list[Trial], objective: Objective | None = Non
     paired = [
         t for t in others if t.label in counts and counts[t.label].videos == counts["0"].videos
     ]
+    if len(runs[0]) == 1 and not about.retrained:  # no part may pick a lucky training instead
+        paired = [t for t in paired if not first_retrained(t, published, unseeded)]
     searched = {t.number: table for t in paired if (table := ratios(t)) is not None}
     again = {at: stacked(reruns[number]) for at, number in enumerate(searched) if number in reruns}
     return about.with_verdict(

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from surg.errors import UserError
-from surg.home import without_credentials
 from surg.progress import console
 from surg.report.exports import as_csv, as_latex, as_parquet
 from surg.search.mirror import catch_up
 from surg.search.record import Record, open_sweep
+from surg.search.redact import cause_of
 from surg.search.results.gather import gather_contents, gather_trials
 from surg.tracking.store import connect
 
@@ -66,7 +66,7 @@ def _log(record: Record, page: bytes) -> str | None:
         run_id = str(record.note("mlflow/sweep"))
         client.log_text(run_id, page.decode("utf-8"), ARTIFACT)
     except Exception as error:  # the file is written, whatever is wrong with MLflow
-        cause = without_credentials(str(error)).partition("\n")[0][:200]
+        cause = cause_of(error)
         console.print(f"The report is not in MLflow ({cause}). Run this again once it answers.")
         return None
     return run_id

@@ -3,6 +3,7 @@
 from typing import Any
 
 from surg.search.record import Record
+from surg.search.redact import redacted
 from surg.search.results.judging import judge, judged_on_test
 from surg.search.trial import Standing, Trial
 
@@ -14,7 +15,7 @@ def summarise(record: Record) -> dict[str, Any]:
         return {
             "number": trial.number,
             "state": trial.state,
-            "params": trial.params,
+            "params": redacted(trial.params),
             "value": trial.value,
             "values": trial.values and list(trial.values),
             "seconds": trial.outcome.seconds,

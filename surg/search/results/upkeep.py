@@ -4,11 +4,9 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, get_args
 
-from surg.data.store import dataset_by_id
 from surg.errors import UserError
 from surg.pipeline import tidy
 from surg.pipeline.cache import StageCache
-from surg.pipeline.config import build_recipe
 from surg.search.record import Record, open_sweep, sweep_names
 from surg.storage import VARIABLE
 from surg.training.device import Precision
@@ -40,11 +38,9 @@ def _keys_ahead(record: Record, params: dict[str, Any], cache: StageCache) -> It
     """What a trial would reuse, and the stages whose checkpoints it would continue from."""
     definition = record.definition
     try:
-        recipe = build_recipe(definition.pipeline, definition.trial_values(params))
-        dataset = dataset_by_id(definition.dataset_id)
+        dataset = definition.dataset()
         for precision in [noted] if (noted := record.note("precision")) else get_args(Precision):
-            plan = recipe.full_plan(dataset, recipe.resolve_precision(precision), diagnose=False)
-            yield from tidy.known_keys(plan, cache)
+            yield from tidy.known_keys(definition.plan(params, dataset, precision), cache)
     except UserError:  # such as data that was removed: the trial cannot run either
         return
 

@@ -4,15 +4,14 @@ from dataclasses import replace
 from functools import partial
 from typing import cast
 
-from surg.data.store import dataset_by_id
 from surg.errors import UserError
 from surg.home import check_name
-from surg.pipeline.config import build_recipe
 from surg.pipeline.runner import Runner
 from surg.progress import Report, ignore_progress
 from surg.search.mirror import catch_up
-from surg.search.record import Record, Trial, open_sweep
+from surg.search.record import Record, open_sweep
 from surg.search.results.held_out import judge_on_test
+from surg.search.trial import Trial
 from surg.tracking.kept import KeptStages
 from surg.tracking.promotion import Candidate, Promoted, promote
 from surg.tracking.registry import CHAMPION, Registry, check_alias
@@ -60,12 +59,12 @@ def choose_trial(record: Record, number: int | None) -> Trial:
 def candidate_of(record: Record, trial: Trial, report: Report = ignore_progress) -> Candidate:
     """It costs little: a stage is fetched when `entries` is asked for it."""
     definition, run_id = record.definition, record.note(f"mlflow/{trial.label}")
-    recipe = build_recipe(definition.pipeline, definition.trial_values(trial.params))
-    dataset, objective = dataset_by_id(definition.dataset_id), definition.space.objective
+    recipe = definition.recipe(trial.params)
+    dataset, objective = definition.dataset(), definition.space.objective
     precision = recipe.resolve_precision(cast(Precision, trial.outcome.precision))
     plan = recipe.full_plan(dataset, precision, diagnose=False)
     return Candidate(
-        identity=f"{record.note('id')}/{trial.number}",
+        identity=f"{record.note('id')}/{trial.label}",
         sweep=record.name,
         trial=trial.number,
         trial_run_id=run_id,

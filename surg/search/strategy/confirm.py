@@ -3,14 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from surg.data.store import dataset_by_id
 from surg.errors import UserError
 from surg.pipeline.keys import Values
 from surg.search.definition import Definition
 from surg.search.record import Record
-from surg.search.trial import Confirmation, Trial
+from surg.search.trial import FOLD, Confirmation, Trial
 
-FOLD = "data.fold"
 DEFAULT_REPEATS = 3
 
 Fresh = Literal["seeds", "folds"]
@@ -48,12 +46,12 @@ def _fresh_values(definition: Definition, on: Fresh, repeats: int | None) -> lis
 
 def _fresh_folds(definition: Definition) -> list[int]:
     """Folds with other validation frames, none of which belongs to the sweep's test split."""
-    dataset = dataset_by_id(definition.dataset_id)
+    dataset = definition.dataset()
 
     def rows(fold: int | None, split: str) -> set[int]:
         return {row for row, name in enumerate(dataset.splits(fold)) if name == split}
 
-    val, test = (rows(definition.values[FOLD], split) for split in ("val", "test"))
+    val, test = (rows(definition.values.get(FOLD), split) for split in ("val", "test"))
     by_fold = {fold: rows(fold, "val") for fold in range(dataset.fold_count)}
     if folds := [fold for fold, its in by_fold.items() if its != val and not its & test]:
         return folds

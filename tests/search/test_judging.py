@@ -1,0 +1,79 @@
+"""Which gains one seed can vouch for. The plans are real, and the counts made up."""
+
+import numpy as np
+import pytest
+
+from surg.metrics.counts import VideoCounts
+from surg.search.outcome import Outcome
+from surg.search.results.judging import judge
+from surg.search.strategy.confirm import confirm_request
+from surg.search.strategy.reach import signatures
+from tests.search.toy import define, drive
+from tests.support import TINY
+
+FUSED, RETRAINED = {"fuse.top_k": 0.5}, {"rebalance.alpha": 7.0}
+
+
+def sweep(*gains, repeats=None, top=3, **space):
+    """Each gain is a configuration, and the points by which it leads on each of nine videos."""
+    definition = define(
+        recipe="surgcss", set=TINY, configurations=[params for params, _ in gains], **space
+    )
+    dataset = definition.dataset()
+
+    def work(task):
+        gain = next((gain for params, gain in gains if params.items() <= task.values.items()), 0)
+        shared = np.full(9, 50) + gain
+        confusion = np.array([[[0, 0], [100 - pixels, pixels]] for pixels in shared])
+        counts = VideoCounts.of({"videos": np.arange(9), "confusion": confusion}, "ab", [1], [])
+        return Outcome(
+            metrics=dict.fromkeys(["val/miou_old", "val/miou_instruments"], shared.mean()),
+            stages=signatures(definition.plan(task.values, dataset, None)),
+            counts=counts.pack(),
+        )
+
+    request = repeats and confirm_request(definition, top, "seeds", repeats)
+    return drive(definition, work=work, confirm=request)
+
+
+def verdict_of(*gains, **options):
+    record = sweep(*gains, objective="val/miou_old", **options)
+    return judge(record, record.trials()).as_json()
+
+
+def test_one_seed_is_enough_for_a_gain_on_the_same_trained_model():
+    verdict = verdict_of((FUSED, 5), (RETRAINED, 2))
+    assert (verdict["word"], verdict["trial"], verdict["retrained"]) == ("better", 1, None)
+
+
+@pytest.mark.parametrize("repeats", [None, 1])
+@pytest.mark.parametrize("gain", [5, -5])
+def test_one_seed_cannot_tell_about_another_training(gain, repeats):
+    verdict = verdict_of((RETRAINED, gain), repeats=repeats)
+    assert (verdict["word"], verdict["retrained"]) == ("cannot tell", "rebalance")
+    assert verdict["gain"] == pytest.approx(gain)
+    assert verdict["text"].endswith("run the sweep's command again with --confirm 3.")
+
+
+def test_a_training_that_only_one_of_the_two_has_counts_too():
+    assert verdict_of(({"rebalance.enabled": False}, 5))["word"] == "cannot tell"
+
+
+def test_a_confirmation_settles_it():
+    verdict = verdict_of((RETRAINED, 5), repeats=2)
+    assert (verdict["word"], verdict["runs"]) == ("better", 2)
+
+
+def test_another_trainings_luck_does_not_vouch_for_the_winner():
+    """The fusion leads by one video alone, so without that video the other trial is picked."""
+    verdict = verdict_of((FUSED, np.array([45] + [0] * 8)), (RETRAINED, 4))
+    assert (verdict["trial"], verdict["gain"]) == (1, pytest.approx(5))
+
+
+@pytest.mark.parametrize(("top", "word"), [(1, "cannot tell"), (4, "better")])
+def test_the_advised_confirmation_reaches_the_leader_of_a_further_objective(top, word):
+    gains = [({"rebalance.alpha": alpha}, gain) for alpha, gain in ((2, 1), (3, -10), (4, -20))]
+    against = {"metric": "val/miou_instruments", "direction": "minimize"}
+    record = sweep(*gains, objective="val/miou_old", against=against, repeats=2, top=top)
+    judgement = judge(record, record.trials(), record.definition.space.against[0])
+    assert (judgement.trial, judgement.confirm, judgement.word) == (3, 4, word)
