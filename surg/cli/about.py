@@ -8,12 +8,12 @@ import typer
 from surg.cli.output import JsonOption, print_json
 
 if TYPE_CHECKING:
-    from surg.search.doctor import Finding
+    from surg.doctor import Finding
 
 
 def doctor(as_json: JsonOption = False) -> None:
     """Check versions, devices, storage, tracking and the cluster, and say how to mend each."""
-    from surg.search.doctor import examine
+    from surg.doctor import examine
 
     report_findings(examine(), as_json)
 
@@ -32,6 +32,6 @@ def report_findings(findings: "dict[str, Finding]", as_json: bool) -> None:
 
 def settings() -> None:
     """Print every key of the recipes and of search spaces, with its values and meaning."""
-    from surg.search.reference import settings_manual
+    from surg.manual import settings_manual
 
     print(settings_manual(), end="")

@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from surg.search.doctor import unmet
+from surg.doctor import unmet
 
 
 @pytest.fixture

@@ -18,9 +18,9 @@ import ray
 from pyarrow import fs
 
 from surg.data.findings import count
+from surg.doctor import CHECKS, SHOWN_PACKAGES, Checks, Finding, examine
 from surg.errors import UserError
 from surg.home import state_folder, surg_home, without_credentials
-from surg.search.doctor import CHECKS, SHOWN_PACKAGES, Checks, Finding, examine
 from surg.search.execution.nodes import DriverSettings
 from surg.search.execution.shape import (
     MOST_WORKERS,
