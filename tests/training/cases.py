@@ -1,8 +1,11 @@
 """A tiny plan for every trainer."""
 
+from typing import get_args
+
 from surg.continual.methods import method_names
 from surg.data.store import open_dataset
 from surg.pipeline.config import build_recipe, recipe_values, resolve_recipe
+from surg.rosis.architecture import Family
 from tests.support import TINY
 
 CASES = {
@@ -15,7 +18,7 @@ CASES = {
         source: ("surgcss", {"inpaint.source": source, f"inpaint.{source}.steps": 1})
         for source in ("ldm", "ddpm")
     },
-    **{family: ("rosis", {"model.family": family}) for family in ("rosis", "lavt", "tpsis")},
+    **{family: ("rosis", {"model.family": family}) for family in get_args(Family)},
 }
 
 
