@@ -23,7 +23,7 @@ def smoke(
     from surg.search.execution.cluster import connected
 
     with connected():
-        from surg.search.execution.smoke import examine_cluster
+        from surg.doctor.smoke import examine_cluster
 
         findings = examine_cluster(workers, timeout)
     report_findings(findings, as_json)

@@ -46,9 +46,3 @@ def write_atomically(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     draft.write_text(text, encoding="utf-8")
     draft.replace(path)
-
-
-def without_credentials(text: str) -> str:
-    """Hide the user and password of every URI in the text, and secrets in its query."""
-    text = re.sub(r"(?<=://)[^\s'\"]*@", "***@", text)
-    return re.sub(r"(?i)([?&]\w*(?:password|secret|token|key|sig)\w*=)[^&\s'\"]+", r"\1***", text)

@@ -13,7 +13,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from surg.errors import BusyError, UserError
-from surg.home import without_credentials
+from surg.redact import without_credentials
 
 VARIABLE = "SURG_STORAGE"
 LEASE_SECONDS = 20.0

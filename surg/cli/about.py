@@ -8,12 +8,12 @@ import typer
 from surg.cli.output import JsonOption, print_json
 
 if TYPE_CHECKING:
-    from surg.doctor import Finding
+    from surg.doctor.installation import Finding
 
 
 def doctor(as_json: JsonOption = False) -> None:
     """Check versions, devices, storage, tracking and the cluster, and say how to mend each."""
-    from surg.doctor import examine
+    from surg.doctor.installation import examine
 
     report_findings(examine(), as_json)
 

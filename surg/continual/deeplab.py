@@ -39,6 +39,15 @@ def best_channels(coarse_logits: Tensor, size: tuple[int, int]) -> Tensor:
     return upsample(coarse_logits.contiguous(), size).max(1).indices.to(torch.uint8)
 
 
+def _join(parts: list[Tensor]) -> Tensor:
+    """Concatenate channels. A part's gradient is a slice, which on a CPU misses every fast kernel
+    behind it, unless it is first packed with channels last."""
+    for part in parts:
+        if part.requires_grad and part.is_cpu:
+            part.register_hook(lambda grad: grad.contiguous(memory_format=torch.channels_last))
+    return torch.cat(parts, 1)
+
+
 class Backbone(nn.Module):
     """Takes uint8 frames (batch × height × width × RGB); gives four maps, down to stride 16."""
 
@@ -112,10 +121,10 @@ class Head(nn.Module):
         branches = [branch(coarse) for branch in self.branches]
         pooled = F.relu(self.pooled(coarse.mean((2, 3), keepdim=True)))
         branches.append(torch.zeros_like(branches[0]) + pooled)  # `expand` would lose the layout
-        context = self.project(torch.cat(branches, 1))
+        context = self.project(_join(branches))
         enlarged = upsample(self.smooth(context), fine.shape[2:])
         detail = self.detail(fine)
-        features = self.decode(torch.cat([enlarged.to(detail.dtype), detail], 1))
+        features = self.decode(_join([enlarged.to(detail.dtype), detail]))
         return Output(stages, context, features, self.classifier(features).float(), size)
 
 

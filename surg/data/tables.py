@@ -15,9 +15,14 @@ from surg.data.names import word_key
 
 DELIMITERS = ",;\t|"
 MOST_ROWS_ABOVE_HEADER = 50
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+# A spreadsheet runs a cell that starts so, even after blanks.
+FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
 
 Row = tuple[int, dict[str, str]]  # a line's number, and its cells by column
+
+
+def never_a_formula(cell: object) -> object:
+    return f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell
 
 
 class TableWriter:
@@ -39,7 +44,7 @@ class TableWriter:
     def _cell(value: object) -> object:
         if isinstance(value, float):
             return "" if math.isnan(value) else f"{value:.6g}"
-        return f"'{value}" if isinstance(value, str) and value.startswith(FORMULA_STARTS) else value
+        return never_a_formula(value)
 
 
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -31,9 +31,9 @@ class Manifest(BaseModel):
     metrics: dict[str, float]
     curves: dict[str, list[tuple[int, float]]]
     seconds: float
-    ended: float = 0.0  # Unix time
-    light: bool = False
-    checkpoints: tuple[str, ...] = ()
+    ended: float  # Unix time
+    light: bool
+    checkpoints: tuple[str, ...]
 
     def sealed(self) -> str:
         body = self.model_dump()

@@ -148,6 +148,12 @@ def outside_inputs(plan: Plan, values: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
+def changed_input(plan: Plan, values: Mapping[str, Any], earlier: Mapping[str, str]) -> str | None:
+    """One of `outside_inputs` that no longer has its earlier digest."""
+    now = outside_inputs(plan, values).items()
+    return next((name for name, digest in now if earlier.get(name, digest) != digest), None)
+
+
 def _sources(values: Iterable[Any]) -> Iterator[Source]:
     for value in values:
         if isinstance(value, Source):

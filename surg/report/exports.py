@@ -9,12 +9,11 @@ from typing import Any
 
 import pyarrow as pa
 
+from surg.data.tables import never_a_formula
 from surg.report.contents import Trials
 from surg.report.wording import brief, exact, is_number
 
 LATEX_TRIALS = 10
-# A spreadsheet runs a cell that starts so, even after blanks.
-FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
 LATEX_ESCAPES = str.maketrans(
     {character: f"\\{character}" for character in "#$%&_{}"}
     | {character: f"{{{character}}}" for character in "[]"}  # no optional argument
@@ -73,9 +72,7 @@ def as_parquet(trials: Trials) -> bytes:
 def as_csv(trials: Trials) -> bytes:
     table, buffer = trial_table(trials), io.StringIO()
     for row in [table.column_names, *zip(*table.to_pydict().values(), strict=True)]:
-        csv.writer(buffer).writerow(
-            f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell for cell in row
-        )
+        csv.writer(buffer).writerow(map(never_a_formula, row))
     return buffer.getvalue().encode("utf-8")
 
 

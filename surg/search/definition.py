@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 from surg.pipeline.keys import Values
-from surg.search.redact import redacted
+from surg.redact import redacted
 from surg.search.space import Space, canonical
 from surg.search.trial import Trial
 from surg.settings import Settings

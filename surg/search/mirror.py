@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING
 from filelock import FileLock, Timeout
 
 from surg.errors import UserError
-from surg.home import without_credentials
 from surg.pipeline.cache import StageCache
 from surg.pipeline.keys import recipe_yaml
 from surg.progress import console
+from surg.redact import cause_of, redacted, without_credentials
 from surg.search.record import Record
-from surg.search.redact import cause_of, redacted
 from surg.search.trial import Rerun, Trial
 from surg.tracking.store import tracking_uri
 

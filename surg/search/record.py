@@ -11,9 +11,9 @@ from optuna.trial import FrozenTrial, TrialState
 from surg.errors import BusyError, UserError, suggest
 from surg.home import check_name, state_folder, write_atomically
 from surg.pipeline.keys import Values
+from surg.redact import redacted
 from surg.search.definition import FORMAT_VERSION, Definition
 from surg.search.outcome import Outcome
-from surg.search.redact import redacted
 from surg.search.space import canonical
 from surg.search.studies import studies
 from surg.search.trial import Confirmation, Rerun, Standing, Trial

@@ -17,8 +17,8 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 from surg.digests import derive_seed
 from surg.errors import BusyError, UserError
-from surg.home import state_folder, without_credentials
-from surg.search.redact import cause_of
+from surg.home import state_folder
+from surg.redact import cause_of, without_credentials
 
 VARIABLE = "SURG_STUDY_URL"
 JOURNAL = "study.journal"

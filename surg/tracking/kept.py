@@ -27,11 +27,13 @@ class KeptStages(Mapping[str, Entry]):
     MLflow's weights are the very ones that were scored, which a second training on a GPU is not.
     """
 
-    def __init__(self, plan: Plan, trial_run_id: str | None, runner: Runner) -> None:
+    def __init__(
+        self, plan: Plan, keys: Mapping[str, str], trial_run_id: str | None, runner: Runner
+    ) -> None:
         self._nodes = {node.name: node for node in plan}
         self._run_id, self._runner = trial_run_id, runner
         self._downloads = TemporaryDirectory()
-        self._cached = self._still_cached(plan)
+        self._cached = self._still_cached(plan, keys)
         self._found: dict[str, Entry] = {}
 
     def __iter__(self) -> Iterator[str]:
@@ -49,12 +51,14 @@ class KeptStages(Mapping[str, Entry]):
             self._found[name] = self._whole(name) or self._download(node) or self._compute(name)
         return self._found[name]
 
-    def _still_cached(self, plan: Plan) -> dict[str, Entry]:
-        """Nothing, unless all is there: a part may have been trained again, with other weights."""
+    def _still_cached(self, plan: Plan, keys: Mapping[str, str]) -> dict[str, Entry]:
+        """Nothing, unless all is there under the keys that the trial recorded: a part may have
+        been trained again, with other weights."""
         entries: dict[str, Entry] = {}
         for node in plan:
             parents = {role: entries[name] for role, name in node.parents.items()}
-            if (entry := self._runner.cache.find(node.key(parents))) is None:
+            entry = self._runner.cache.find(node.key(parents))
+            if entry is None or entry.key != keys.get(node.name):
                 return {}
             entries[node.name] = entry
         return entries

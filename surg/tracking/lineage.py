@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import BaseModel, field_validator
 
 from surg.errors import UserError
-from surg.home import without_credentials
+from surg.redact import redacted
 
 FORMAT_VERSION = 1
 LINEAGE_FILE = "lineage.json"
@@ -38,10 +38,8 @@ class Lineage(BaseModel):
     @field_validator("params", "recipe")
     @classmethod
     def _hide_credentials(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return {
-            key: without_credentials(value) if isinstance(value, str) else value
-            for key, value in values.items()
-        }
+        hidden: dict[str, Any] = redacted(values)
+        return hidden
 
     @classmethod
     def read(cls, path: Path) -> Self:

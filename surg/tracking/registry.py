@@ -12,7 +12,8 @@ from typing import Any
 from filelock import FileLock
 
 from surg.errors import UserError, suggest
-from surg.home import NAME_PATTERN, state_folder, without_credentials
+from surg.home import NAME_PATTERN, state_folder
+from surg.redact import without_credentials
 from surg.tracking.lineage import LINEAGE_FILE, Lineage
 from surg.tracking.store import connect, tracking_uri
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from surg.data.phantom import default_preset, find_dataset
 from surg.digests import json_digest
-from surg.home import state_folder, without_credentials
+from surg.home import state_folder
 from surg.pipeline.cache import StageCache
 from surg.pipeline.config import build_recipe, recipe_values, resolve_recipe
 from surg.pipeline.keys import recipe_yaml
@@ -14,6 +14,7 @@ from surg.pipeline.runner import Runner, Walk
 from surg.pipeline.stage import Workspace
 from surg.pipeline.tidy import keep_result, known_keys
 from surg.progress import Report, console
+from surg.redact import cause_of, redacted
 from surg.tracking.store import tracking_uri
 from surg.training.device import best_precision
 
@@ -56,15 +57,16 @@ def run_recipe(
     walk = Runner(cache, workspace, report, computed=keep).run(plan)
     values = recipe_values(recipe) | {"precision": precision}
     metrics = recipe.metrics(walk.entries)
-    result = RunResult(metrics, walk.computed, walk.reused, recipe_yaml(pipeline, values))
+    shown = redacted(values)
+    result = RunResult(metrics, walk.computed, walk.reused, recipe_yaml(pipeline, shown))
     identity = json_digest([values, [entry.key for entry in walk.entries.values()]])
     # Asking MLflow whether it has the run would take longer than a cached run does.
     if not (logged := state_folder("logged") / json_digest([identity, tracking_uri()])).exists():
         try:
-            _log(name, identity, values, result, walk)
+            _log(name, identity, shown, result, walk)
             logged.touch()
         except Exception as error:  # the result is in the cache, whatever is wrong with MLflow
-            console.print(f"This run is not in MLflow: {without_credentials(str(error))[:200]}")
+            console.print(f"This run is not in MLflow: {cause_of(error)}")
     return result
 
 

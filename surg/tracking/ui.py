@@ -4,7 +4,7 @@ import os
 import sys
 from typing import NoReturn
 
-from surg.home import without_credentials
+from surg.redact import without_credentials
 from surg.tracking.runs import view_link
 from surg.tracking.store import artifact_root, connect, tracking_uri
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from surg.doctor import smoke
+from surg.doctor.installation import examine
+from surg.doctor.smoke import Reduction, judge_all_reduce, node_checks, plan_gang
 from surg.errors import UserError
-from surg.search.doctor import examine
-from surg.search.execution import smoke
 from surg.search.execution.shape import Shape
-from surg.search.execution.smoke import Reduction, judge_all_reduce, node_checks, plan_gang
 
 HEAD, GPU_NODE = {"CPU": 0}, {"CPU": 16, "GPU": 4}
 GOOD = Reduction("a", "nccl", True, 0.01)

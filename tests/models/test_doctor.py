@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from surg.doctor import unmet
+from surg.doctor.installation import unmet
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from PIL import Image
 
 from surg.cli.main import app
 from surg.data.store import open_dataset
-from surg.search.reference import settings_manual
+from surg.manual import settings_manual
 from surg.tracking.registry import Registry
 from tests.documented import blocks, commands, follow
 from tests.models.shelf import (

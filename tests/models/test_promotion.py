@@ -4,17 +4,21 @@ import shutil
 
 import pytest
 
+from surg import api
+from surg.continual.model import HEAD_FILE
 from surg.data.phantom import make_phantom
 from surg.data.store import open_dataset
 from surg.pipeline.bundle import NOTICE
+from surg.pipeline.runner import Runner
 from surg.search.outcome import Outcome
 from surg.search.record import drive_sweep, open_sweep
-from surg.search.results.winner import promote_sweep
+from surg.search.results.winner import candidate_of, promote_sweep
 from surg.tracking.card import model_card
 from surg.tracking.guard import objection
 from surg.tracking.lineage import Lineage
 from surg.tracking.registry import Registry
-from tests.models.shelf import FUSIONS, LEARNING, fill_sweep, ranked, run_trials
+from surg.tracking.single import RUNS_EXPERIMENT
+from tests.models.shelf import FUSIONS, LEARNING, ROSIS, fill_sweep, ranked, run_trials
 from tests.support import surg
 
 BRIEF = LEARNING | {"base.max_updates": 3, "rebalance.enabled": False}
@@ -146,6 +150,15 @@ def test_credentials_reach_no_model(cli, tmp_path):
         assert "@store/w" in text and "hunter2" not in text
 
 
+def test_credentials_reach_no_record_of_a_single_run():
+    values = BRIEF | {"inpaint.score.weights": "https://me:hunter2@store/w"}
+    result = api.run("surgcss", data="tiny", preset="demo", set=values)
+    client = Registry().client
+    run, *_ = client.search_runs([client.get_experiment_by_name(RUNS_EXPERIMENT).experiment_id])
+    assert run.data.params["inpaint.score.weights"] == "https://***@store/w"
+    assert "hunter2" not in result.recipe
+
+
 def test_a_long_card_fits_the_registry():
     registry, run_id = Registry(), open_sweep("main").note("mlflow/0")
     registry.add("wordy", run_id, {}, "word " * 2000)
@@ -181,6 +194,28 @@ def test_without_the_cache_the_weights_come_from_mlflow(home, without_cache, mod
     cli("models", "save", "restored", "--out", tmp_path / "copy")
     for weights in model.rglob("*.safetensors"):
         assert (tmp_path / "copy" / weights.relative_to(model)).read_bytes() == weights.read_bytes()
+
+
+def test_weights_that_a_second_training_left_in_the_cache_are_not_packaged(
+    home, without_cache, monkeypatch
+):
+    record = fill_sweep("twice", [{}], values=BRIEF | {"seed": 6})
+    first = candidate_of(record, record.best()).entries["base"].path(HEAD_FILE).read_bytes()
+    shutil.rmtree(home / "cache")
+    with monkeypatch.context() as as_on_a_gpu:
+        as_on_a_gpu.setattr("surg.training.loop.derive_seed", lambda seed, update: update)
+        again = Runner().run(record.definition.plan({}, open_dataset("tiny"), "float32"))
+    assert again.entries["base"].path(HEAD_FILE).read_bytes() != first
+    kept = candidate_of(record, record.best()).entries
+    assert kept["base"].path(HEAD_FILE).read_bytes() == first
+
+
+def test_a_prompt_file_that_changed_since_the_sweep_is_not_packaged(cli, tmp_path):
+    (prompts := tmp_path / "prompts.yaml").write_text("name: A {name}")
+    values = ROSIS | {"train.max_updates": 1, "predict.file": str(prompts)}
+    fill_sweep("worded", [{}], recipe="rosis", values=values, objective="val/challenge_iou")
+    prompts.write_text("name: One {name}")
+    assert "prompts.yaml' is not what it was" in cli("promote", "worded", status=2).err
 
 
 def test_a_model_outlives_the_cache_and_says_nothing_stray(without_cache, tmp_path):

@@ -4,7 +4,6 @@ import sys
 import pytest
 
 from surg.errors import UserError
-from surg.home import without_credentials
 from surg.pipeline.config import (
     build_recipe,
     parse_assignments,
@@ -13,6 +12,7 @@ from surg.pipeline.config import (
     resolve_recipe,
 )
 from surg.pipeline.keys import recipe_yaml
+from surg.redact import without_credentials
 from tests.support import make_tiny, surg
 
 

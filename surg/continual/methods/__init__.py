@@ -14,7 +14,7 @@ ENTRY_POINT_GROUP = "surg.methods"
 
 
 def _built_in() -> list[str]:
-    return [module.name for module in pkgutil.iter_modules(__path__)]
+    return [each.name for each in pkgutil.iter_modules(__path__) if not each.name.startswith("_")]
 
 
 def method_names() -> list[str]:

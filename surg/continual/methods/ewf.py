@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from surg.continual.deeplab import DeepLab
-from surg.continual.layered import Layered
+from surg.continual.methods._layered import Layered
 
 CLASSIFIER_TENSORS = ("weight", "bias")
 

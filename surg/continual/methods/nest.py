@@ -10,9 +10,9 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from surg.continual.deeplab import upsample
-from surg.continual.layered import Layered
 from surg.continual.losses import excuse_unlabelled, one_hot, unbiased_cross_entropy
 from surg.continual.method import Lesson
+from surg.continual.methods._layered import Layered
 from surg.digests import derive_seed
 from surg.training.learner import Batch, Learner, ParameterGroup
 from surg.training.loop import fit

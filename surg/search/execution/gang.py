@@ -66,7 +66,7 @@ def serve(broker: Any, worker: int, shape: Shape) -> None:
 def _follow(runner: Runner, task: Task) -> Outcome | None:
     """An outcome only if this rank fails."""
     try:
-        nodes = {node.name: node for node in plan_of(task)[1]}
+        nodes = {node.name: node for node in plan_of(task)[-1]}
         while order := from_leader(None):
             _follow_stage(runner, nodes, *order)
     except RankLostError:

@@ -13,6 +13,7 @@ from ray.train.backend import Backend, BackendConfig
 from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.execution.callback import ControllerCallback, WorkerGroupCallback
+from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.util.placement_group import PlacementGroup
 
 from surg.search.execution.nodes import DriverSettings
@@ -60,6 +61,17 @@ class _NoDatasets(WorkerGroupCallback):
         return {"dataset_shard_provider": [None] * len(workers)}
 
 
+class _PlacementAlone(FixedScalingPolicy):
+    """The workers' placement group tells an autoscaler what is wanted. Train would also start
+    an actor to say so, which takes a second, and whose request outlasts a killed trainer."""
+
+    def after_controller_start(self, train_run_context: Any) -> None:
+        pass
+
+    def _maybe_send_resource_request(self) -> None:
+        pass
+
+
 def _serve(config: dict[str, Any]) -> None:
     config.pop("settings").apply()
     from surg.search.execution import gang, worker  # only a worker should pay for these imports
@@ -85,6 +97,10 @@ def run_trainer(
             unwanted = (PlacementGroupCleanerCallback, DatasetsCallback)
             every = super()._create_default_callbacks()  # type: ignore[misc]
             return [_NoDatasets(), *(each for each in every if not isinstance(each, unwanted))]
+
+        def _initialize_and_run_controller(self, **parts: Any) -> Any:
+            parts["scaling_policy"] = _PlacementAlone(parts["scaling_policy"].scaling_config)
+            return super()._initialize_and_run_controller(**parts)  # type: ignore[misc]
 
     # Train does not name its placement group, so a few unique bytes of memory mark it as ours.
     mark = 2**20 + secrets.randbelow(2**22)

@@ -13,15 +13,15 @@ import ray
 import torch
 from safetensors.numpy import load_file
 
-from surg.data.store import dataset_by_id
+from surg.data.store import Dataset, dataset_by_id
 from surg.errors import FULL_DISK, BusyError, StoppedError, UserError, is_disk_full
-from surg.home import without_credentials
 from surg.metrics.counts import COUNTS_FILE, VideoCounts
 from surg.pipeline.config import build_recipe
 from surg.pipeline.entry import DamagedEntryError
 from surg.pipeline.recipe import Recipe
 from surg.pipeline.runner import OtherWorkersError, Runner, Walk
-from surg.pipeline.stage import Node, Plan, Workspace, outside_inputs
+from surg.pipeline.stage import Node, Plan, Workspace, changed_input
+from surg.redact import without_credentials
 from surg.search.execution.latency import measure_latency
 from surg.search.execution.shape import Shape
 from surg.search.outcome import Outcome, Task
@@ -109,7 +109,7 @@ def failure(error: Exception) -> Outcome:
 
 
 @lru_cache(maxsize=2)
-def _dataset(dataset_id: str, home: str | None) -> Any:
+def _dataset(dataset_id: str, home: str | None) -> Dataset:
     try:
         return dataset_by_id(dataset_id)
     except UserError as error:  # such as on a node that joined after the driver's check
@@ -119,33 +119,31 @@ def _dataset(dataset_id: str, home: str | None) -> Any:
         ) from error
 
 
-def plan_of(task: Task) -> tuple[Recipe, Plan]:
+def plan_of(task: Task) -> tuple[Recipe, Dataset, Plan]:
     recipe = build_recipe(task.pipeline, task.values)
     precision = recipe.resolve_precision(cast(Precision, task.precision))
     dataset = _dataset(task.dataset_id, os.environ.get("SURG_HOME"))
     plan = recipe.full_plan(dataset, precision, diagnose=task.diagnose)
-    for location, digest in outside_inputs(plan, task.values).items():
-        if task.inputs.get(location, digest) != digest:
-            raise StoppedError(
-                f"'{location}' on {socket.gethostname()} is not what it was when the sweep began, "
-                "so new trials could not be compared with earlier ones. Restore it."
-            )
-    return recipe, plan
+    if location := changed_input(plan, task.values, task.inputs):
+        raise StoppedError(
+            f"'{location}' on {socket.gethostname()} is not what it was when the sweep began, "
+            "so new trials could not be compared with earlier ones. Restore it."
+        )
+    return recipe, dataset, plan
 
 
 def _advance(runner: Runner, task: Task, walk: Walk) -> Outcome:
-    recipe, plan = plan_of(task)
+    recipe, dataset, plan = plan_of(task)
     runner.advance(plan, walk)
     try:
-        return _collect(runner, task, recipe, walk)
+        return _collect(runner, task, recipe, dataset, walk)
     except DamagedEntryError as error:  # in a file that no stage reads, so the runner missed it
         runner.cache.discard(error.entry)
         runner.advance(plan, walk)
-        return _collect(runner, task, recipe, walk)
+        return _collect(runner, task, recipe, dataset, walk)
 
 
-def _collect(runner: Runner, task: Task, recipe: Recipe, walk: Walk) -> Outcome:
-    dataset = _dataset(task.dataset_id, os.environ.get("SURG_HOME"))
+def _collect(runner: Runner, task: Task, recipe: Recipe, dataset: Dataset, walk: Walk) -> Outcome:
     metrics = {
         name: value for name, value in recipe.metrics(walk.entries).items() if math.isfinite(value)
     }

@@ -9,11 +9,11 @@ from surg.data.store import open_dataset
 from surg.errors import UserError
 from surg.metrics.counts import ratio_score
 from surg.pipeline.keys import recipe_yaml
+from surg.redact import redacted
 from surg.report.contents import ClassGain, Contents, Gallery, TrialRow, Trials
 from surg.search.definition import Definition
 from surg.search.outcome import LATENCY
 from surg.search.record import Record
-from surg.search.redact import redacted
 from surg.search.results.judging import confirmed_runs, counts_of, judge, judged_on_test
 from surg.search.trial import Trial
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from surg.errors import UserError
 from surg.progress import console
+from surg.redact import cause_of
 from surg.report.exports import as_csv, as_latex, as_parquet
 from surg.search.mirror import catch_up
 from surg.search.record import Record, open_sweep
-from surg.search.redact import cause_of
 from surg.search.results.gather import gather_contents, gather_trials
 from surg.tracking.store import connect
 

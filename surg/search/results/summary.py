@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from surg.redact import redacted
 from surg.search.record import Record
-from surg.search.redact import redacted
 from surg.search.results.judging import judge, judged_on_test
 from surg.search.trial import Standing, Trial
 

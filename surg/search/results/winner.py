@@ -7,6 +7,7 @@ from typing import cast
 from surg.errors import UserError
 from surg.home import check_name
 from surg.pipeline.runner import Runner
+from surg.pipeline.stage import changed_input
 from surg.progress import Report, ignore_progress
 from surg.search.mirror import catch_up
 from surg.search.record import Record, open_sweep
@@ -63,6 +64,11 @@ def candidate_of(record: Record, trial: Trial, report: Report = ignore_progress)
     dataset, objective = definition.dataset(), definition.space.objective
     precision = recipe.resolve_precision(cast(Precision, trial.outcome.precision))
     plan = recipe.full_plan(dataset, precision, diagnose=False)
+    if location := changed_input(plan, definition.trial_values(trial.params), definition.inputs):
+        raise UserError(
+            f"'{location}' is not what it was when the sweep '{record.name}' ran, so the model "
+            "would not be the one that was scored. Restore it."
+        )
     return Candidate(
         identity=f"{record.note('id')}/{trial.label}",
         sweep=record.name,
@@ -74,7 +80,7 @@ def candidate_of(record: Record, trial: Trial, report: Report = ignore_progress)
         data=definition.dataset_name,
         dataset=dataset,
         stages=trial.outcome.stages,
-        entries=KeptStages(plan, run_id, Runner(report=report)),
+        entries=KeptStages(plan, trial.outcome.stages, run_id, Runner(report=report)),
         metric=objective.metric,
         higher_is_better=objective.sign > 0,
         recorded=trial.outcome.metrics,

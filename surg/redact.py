@@ -1,10 +1,15 @@
-"""What a sweep shows to people and to MLflow holds no credentials."""
+"""What is shown to people, or to MLflow, holds no credentials."""
 
+import re
 from typing import Any
 
-from surg.home import without_credentials
-
 LONGEST_CAUSE = 200
+
+
+def without_credentials(text: str) -> str:
+    """Hide the user and password of every URI in the text, and secrets in its query."""
+    text = re.sub(r"(?<=://)[^\s'\"]*@", "***@", text)
+    return re.sub(r"(?i)([?&]\w*(?:password|secret|token|key|sig)\w*=)[^&\s'\"]+", r"\1***", text)
 
 
 def redacted(value: Any) -> Any:

@@ -18,9 +18,10 @@ import ray
 from pyarrow import fs
 
 from surg.data.findings import count
-from surg.doctor import CHECKS, SHOWN_PACKAGES, Checks, Finding, examine
+from surg.doctor.installation import CHECKS, SHOWN_PACKAGES, Checks, Finding, examine
 from surg.errors import UserError
-from surg.home import state_folder, surg_home, without_credentials
+from surg.home import state_folder, surg_home
+from surg.redact import without_credentials
 from surg.search.execution.nodes import DriverSettings
 from surg.search.execution.shape import (
     MOST_WORKERS,

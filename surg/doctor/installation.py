@@ -14,7 +14,8 @@ from packaging.requirements import Requirement
 
 from surg import __version__
 from surg.errors import UserError
-from surg.home import state_folder, surg_home, without_credentials
+from surg.home import state_folder, surg_home
+from surg.redact import without_credentials
 
 SHOWN_PACKAGES = ("torch", "ray", "optuna", "mlflow")
 LEAST_FREE_GB = 5
