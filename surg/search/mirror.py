@@ -31,6 +31,7 @@ STATUS = {
 }
 VIEW_METRICS = ("val/miou_old", "val/miou_new", "val/isi_iou", "val/mc_iou")
 SECONDS_BETWEEN_WRITES = 2.0  # most light trials begin and end within it, and are written once
+SECONDS_BEFORE_FIRST_WRITE = 4.0  # loading MLflow any sooner would slow the start of Ray's workers
 SECONDS_BETWEEN_RETRIES = 15.0
 SECONDS_WHEN_HURRIED = 2.5
 SECONDS_FOR_ANOTHER_WRITER = 60.0
@@ -218,6 +219,7 @@ class BackgroundMirror:
 
     def _follow(self) -> None:
         mirror = None
+        self._closing.wait(SECONDS_BEFORE_FIRST_WRITE)
         while True:
             last = self._closing.is_set()
             try:

@@ -3,6 +3,7 @@
 import logging
 import os
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -22,8 +23,12 @@ TERSE = {
 }
 
 
+def _embedded_file() -> Path:
+    return state_folder("mlflow") / "mlflow.db"
+
+
 def embedded_uri() -> str:
-    return f"sqlite:///{state_folder('mlflow') / 'mlflow.db'}"
+    return f"sqlite:///{_embedded_file()}"
 
 
 def tracking_uri() -> str:
@@ -69,4 +74,16 @@ def connect() -> "MlflowClient":
     logging.getLogger("mlflow").setLevel(logging.ERROR)
     # Processes that open a new SQLite file together race in its migration.
     with FileLock(state_folder("mlflow") / "open.lock"):
+        if tracking_uri() == embedded_uri() and not _embedded_file().exists():
+            _create_embedded()
         return mlflow.MlflowClient(tracking_uri(), tracking_uri())
+
+
+def _create_embedded() -> None:
+    """Aside, and then moved in: MLflow never again opens a file whose migration was cut short."""
+    from mlflow import MlflowClient
+
+    with TemporaryDirectory(dir=state_folder("mlflow")) as folder:
+        draft = Path(folder, "draft.db")
+        MlflowClient(f"sqlite:///{draft}").search_experiments()
+        draft.replace(_embedded_file())

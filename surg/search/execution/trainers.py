@@ -1,5 +1,6 @@
 """One `TorchTrainer`, set up to serve a sweep and to end with it."""
 
+import gc
 import secrets
 import threading
 from collections.abc import Callable
@@ -74,8 +75,11 @@ class _PlacementAlone(FixedScalingPolicy):
 
 def _serve(config: dict[str, Any]) -> None:
     config.pop("settings").apply()
+    gc.disable()  # torch is a million long-lived objects, which no collection need ever visit
     from surg.search.execution import gang, worker  # only a worker should pay for these imports
 
+    gc.freeze()
+    gc.enable()
     (gang.serve if config.pop("size") > 1 else worker.serve)(**config)
 
 
