@@ -1,130 +1,29 @@
-"""An expert's own loop: Optuna in one process, the data in memory, and the model kept loaded.
+"""An Optuna loop in one process, which starts from saved upstream checkpoints.
 
-It starts from saved upstream checkpoints, and runs full forward passes. It uses the project's
-network, losses and training loop, so the difference measured is what is recomputed, not how well.
-
-    python benchmarks/by_hand.py JOB_FILE
+python -m benchmarks.by_hand JOB_FILE
 """
 
 import json
 import sys
 import time
-from dataclasses import fields
 from pathlib import Path
 
-import numpy as np
 import optuna
-import torch
-from safetensors.torch import load_file
-
-from surg.continual.deeplab import upsample
-from surg.continual.model import BACKBONE_FILE, HEAD_FILE, load_model
-from surg.data.frames import Frames
-from surg.data.store import dataset_by_id
-from surg.pipeline.config import build_recipe
-from surg.pipeline.decode import FRAMES_FILE
-from surg.pipeline.surgcss.inpaint import BACKGROUNDS_FILE
-from surg.pipeline.surgcss.remember import CUTOUTS_FILE
-from surg.rebalance.blend import Blender, majority_classes
-from surg.rebalance.compose import Backgrounds, Composer, Composites
-from surg.rebalance.memory import Cutouts
-from surg.rebalance.trainer import RebalanceLearner, encode
-from surg.training.device import autocast
-from surg.training.learner import Session
-from surg.training.loop import fit
-
-BATCH = 8
-CPU = torch.device("cpu")
 
 
-class BackboneEveryBatch(RebalanceLearner):
-    def __init__(self, model, composites, count, stage):
-        super().__init__(model.head, [], count, stage.channels, stage.schedule)
-        self._encode = lambda picked: encode(model.backbone, picked, stage.precision)
-        self._composites = composites
+def bench_for(job):
+    if job["pipeline"] == "rosis":
+        from benchmarks.by_hand_prompts import PromptBench
 
-    def batch(self, indices, rng):
-        picked = (getattr(self._composites, field.name)[indices] for field in fields(Composites))
-        self._chunks = [self._encode(Composites(*picked))]
-        return super().batch(np.arange(len(indices)), rng)
+        return PromptBench(job)
+    from benchmarks.by_hand_surgcss import SurgCSSBench
 
-
-class Bench:
-    def __init__(self, job):
-        self.job, self.saved = job, {name: Path(path) for name, path in job["saved"].items()}
-        frames = Frames(self.saved["data"] / FRAMES_FILE)
-        rows = frames.rows("val")
-        self.images = torch.from_numpy(frames.images(rows))
-        self.masks = torch.from_numpy(frames.masks(rows)).long()
-        self.class_count = len(frames.classes)
-        folder = self.saved["model"]
-        self.model = load_model(folder / BACKBONE_FILE, folder / HEAD_FILE, CPU)
-        self.original = load_file(folder / HEAD_FILE)
-        self.rebalanced = load_file(self.saved["rebalance"] / HEAD_FILE)
-        self.blended = {}  # the last blended set, which a CDL search never makes again
-
-    def score(self, params):
-        recipe = build_recipe("surgcss", self.job["values"] | params)
-        if any(not key.startswith("fuse.") for key in params):
-            self.rebalanced = self.rebalance(recipe)
-        self.model.head.load_state_dict(self.fuse(recipe.fuse))
-        return self.miou()
-
-    def fuse(self, settings):
-        names = [name for name, _ in self.model.head.named_parameters()]
-        changes = {name: self.original[name] - self.rebalanced[name] for name in names}
-        sizes = torch.cat([change.abs().flatten() for change in changes.values()])
-        threshold = sizes.kthvalue(len(sizes) + 1 - max(1, round(settings.top_k * len(sizes))))[0]
-        strength = 1.0 if settings.mode == "replace" else settings.strength
-        return self.rebalanced | {
-            name: self.rebalanced[name] + strength * change * (change.abs() >= threshold)
-            for name, change in changes.items()
-        }
-
-    @torch.inference_mode()
-    def miou(self):
-        count = self.class_count
-        confusion = torch.zeros(256 * count, dtype=torch.long)
-        for images, masks in zip(self.images.split(BATCH), self.masks.split(BATCH), strict=True):
-            logits = upsample(self.model(images).coarse_logits.contiguous(), masks.shape[1:])
-            confusion += torch.bincount(
-                (masks * count + logits.argmax(1)).flatten(), None, 256 * count
-            )
-        confusion = confusion.view(256, count)[:count].double()
-        union = confusion.sum(0) + confusion.sum(1) - confusion.diag()
-        return float((100 * confusion.diag() / union)[confusion.sum(1) > 0].mean())
-
-    def rebalance(self, recipe):
-        plan = recipe.plan(dataset_by_id(self.job["dataset_id"]), self.job["precision"])
-        stages = {node.name: node.stage for node in plan}
-        self.model.head.load_state_dict(self.original)
-        if (blend := stages["blend"]) not in self.blended:
-            self.blended = {blend: self.blend(blend)}
-        stage = stages["rebalance"]
-        learner = BackboneEveryBatch(self.model, *self.blended[blend], stage)
-        fit(learner, stage.schedule, Session(seed=stage.seed, precision=stage.precision))
-        return {name: value.clone() for name, value in self.model.head.state_dict().items()}
-
-    @torch.no_grad()
-    def blend(self, stage):
-        cutouts = Cutouts.from_tensors(load_file(self.saved["memory"] / CUTOUTS_FILE))
-        backgrounds = Backgrounds(**load_file(self.saved["inpaint"] / BACKGROUNDS_FILE))
-        composer = Composer(cutouts, backgrounds, CPU)
-
-        def probe(placements):
-            with autocast(CPU, stage.precision):
-                return majority_classes(self.model, stage.channels, composer.render(placements))
-
-        blender = Blender(composer, stage.settings, stage.seed)
-        chunks = blender.place(probe if stage.precision else None).chunks()
-        parts = [composer.render(chunk) for chunk in chunks]
-        joined = (torch.cat([getattr(part, f.name) for part in parts]) for f in fields(Composites))
-        return Composites(*joined), blender.sample_count
+    return SurgCSSBench(job)
 
 
 def main(job_file):
     job = json.loads(Path(job_file).read_text())
-    bench, ends = Bench(job), []
+    bench, ends = bench_for(job), []
 
     def objective(trial):
         for key, (low, high) in job["ranges"].items():  # the sampler's cost, as in a real search

@@ -1,7 +1,7 @@
 """The driver's own cost per trial and its memory, at 200 trials and at 2,000.
 
-    python benchmarks/driver_scale.py dwf
-    python benchmarks/driver_scale.py joint
+    python -m benchmarks.driver_scale dwf
+    python -m benchmarks.driver_scale joint
 
 The proposer, the record and the driver are real. Scores are made up, and Ray and MLflow are absent.
 """

@@ -1,6 +1,6 @@
 """The rate and memory of `surg data import`, against decoding the same files and doing no more.
 
-    python benchmarks/import_speed.py FRAMES_CSV --frames 2000 9000 27000
+    python -m benchmarks.import_speed FRAMES_CSV --frames 2000 9000 27000
 
 The frames that the table lists are repeated, as links, up to each count. Every measurement runs
 in a process of its own. The bare rate is the better of a thread pool and a process pool.

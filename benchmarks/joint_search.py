@@ -1,7 +1,7 @@
 """The joint search beside three other strategies, replayed on one table of measured trials.
 
-    python benchmarks/joint_search.py --measure   # trains every configuration, and writes the table
-    python benchmarks/joint_search.py             # replays the table
+    python -m benchmarks.joint_search --measure   # trains every configuration, and writes the table
+    python -m benchmarks.joint_search             # replays the table
 
 The table holds each configuration's score on the phantom, and each stage's CPU seconds on one core.
 A strategy's compute is the stages that it pays for, its time to propose, and a charge per trial.

@@ -25,6 +25,9 @@ class Measured:
     peak_gb: float  # proportional set size: shared pages count once
     output: str
 
+    def figures(self):
+        return {"started": self.started, "seconds": self.seconds, "peak_gb": self.peak_gb}
+
     def json(self):
         """The last JSON object that starts a line of the output."""
         return json.JSONDecoder().raw_decode(self.output[f"\n{self.output}".rindex("\n{") :])[0]
@@ -39,7 +42,7 @@ def measure(*words, also: int | None = None, **variables) -> Measured:
         process = subprocess.Popen(
             list(map(str, words)), stdout=output, stderr=errors, env=environment, cwd=ROOT
         )
-        pause = 0.5
+        pause = 0.2
         while True:
             try:
                 process.wait(pause)

@@ -1,7 +1,7 @@
 """Every incremental method with and without rebalancing, and the ablation of our recipe.
 
-    python benchmarks/methods_table.py --data endoscapes --jobs 12 --records rows.jsonl
-    python benchmarks/methods_table.py --show rows.jsonl
+    python -m benchmarks.methods_table --data endoscapes --jobs 12 --records rows.jsonl
+    python -m benchmarks.methods_table --show rows.jsonl
 
 It needs neither Ray nor MLflow, and uses a GPU if there is one. Stages are cached, so the same
 command continues an interrupted run. The test split is scored only with `--test`.

@@ -1,6 +1,6 @@
 """Teach a promoted model the clipper, after its training frames and the cache are gone.
 
-    python benchmarks/new_instrument.py ENDOSCAPES_FOLDER WORK_FOLDER [--part learn|teach]
+    python -m benchmarks.new_instrument ENDOSCAPES_FOLDER WORK_FOLDER [--part learn|teach]
 
 `learn` trains grasper and hook, promotes, and deletes. `teach` imports frames that label the
 clipper alone, teaches with the default recipe, and promotes. An evaluation set is kept: the

@@ -1,6 +1,6 @@
 """How long `surg report` and `surg status` take on a sweep of 2,000 trials.
 
-    SURG_HOME=/tmp/report-speed python benchmarks/report_speed.py
+    SURG_HOME=/tmp/report-speed python -m benchmarks.report_speed
 
 A few DWF trials really run on the phantom, so that the winner has a model to show frames with. The
 rest of the record repeats their outcomes under stage keys of their own. Each command is timed in a

@@ -1,6 +1,6 @@
 """RoSIS, its baselines and its prompt ablation, each trained for a given number of updates.
 
-    python benchmarks/rosis_compare.py --data endoscapes rosis:1000 lavt:1000 deeplab:5000 --test
+    python -m benchmarks.rosis_compare --data endoscapes rosis:1000 lavt:1000 deeplab:5000 --test
 
 rosis_speed.py gives the seconds per update that turn a time budget into a number of updates.
 A line of JSON is printed for each model and seed.

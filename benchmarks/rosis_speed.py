@@ -1,9 +1,9 @@
 """How fast text-prompted models train and answer, on this machine's device.
 
-    python benchmarks/rosis_speed.py updates --data endoscapes rosis lavt refsegformer deeplab
-    python benchmarks/rosis_speed.py updates --preset paper --set model.weights=random rosis
-    OMP_NUM_THREADS=1 python benchmarks/rosis_speed.py prompting --data endoscapes
-    python benchmarks/rosis_speed.py trials --data endoscapes --updates 300
+    python -m benchmarks.rosis_speed updates --data endoscapes rosis lavt refsegformer deeplab
+    python -m benchmarks.rosis_speed updates --preset paper --set model.weights=random rosis
+    OMP_NUM_THREADS=1 python -m benchmarks.rosis_speed prompting --data endoscapes
+    python -m benchmarks.rosis_speed trials --data endoscapes --updates 300
 
 `updates` times the models of rosis_compare.py. `prompting` times all-class inference against one
 forward pass per prompt. `trials` times a change of thresholds against recomputing the answers.
@@ -22,8 +22,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from rosis_compare import add_recipe_options, recipe_for
 
+from benchmarks.rosis_compare import add_recipe_options, recipe_for
 from surg.data.frames import Frames
 from surg.data.phantom import find_dataset
 from surg.pipeline.cache import StageCache

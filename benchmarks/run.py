@@ -1,118 +1,168 @@
 """Run the speed benchmarks, and write their tables into docs/benchmarks.md.
 
-    python benchmarks/run.py --data endoscapes              # about half an hour on two cores
-    python benchmarks/run.py --data endoscapes --only dwf   # one table
+    python -m benchmarks.run --real FRAMES_CSV    # about 40 minutes on two cores
+    python -m benchmarks.run --only dwf           # one table
 
 Nothing else should be running.
 """
 
 import argparse
 import json
+import os
 import re
 import statistics
 import sys
+from dataclasses import replace
+from pathlib import Path
 
-import sweep_speed
-from measure import ROOT, measure
+from benchmarks import contests
+from benchmarks.inputs import SCALES, Input, surgcss_input
+from benchmarks.measure import ROOT, measure
+from benchmarks.sweep_speed import (
+    INTERFACES,
+    compare,
+    new_home,
+    run_ours,
+    running_head,
+    save_upstream,
+)
 
 PAGE = ROOT / "docs" / "benchmarks.md"
 REPEATS = 3
-# A training trial takes a hundred times a fusion trial, so a few of them give a steady figure.
-SWEEPS = {
-    "dwf": ["--trials", "100", "--stock-trials", "3"],
-    "cdl": ["--trials", "3", "--stock-trials", "0", "--interfaces", "surg sweep"],
-    "blend": ["--trials", "4", "--stock-trials", "0", "--interfaces", "surg sweep"],
+LEAST_RATIOS = {
+    "dwf": {"stock": 40, "by hand": 5},
+    "cdl": {"stock": 5, "by hand": 3},
+    "blend": {"by hand": 2},
+    "prompt": {"by hand": 20},
+    "training": {"mib": 1.5, "plop": 1.5, "rosis": 1.3, "inpainting": 1.3},
+}
+MOST_OVERHEAD_MS, MOST_START_SECONDS, MOST_COMMAND_SECONDS = 50, 8, 2
+
+
+def table(rows):
+    header = list(dict.fromkeys(column for row in rows for column in row))
+    cells = ([row.get(column, "") for column in header] for row in rows)
+    lines = (header, ["---"] * len(header), *cells)
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def at_least(ratio, target):
+    return f"{ratio:.1f}×" if ratio >= target else f"**{ratio:.2f}×, missed**"
+
+
+def at_most(figure, target, digits=1):
+    return f"{figure:.{digits}f}" if figure <= target else f"**{figure:.{digits}f}, missed**"
+
+
+def sweep_rows(kind, given):
+    results = compare(getattr(contests, kind)(given))
+    by_arm = {result.arm: result for result in results}
+    for result in results:
+        row = {"Input": given.label, "Arm": result.arm, "Trials": len(result.values)}
+        row["s per trial"] = f"{result.per_trial:.3g}"
+        if result.arm in INTERFACES:
+            for peer, target in LEAST_RATIOS[kind].items():
+                row[f"Against {peer} (≥ {target}×)"] = at_least(
+                    by_arm[peer].per_trial / result.per_trial, target
+                )
+            if floor := by_arm.get("stages alone"):
+                row[f"Overhead, ms (≤ {MOST_OVERHEAD_MS})"] = at_most(
+                    1000 * (result.per_trial - floor.per_trial), MOST_OVERHEAD_MS, 0
+                )
+        yield row | {
+            "Whole run, s": f"{result.seconds:.0f}",
+            "Peak GB": f"{result.peak_gb:.1f}",
+            "Score difference": f"{result.difference(results[0]):.1g}",
+        }
+
+
+def training_rows(label):
+    words = [sys.executable, "-m", "benchmarks.training_speed", "--videos", 12 * SCALES[label]]
+    for line in measure(*words).output.splitlines():
+        timed = json.loads(line)
+        target = LEAST_RATIOS["training"].get(timed["trainer"])
+        yield {
+            "Input": label,
+            "Trainer": timed["trainer"],
+            "Frames/s": f"{timed['frames_per_s']:.1f}",
+            "Plain loop": f"{timed['plain']:.1f}",
+            "Ratio": at_least(timed["ratio"], target or 0),
+            "Target": f"{target}×" if target else "",
+            "Mean loss": f"{timed['loss']:.3f}",
+            "Plain loop's": f"{timed['plain_loss']:.3f}",
+            "Peak GB": f"{timed['peak_gb']:.1f}",
+        }
+
+
+def start_rows(label):
+    """Each on a new head, with a new MLflow store: the slowest start that a user meets."""
+    contest = replace(contests.dwf(surgcss_input(label)), trials=dict.fromkeys(INTERFACES, 1))
+    _, upstream = save_upstream(contest)
+    row = {"Input": label}
+    for interface in INTERFACES:
+        with new_home(upstream), running_head() as head:
+            result = run_ours(interface, contest, head=head)
+        row[f"{interface}, s"] = at_most(result.first_began - result.started, MOST_START_SECONDS)
+    yield row
+
+
+def command_rows(label):
+    given = surgcss_input(label)
+    contest = replace(contests.dwf(given), trials={"surg sweep": 10 * given.scale})
+    settings = [f"--set={key}={json.dumps(value)}" for key, value in given.settings.items()]
+    commands = {
+        "status SWEEP": ["status", "timed"],
+        "data show": ["data", "show", given.data],
+        "run": ["run", "surgcss", "--data", given.data, *settings],
+    }
+    with new_home(save_upstream(contest)[1]):
+        run_ours("surg sweep", contest)
+        for name, words in commands.items():
+            measure("surg", *words)  # so that the run is a cached one
+            runs = [measure("surg", *words) for _ in range(REPEATS)]
+            seconds = statistics.median(run.seconds for run in runs)
+            yield {
+                "Input": label,
+                "Command": f"`surg {name}`",
+                f"s (≤ {MOST_COMMAND_SECONDS})": at_most(seconds, MOST_COMMAND_SECONDS, 2),
+                "Peak GB": f"{max(run.peak_gb for run in runs):.1f}",
+            }
+
+
+def real_rows(frames):
+    if not measure("surg", "data", "list", "--json").output.count('"real"'):
+        measure("surg", "data", "import", frames.absolute(), "--name", "real")
+    return sweep_rows("dwf", Input(frames.absolute().parent.name, "real"))
+
+
+TABLES = {
+    **{
+        kind: lambda label, kind=kind: sweep_rows(kind, contests.INPUTS[kind](label))
+        for kind in contests.INPUTS
+    },
+    "training": training_rows,
+    "start": start_rows,
+    "commands": command_rows,
 }
 
 
-def table(header, rows):
-    return "\n".join(
-        f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows)
-    )
-
-
-def sweep_table(space, data):
-    arguments = sweep_speed.parser().parse_args(["--data", data, "--space", space, *SWEEPS[space]])
-    rows = sweep_speed.compare(arguments)
-    peers = {row["arm"]: row for row in rows if "to_first_trial" not in row}
-
-    def ahead(row, peer, figure):
-        comparable = row["arm"] not in peers and peer in peers
-        return f"{peers[peer][figure] / row[figure]:.1f}×" if comparable else ""
-
-    columns = {
-        "Arm": lambda row: row["arm"],
-        "Trials": lambda row: row["trials"],
-        "s per trial": lambda row: f"{row['per_trial']:.3g}",
-        "Against stock": lambda row: ahead(row, "stock", "per_trial"),
-        "Against by hand": lambda row: ahead(row, "by hand", "per_trial"),
-        "Whole run, s": lambda row: f"{row['total']:.1f}",
-        "Whole run against by hand": lambda row: ahead(row, "by hand", "total"),
-        "Peak GB": lambda row: f"{row['peak_gb']:.1f}",
-        "Largest difference in mIoU": lambda row: f"{row['largest_difference']:.2g}",
-    }
-    text = table(list(columns), ([cell(row) for cell in columns.values()] for row in rows))
-    if space != "dwf":
-        return text
-    overheads = [
-        [
-            row["arm"],
-            f"{row['to_first_trial']:.1f}",
-            f"{1000 * row['stages_per_trial']:.0f}",
-            f"{1000 * (row['per_trial'] - row['stages_per_trial']):.0f}",
-        ]
-        for row in rows
-        if row["arm"] not in peers
-    ]
-    header = ["Interface", "s to the first trial", "ms of a trial in its stages", "ms outside them"]
-    return f"{text}\n\n{table(header, overheads)}"
-
-
-def training_table(data):
-    output = measure(sys.executable, "-m", "benchmarks.training_speed", "--preset", "small").output
-    rows = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
-    return table(
-        ["Trainer", "Frames/s", "Plain loop", "Ratio", "Mean loss", "Plain loop's"],
-        (
-            [
-                row["trainer"],
-                *(f"{row[name]:.1f}" for name in ("frames_per_s", "plain")),
-                f"{row['ratio']:.2f}×",
-                *(f"{row[name]:.3f}" for name in ("loss", "plain_loss")),
-            ]
-            for row in rows
-        ),
-    )
-
-
-def commands_table(data):
-    commands = [
-        ["--help"],
-        ["status"],
-        ["data", "show", data, "--json"],
-        ["run", "surgcss", "--data", data],
-    ]
-    rows = []
-    for words in commands:
-        measure("surg", *words)  # so that the run is a cached one
-        seconds = statistics.median(measure("surg", *words).seconds for _ in range(REPEATS))
-        rows.append([f"`surg {' '.join(words)}`", f"{seconds:.2f}"])
-    return table(["Command", "s"], rows)
-
-
-TABLES = {space: lambda data, space=space: sweep_table(space, data) for space in SWEEPS}
-TABLES |= {"training": training_table, "commands": commands_table}
+def write(name, rows):
+    print(text := table(rows), end="\n\n", flush=True)
+    place = re.compile(rf"(<!-- {name} -->\n).*?(<!-- /{name} -->)", re.DOTALL)
+    PAGE.write_text(place.sub(rf"\1{text}\n\2", PAGE.read_text("utf-8")), "utf-8")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", required=True)
-    parser.add_argument("--only", nargs="+", default=list(TABLES), choices=TABLES)
+    parser.add_argument("--only", nargs="*", default=list(TABLES), choices=TABLES)
+    parser.add_argument("--real", type=Path, help="a frames.csv, for a DWF sweep on real frames")
+    parser.add_argument("--home", type=Path, default=ROOT / "build" / "benchmarks")
     options = parser.parse_args()
+    os.environ["SURG_HOME"] = str(options.home.absolute())
     for name in options.only:
-        print(text := TABLES[name](options.data), end="\n\n", flush=True)
-        place = re.compile(rf"(<!-- {name} -->\n).*?(<!-- /{name} -->)", re.DOTALL)
-        PAGE.write_text(place.sub(rf"\1{text}\n\2", PAGE.read_text("utf-8")), "utf-8")
+        write(name, [row for label in SCALES for row in TABLES[name](label)])
+    if options.real:
+        write("real", list(real_rows(options.real)))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Ray Tune wired up as Ray's guides show: `OptunaSearch`, a `TorchTrainer` per trial, and
 `MLflowLoggerCallback`. Each trial does the by-hand arm's work.
 
-    python benchmarks/stock.py JOB_FILE
+    python -m benchmarks.stock JOB_FILE
 """
 
 import json
@@ -11,22 +11,24 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.measure import ROOT
 from surg.search.execution.local import LOOPBACK_ONLY, without_cloud_probe
 
 
 def train_func(config):
     import ray.train
     import torch
-    from by_hand import Bench
+
+    from benchmarks.by_hand import bench_for
 
     torch.set_num_threads(os.cpu_count())
     job = config["job"]
-    value = Bench(job).score(job["configurations"][config["number"]])
+    value = bench_for(job).score(job["configurations"][config["number"]])
     ray.train.report({"miou": value, "number": config["number"], "end": time.time()})
 
 
 def main(job_file):
-    os.environ.update(LOOPBACK_ONLY | {"PYTHONPATH": os.pathsep.join(sys.path[:2])})
+    os.environ.update(LOOPBACK_ONLY | {"PYTHONPATH": str(ROOT)})
     import ray
     from ray import train, tune
     from ray.air.integrations.mlflow import MLflowLoggerCallback

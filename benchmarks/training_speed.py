@@ -10,6 +10,7 @@ import argparse
 import copy
 import json
 import os
+import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -18,6 +19,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import psutil
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader
@@ -32,6 +34,7 @@ from surg.training.device import best_precision, default_device
 
 FILE_SIZE = (854, 480)
 WARM_UP = 5
+LOSS_TOLERANCE = 0.05  # relative: one arm may round to bfloat16
 BRIEF = {"model.weights": "random", "base.max_updates": 1, "base.keep": "last"}
 BRIEF |= {"incremental.keep": "last", "inpaint.source": "crop", "inpaint.ldm.pretrained": None}
 GENERATOR = {
@@ -71,14 +74,17 @@ def wait(device):
 
 
 def time_ours(train, learner, schedule, session, updates):
-    marks = []
+    marks, resident = [], []
+
+    def report(label, done, total):
+        marks.append((done, wait(session.device)))
+        resident.append(psutil.Process().memory_info().rss)
+
     exact = schedule.model_copy(update={"min_updates": updates, "max_updates": updates})
-    watched = replace(
-        session, report=lambda _, done, __: marks.append((done, wait(session.device)))
-    )
-    curves = train(learner, exact, watched).curves
+    curves = train(learner, exact, replace(session, report=report)).curves
     (first, began), (last, ended) = next(m for m in marks if m[0] >= WARM_UP), marks[-1]
-    return (ended - began) / (last - first), np.mean([loss for _, loss in curves["loss"]])
+    loss = np.mean([loss for _, loss in curves["loss"]])
+    return (ended - began) / (last - first), loss, max(resident) / 1e9
 
 
 class Batches:
@@ -142,10 +148,10 @@ def compare(name, preset, dataset, folder, updates):
         if not f"{type(learner).__name__} {session.label}".startswith(wanted):
             return train(learner, schedule, session)
         session, start = replace(session, checkpoint=None), copy.deepcopy(learner.state_dict())
-        plain, row["plain_loss"] = time_plain(learner, schedule, session, updates, folder)
+        ours, row["loss"], row["peak_gb"] = time_ours(train, learner, schedule, session, updates)
         learner.load_state_dict(start)
         learner.zero_grad()
-        ours, row["loss"] = time_ours(train, learner, schedule, session, updates)
+        plain, row["plain_loss"] = time_plain(learner, schedule, session, updates, folder)
         rates = {"frames_per_s": schedule.batch_size / ours, "plain": schedule.batch_size / plain}
         row.update(rates, ratio=plain / ours, batch=schedule.batch_size)
         raise TimedError
@@ -168,6 +174,8 @@ def main(arguments=None):
         for name in sorted(options.trainers, key=list(TRAINERS).index):
             row = compare(name, options.preset, dataset, Path(home), options.updates)
             print(json.dumps(row), flush=True)
+            if abs(row["loss"] / row["plain_loss"] - 1) > LOSS_TOLERANCE:
+                sys.exit(f"The losses differ: {row}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """How often the verdict says "better": when no trial is, and when one is by a planted gain.
 
-    python benchmarks/verdict.py --sweeps 400
+    python -m benchmarks.verdict --sweeps 400
 
 Each simulated sweep has 100 trials, scored by mIoU from simulated pixel counts. Every trial has its
 own luck on every class of every video, and that luck lasts: a rerun on a fresh seed keeps it.

@@ -1,7 +1,7 @@
 """`surg predict` on a video: its speed against a plain loop, and its memory over many frames.
 
-    python benchmarks/video_speed.py speed MODEL_FOLDER FRAMES_FOLDER --frames 200
-    python benchmarks/video_speed.py memory MODEL_FOLDER FRAMES_FOLDER --frames 1000 10000
+    python -m benchmarks.video_speed speed MODEL_FOLDER FRAMES_FOLDER --frames 200
+    python -m benchmarks.video_speed memory MODEL_FOLDER FRAMES_FOLDER --frames 1000 10000
 
 MODEL_FOLDER is a class-incremental model from `surg models save`. The video pans slowly over the
 pictures in FRAMES_FOLDER.

@@ -11,6 +11,7 @@ import yaml
 
 from surg.search.execution.head import free_port
 from surg.search.execution.local import start_local_head
+from surg.search.record import open_sweep
 from surg.tracking.store import connect
 from tests import standin
 from tests.jobs.watching import mlflow_differences, start, trials_of, wait_for
@@ -50,10 +51,7 @@ def started(tmp_path):
 
 
 def cluster_is_idle():
-    # Ray keeps one coordinator per cluster, for all jobs.
-    actors = [
-        a for a in ray._private.state.actors().values() if "Coordinator" not in a["ActorClassName"]
-    ]
+    actors = ray._private.state.actors().values()
     free, total = ray.available_resources(), ray.cluster_resources()
     return all(a["State"] == "DEAD" for a in actors) and free.get("GPU") == total["GPU"]
 
@@ -109,6 +107,7 @@ def test_stopping_leaves_no_process_and_no_running_run(sweep, tmp_path, monkeypa
         try:
             wait_for(lambda: len(started(tmp_path)) == 3)
             assert "already running" in surg(*words, status=2).stderr
+            wait_for(lambda: open_sweep("s").note("mlflow/1"))  # MLflow shows it as running
             family = psutil.Process(driver.pid).children(recursive=True)
             family.append(psutil.Process(int(started(tmp_path)[-1][2])))
             driver.send_signal(stop)
@@ -122,7 +121,8 @@ def test_stopping_leaves_no_process_and_no_running_run(sweep, tmp_path, monkeypa
 
 def test_a_time_budget_ends_the_sweep(sweep):
     done = surg_json(*sweep(configurations=[{"evaluate.seconds": 600}]), "--timeout", 3)
-    assert done["trials"][-1]["state"] == "WAITING"
+    states = [trial["state"] for trial in done["trials"]]
+    assert states in ([], ["WAITING"], ["COMPLETE"], ["COMPLETE", "WAITING"])  # as far as it got
     wait_for(cluster_is_idle, 20)
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import socket
 import sys
 from collections import Counter
 from contextlib import ExitStack, closing
@@ -13,7 +14,6 @@ import pytest
 from benchmarks.faults import VICTIMS, audit, torment
 from surg.errors import BusyError
 from surg.pipeline.cache import StageCache
-from surg.search.execution.head import free_port
 from surg.search.studies import studies
 from surg.storage import shared_storage
 from tests import services
@@ -76,7 +76,9 @@ def test_a_driver_takes_its_lock_back_after_the_connection_drops(nodes):
 
 def test_a_two_worker_sweep_loses_a_node_finishes_and_promotes(nodes, tmp_path, monkeypatch):
     monkeypatch.setenv("SURG_CHECKPOINT_SECONDS", "0.2")
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{(port := free_port(0))}")
+    (reserved := socket.socket()).bind(("127.0.0.1", 0))
+    port = reserved.getsockname()[1]
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
     words = ["sweep", "dwf", *TINY_OPTIONS, "--name", "two", "--workers", 2, "--trials", 6]
     words += ["--set", "base.max_updates=150", "--set", "base.min_updates=150"]
     storage = shared_storage()
@@ -87,9 +89,11 @@ def test_a_two_worker_sweep_loses_a_node_finishes_and_promotes(nodes, tmp_path, 
     with (tmp_path / "log").open("w+") as log, start("surg", *words, output=log) as driver:
         try:
             wait_for(lambda: checkpoints() or driver.poll() is not None)
-            assert "already running" in surg(*words, status=2, SURG_HOME=tmp_path / "else").stderr
             assert checkpoints(), "the base stage must still be training"
             nodes.lose_node()
+            assert "already running" in surg(*words, status=2, SURG_HOME=tmp_path / "else").stderr
+            wait_for(lambda: "MLflow does not answer" in (tmp_path / "log").read_text())
+            reserved.close()
             with services.tracking_server(tmp_path, port):  # absent until now
                 assert driver.wait(400) == 0, (tmp_path / "log").read_text()
                 assert mlflow_differences("two") == []
@@ -105,7 +109,6 @@ def test_a_two_worker_sweep_loses_a_node_finishes_and_promotes(nodes, tmp_path, 
     stages = {entry.manifest.stage: entry for entry in map(StageCache().find, keys) if entry}
     assert stages["base"].manifest.settings["workers"] == 2
     assert len(storage.list(f"cache/{stages['base'].key}")) == 2, "one manifest, one attempt"
-    assert "MLflow does not answer" in (tmp_path / "log").read_text()
     written = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert [path for path in written if services.SECRET.encode() in path.read_bytes()] == []
 

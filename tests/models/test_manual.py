@@ -90,7 +90,7 @@ def test_a_first_sweep(desk, frames, cli, monkeypatch):
 
 def test_the_page_on_models(desk, cli, theatre):
     fill_sweep("first", [FUSIONS[number] for number in ranked("main")])  # trial 0 is the best
-    skipped = ["MLFLOW_DISABLE", "OMP_NUM_THREADS", "python benchmarks/"]
+    skipped = ["MLFLOW_DISABLE", "OMP_NUM_THREADS", "python -m benchmarks"]
     printed = follow("docs/models.md", desk, skip=skipped, in_process=cli)
     assert "is version 1; it was version 2" in printed["surg models rollback theatre"]
     (example,) = blocks("docs/models.md", ["python"])
@@ -112,6 +112,6 @@ def test_the_page_on_teaching(desk, cli, theatre):
 
     # test_teach.py sweeps and promotes, without the seconds that Ray takes to start.
     quick = {"surg run": SHORT_OPTIONS, "surg sweep": ["--dry-run"]}
-    skipped = ["surg promote", "python benchmarks/"]
+    skipped = ["surg promote", "python -m benchmarks"]
     printed = follow("docs/new-instrument.md", desk, skip=skipped, append=quick, in_process=cli)
     assert any("val/iou/clipper" in output for output in printed.values())

@@ -1,0 +1,28 @@
+"""Our own stages in one process, without Ray, Optuna or MLflow: the floor under a sweep's trial.
+
+python -m benchmarks.bare_stages JOB_FILE
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+from surg.data.store import dataset_by_id
+from surg.pipeline.config import build_recipe
+from surg.pipeline.runner import Runner
+
+
+def main(job_file):
+    job = json.loads(Path(job_file).read_text())
+    runner, dataset, values, ends = Runner(), dataset_by_id(job["dataset_id"]), [], []
+    for params in job["configurations"]:
+        recipe = build_recipe(job["pipeline"], job["values"] | params)
+        walk = runner.run(recipe.plan(dataset, job["precision"]))
+        values.append(recipe.metrics(walk.entries)[job["metric"]])
+        ends.append(time.time())
+    print(json.dumps({"values": values, "ends": ends}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
