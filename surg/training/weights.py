@@ -1,7 +1,8 @@
 """Weights on disk: our own safetensors files, and pretrained ones from a hub or a folder."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,20 @@ def read_facts(path: Path) -> Any:
         return json.loads(file.metadata()["surg"])
 
 
+@contextmanager
+def downloading(name: str, what: str, key: str | None = None) -> Iterator[None]:
+    """Explains a failed download. `key` is the setting that holds the name."""
+    try:
+        yield
+    except Exception as error:  # the hub client raises a dozen unrelated types
+        message = (
+            f"'{name}' is no file or folder here, and its {what} could not be downloaded from "
+            f"the Hugging Face hub ({type(error).__name__}). Check the name, or download the "
+            "weights elsewhere and give their folder."
+        )
+        raise UserError(f"{key}: {message}" if key else message) from error
+
+
 def pretrained_file(name: str, filename: str = WEIGHTS_FILE) -> Path:
     """`name` is a file, a folder or a hub repository. Once downloaded, it needs no network."""
     local = Path(name).expanduser()
@@ -41,15 +56,9 @@ def pretrained_file(name: str, filename: str = WEIGHTS_FILE) -> Path:
         return local / filename
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    try:
+    with downloading(name, filename):
         cached = try_to_load_from_cache(name, filename)
         return Path(cached if isinstance(cached, str) else hf_hub_download(name, filename))
-    except Exception as error:  # the hub client raises a dozen unrelated types
-        raise UserError(
-            f"'{name}' is no file or folder here, and its {filename} could not be downloaded from "
-            f"the Hugging Face hub ({type(error).__name__}). Check the name, or download the "
-            "weights elsewhere and give their folder."
-        ) from error
 
 
 @lru_cache(maxsize=64)

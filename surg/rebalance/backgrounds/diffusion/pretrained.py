@@ -13,7 +13,7 @@ from surg.digests import json_digest
 from surg.errors import UserError
 from surg.rebalance.backgrounds.diffusion.denoiser import PREDICTION_TYPES, Denoiser, noise_schedule
 from surg.settings import Source
-from surg.training.weights import pretrained_source
+from surg.training.weights import downloading, pretrained_source
 
 KEY = "inpaint.ldm.pretrained"
 WEIGHT_STEMS = {
@@ -151,17 +151,11 @@ def _download(name: str) -> Path:
         if isinstance(cached, str) and not _missing(folder := Path(cached).parents[1]):
             return folder
     wanted, parts = [*SMALL_FILES, "tokenizer/*"], list(WEIGHT_STEMS)
-    try:
+    with downloading(name, "pipeline", KEY):
         for variant in VARIANTS:
             wanted += [_weights_file(part, variant) for part in parts]
             folder = Path(str(hub.snapshot_download(name, allow_patterns=wanted)))
             parts = [p for p in parts if not (folder / _weights_file(p, variant)).is_file()]
-    except Exception as error:  # the hub client raises a dozen unrelated types
-        raise UserError(
-            f"{KEY}: '{name}' is no folder here, and could not be downloaded from the Hugging Face "
-            f"hub ({type(error).__name__}). Check the name, give the folder of a downloaded copy, "
-            "or set it to null to train a small model from scratch."
-        ) from error
     return folder
 
 
