@@ -10,8 +10,10 @@ from statistics import fmean
 from typing import Any, Literal
 
 from surg.data.phantom import default_preset
+from surg.data.store import dataset_by_id
 from surg.errors import UserError, suggest
 from surg.pipeline.config import recipe_class
+from surg.pipeline.decode import Decode
 from surg.pipeline.keys import Values
 from surg.pipeline.runner import Runner
 from surg.pipeline.stage import Node
@@ -138,10 +140,18 @@ def reproduce(
 
 
 def _check_split(grid: Grid, split: Split | None) -> None:
-    definition = grid.definition
-    splits = definition.dataset().splits(definition.values[FOLD])
-    if _split_of(grid, split) not in splits:
-        raise UserError(f"'{definition.dataset_name}' has no test frames. Give --split val.")
+    """Planning has checked the validation frames. Test frames are read only after training."""
+    if _split_of(grid, split) == "val":
+        return
+    definition, dataset = grid.definition, grid.definition.dataset()
+    for params in grid.cells.values():
+        for node in definition.plan(params, dataset, None):
+            if not isinstance(stage := node.stage, Decode):
+                continue
+            if "test" not in dataset_by_id(stage.dataset.location).splits(stage.fold):
+                other = definition.trial_values(params).get("evaluate.cross_data")
+                name = definition.dataset_name if node.name == "data" else other
+                raise UserError(f"'{name}' has no test frames. Give --split val.")
 
 
 def _split_of(grid: Grid, asked: Split | None) -> Split:

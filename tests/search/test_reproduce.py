@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from surg.cli.reproduce import reproduce as reproduce_command
+from surg.data.phantom import make_phantom
 from surg.data.store import open_dataset
 from surg.errors import UserError
 from surg.pipeline.config import build_recipe
@@ -16,7 +17,7 @@ from surg.pipeline.loader import load_segmenter
 from surg.pipeline.runner import Runner
 from surg.search.paper import BUILT_IN_PAPERS, read_paper
 from surg.search.record import open_sweep, sweep_names
-from surg.search.reproduce import fit_table, reproduce
+from surg.search.reproduce import fill_table, fit_table, reproduce
 from tests.search.toy import drive, performed
 from tests.support import TINY, TINY_OPTIONS, surg_json
 
@@ -62,6 +63,34 @@ def test_a_table_that_the_data_cannot_fill_trains_nothing():
     assert not sweep_names() and not any(table["rows"] for table in tables.values())
     assert "has no folds" in tables["2"]["skipped"][0]
     assert "none of this table's metrics" in tables["3"]["skipped"][0]
+
+
+def test_missing_test_frames_are_refused_before_any_training():
+    make_phantom("untested", {"train": 6, "val": 6, "test": 0}, 1)
+    for paper, data, overrides in (
+        ("surgcss", "untested", TINY),
+        ("rosis", "tiny", {"evaluate.cross_data": "untested"}),
+    ):
+        with pytest.raises(UserError, match="'untested' has no test frames"):
+            reproduce(paper, data, tables=["3"], preset="demo", overrides=overrides, split="test")
+    assert not sweep_names()
+
+
+def test_the_tables_of_blending_backgrounds_and_fusion_get_a_figure_in_every_cell():
+    paper, runner = PAPERS["surgcss"], Runner()
+    values = TINY | {
+        **{f"inpaint.{source}.channels": 8 for source in ("ldm", "ddpm")},
+        **{f"inpaint.{source}.steps": 2 for source in ("ldm", "ddpm")},
+        **{f"inpaint.{part}.max_updates": 2 for part in ("ldm.vae", "ldm.unet", "ddpm.unet")},
+    }
+    for number in "569":
+        grid = fit_table(paper, paper.tables[number], "tiny", "demo", values)
+        record = drive(grid.definition, work=performed(runner), name=f"table{number}")
+        table = fill_table(grid, record, None, runner)
+        assert not table["failed"] and not table["skipped"]
+        assert {name: list(row["ours"]) for name, row in table["rows"].items()} == {
+            name: ["Old", "New", "All"] for name in grid.table.rows
+        }
 
 
 def test_only_the_benchmark_on_task_13_1_is_compared():
