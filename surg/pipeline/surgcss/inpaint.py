@@ -1,6 +1,7 @@
 """The stages that make backgrounds: a source's trainings, `inpaint`, and `inpaint-score`."""
 
 import json
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -151,9 +152,11 @@ class Inpaint(Painting):
         scenes = Scenes(frames_of(job), self.step, self.margin)
         rng = np.random.default_rng(self.seed)
         made = make_backgrounds(self.load_painter(job), scenes, self.count, rng, job.report)
-        pixels = torch.from_numpy(np.stack([one.after for one in made]))
-        save_weights(job.folder / BACKGROUNDS_FILE, {"pixels": pixels})
-        job.show("before_and_after", before_and_after(made[:SHEET_COLUMNS]))
+        shown = list(islice(made, SHEET_COLUMNS))
+        picture = np.dtype((np.uint8, shown[0].after.shape))
+        pixels = np.fromiter((one.after for one in chain(shown, made)), picture)
+        save_weights(job.folder / BACKGROUNDS_FILE, {"pixels": torch.from_numpy(pixels)})
+        job.show("before_and_after", before_and_after(shown))
 
 
 class ScoreBackgrounds(Painting):

@@ -47,20 +47,19 @@ def make_backgrounds(
     count: int,
     rng: np.random.Generator,
     report: Report = ignore_progress,
-) -> list[Painted]:
+) -> Iterator[Painted]:
     """Up to `count` backgrounds, at most one from each frame."""
-    rows, made = scenes.rows(rng), []
+    rows, made = scenes.rows(rng), 0
     total = min(count, len(rows))
-    for painted in islice(paint_rows(paint, scenes.read, rows, rng), count):
-        made.append(painted)
-        report("inpaint", len(made), total)
+    for made, painted in enumerate(islice(paint_rows(paint, scenes.read, rows, rng), count), 1):
+        report("inpaint", made, total)
+        yield painted
     if not made:
         raise UserError(
             "No training frame of the base step shows enough tissue for a background. "
             "Lower inpaint.margin, or choose another inpaint.source."
         )
     report("inpaint", total, total)
-    return made
 
 
 def before_and_after(painted: list[Painted]) -> Image.Image:
