@@ -1,5 +1,8 @@
 """The stages from memory to evaluation, on the toy dataset."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -11,6 +14,7 @@ from surg.pipeline.cache import StageCache
 from surg.pipeline.config import build_recipe
 from surg.pipeline.runner import Runner
 from surg.pipeline.stage import Workspace
+from surg.pipeline.surgcss.models import fresh_head, head_alone
 from surg.pipeline.surgcss.presets import PAPER
 from surg.rebalance.blend import BlendSettings
 from surg.rebalance.compose import CHUNK
@@ -71,8 +75,9 @@ def test_trials_compute_only_what_they_change(runner, plan, encoded, mode):
     assert encoded == [CHUNK] * (2 if mode == "class_aware" else 1)  # the added chunk alone
 
 
-def test_spilled_features_give_the_same_head(runner, plan, tmp_path):
-    stages = plan({"blend.samples": 3 * CHUNK, "rebalance.calibration": 1})
+@pytest.mark.parametrize("values", [{"rebalance.calibration": 1}, REPLAY])
+def test_spilled_features_give_the_same_head(runner, plan, tmp_path, values):
+    stages = plan({"blend.samples": 3 * CHUNK} | values)
     expected = runner.run(stages)
     for budget in (0, runner.workspace.features.resident_bytes // 2):
         tight = Runner(StageCache(tmp_path / f"cache-{budget}"), Workspace(torch.device("cpu")))
@@ -160,9 +165,26 @@ def test_settings_without_effect_change_no_stage(plan, common, idle):
     assert plan(common) == plan(common | idle)
 
 
-def test_a_recipe_without_a_loss_is_refused():
+@pytest.mark.parametrize("no_contrast", [{"rebalance.alpha": 0}, {"blend.number": 0}, REPLAY])
+def test_a_recipe_without_a_loss_is_refused(plan, no_contrast):
     with pytest.raises(UserError, match="no loss"):
-        build_recipe("surgcss", {f"rebalance.{key}": 0 for key in ("alpha", "beta", "dice")})
+        plan(no_contrast | {"rebalance.beta": 0, "rebalance.dice": 0})
+
+
+def test_a_class_without_a_cutout_is_refused_before_any_training(runner, plan, encoded):
+    with pytest.raises(UserError, match="no usable cut-out"):
+        runner.run(plan({"memory.min_area": 1}))
+    assert not encoded
+
+
+def test_cached_features_are_those_of_the_rows_asked_for(runner, plan):
+    entries = runner.run(plan({"rebalance.enabled": False})).entries
+    parents = {"data": entries["data"], "model": entries["incremental-2"]}
+    job = SimpleNamespace(parents=parents, workspace=runner.workspace)
+    predict = head_alone(job, fresh_head(job, "model"))
+    with torch.no_grad():
+        predict(np.array([0, 1]))
+        torch.testing.assert_close(predict(np.array([0, 2]))[1:], predict(np.array([2])))
 
 
 def test_the_paper_preset_has_none_of_our_additions():

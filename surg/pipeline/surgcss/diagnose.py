@@ -13,6 +13,7 @@ from surg.data.frames import Rows
 from surg.data.store import Dataset
 from surg.data.tables import write_table
 from surg.metrics.confusion import Counts, iou_metrics
+from surg.metrics.counts import COUNTS_FILE
 from surg.metrics.embedding import Points, separation, tsne
 from surg.metrics.forgetting import forgetting
 from surg.pipeline.decode import frames_of
@@ -25,7 +26,7 @@ from surg.pipeline.surgcss.figures import (
     draw_head_bias,
     draw_weight_tsne,
 )
-from surg.pipeline.surgcss.finish import COUNTS_FILE, Evaluate
+from surg.pipeline.surgcss.finish import Evaluate
 from surg.pipeline.surgcss.learn import LearnStep
 from surg.pipeline.surgcss.models import fresh_head, head_alone
 from surg.rebalance.regions import choose_regions, region_features
@@ -136,7 +137,7 @@ class Diagnose(Stage):
         panels = {}
         suffixes = ["_before_rebalance", ""][-len(heads) :]
         for (name, head), suffix in zip(heads.items(), suffixes, strict=True):
-            points = tsne(_region_vectors(job, head, self.split, chosen))
+            points = tsne(_region_vectors(job, head, chosen))
             scores = separation(points, channels)
             job.metrics |= {f"{self.split}/tsne_{k}{suffix}": v for k, v in scores.items()}
             summary = "   ".join(f"{key.upper()} {value:,.2f}" for key, value in scores.items())
@@ -148,11 +149,11 @@ def _array(tensor: torch.Tensor) -> Points:
     return tensor.double().cpu().numpy()
 
 
-def _region_vectors(job: Job, head: Head, split: str, chosen: NDArray[np.bool_]) -> Points:
+def _region_vectors(job: Job, head: Head, chosen: NDArray[np.bool_]) -> Points:
     frames, device = frames_of(job), job.workspace.device
     headless = copy.deepcopy(head)
     headless.set_submodule("classifier", torch.nn.Identity())  # its "logits" are the features
-    features_of = head_alone(job, headless, f"regions of {split}")
+    features_of = head_alone(job, headless)
     rows, vectors = np.flatnonzero(chosen.any(1)), []
     with exact_inference():
         for start in range(0, len(rows), SCORING_BATCH):

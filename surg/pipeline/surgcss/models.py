@@ -32,10 +32,10 @@ def fresh_head(job: Job, role: str) -> Head:
     return load_head(job.parents[role].path(HEAD_FILE), job.workspace.device)
 
 
-def head_alone(job: Job, head: Head, split: str) -> Predict:
+def head_alone(job: Job, head: Head) -> Predict:
     """Predict from cached features. The backbone is not even loaded unless some are missing."""
     frames, device = frames_of(job), job.workspace.device
-    owner = (job.parents["model"].outputs[BACKBONE_FILE], job.parents["data"].digest, split)
+    owner = (job.parents["model"].outputs[BACKBONE_FILE], job.parents["data"].digest)
 
     def encode(rows: Rows) -> Chunk:
         images = torch.from_numpy(frames.images(rows)).to(device)
@@ -43,7 +43,7 @@ def head_alone(job: Job, head: Head, split: str) -> Predict:
         return fine, coarse
 
     def predict(rows: Rows) -> Tensor:
-        stages = job.workspace.features.get((*owner, int(rows[0])), lambda: encode(rows))
+        stages = job.workspace.features.get((*owner, rows.tobytes()), lambda: encode(rows))
         logits: Tensor = head([maps.to(device) for maps in stages], frames.size).coarse_logits
         return logits
 
@@ -51,9 +51,7 @@ def head_alone(job: Job, head: Head, split: str) -> Predict:
 
 
 def score_head(job: Job, head: Head, split: str, channels: Sequence[int], base_count: int) -> Score:
-    return record(
-        job, score(head_alone(job, head, split), frames_of(job), split, channels, base_count)
-    )
+    return record(job, score(head_alone(job, head), frames_of(job), split, channels, base_count))
 
 
 def record(job: Job, result: Score) -> Score:

@@ -1,12 +1,11 @@
 """The plan of stages from memory to fusion, after the last step or after each."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, Self
-
-from pydantic import model_validator
+from typing import Literal
 
 from surg.continual.protocol import Step
 from surg.digests import derive_seed
+from surg.errors import UserError
 from surg.pipeline.recipe import narrow
 from surg.pipeline.stage import Node, Plan
 from surg.pipeline.surgcss.finish import Fuse
@@ -26,12 +25,6 @@ class RebalanceSettings(RebalanceSchedule):
     after: Literal["last", "each"] = "last"
     """Rebalance once; or after each increment, so that the next starts from the fused head."""
 
-    @model_validator(mode="after")
-    def _has_a_loss(self) -> Self:
-        if self.enabled and not (self.alpha or self.beta or self.dice):
-            raise ValueError("alpha, beta and dice are all 0, which leaves no loss.")
-        return self
-
 
 @dataclass(frozen=True, kw_only=True)
 class Rebalancing:
@@ -45,7 +38,7 @@ class Rebalancing:
     precision: Precision
 
     def plan(self, learning: Plan, inpainting: Plan) -> Plan:
-        """All three kinds of stage in order, ending with `fuse`."""
+        """These stages and those of rebalancing, ending with `fuse`."""
         learning, plan = list(learning), []
         for number in range(len(learning) - 1):
             plan.append(learning[number])
@@ -56,7 +49,9 @@ class Rebalancing:
                 parents = following.parents | {"model" + HEAD_ROLE_SUFFIX: plan[-1].name}
                 learning[number + 1] = replace(following, parents=parents)
         plan += [learning[-1], *(node for node in inpainting if node not in plan)]
-        return plan + self._round(self.steps, learning, "")
+        memory, *repair = self._round(self.steps, learning, "")
+        # Memory needs no model, and refuses a class without frames or cut-outs, so it goes first.
+        return [memory, *plan, *repair]
 
     def _round(self, steps: list[Step], learning: Plan, suffix: str) -> Plan:
         """The stages that repair the last model of `learning`. `suffix` ends their names."""
@@ -71,8 +66,14 @@ class Rebalancing:
             seed=derive_seed(self.seed, "blend"),
             precision=self.precision if probes else None,
         )
+        schedule = narrow(self.rebalance, RebalanceSchedule).effective(pairs=settings.number > 0)
+        if not (schedule.alpha or schedule.beta or schedule.dice):
+            raise UserError(
+                "Rebalancing has no loss. Raise rebalance.beta or rebalance.dice; rebalance.alpha "
+                "counts only with pairs of pastes, which replay and blend.number=0 do not have."
+            )
         rebalance = Rebalance(
-            schedule=narrow(self.rebalance, RebalanceSchedule).effective(pairs=settings.number > 0),
+            schedule=schedule,
             channels=channels,
             base_count=len(steps[0].new),
             seed=derive_seed(self.seed, "rebalance"),
