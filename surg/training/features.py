@@ -6,7 +6,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -90,10 +89,11 @@ class FeatureCache:
 
 
 def _spill(tensor: Tensor) -> Tensor:
-    # The file has no name, so the system frees it with the tensor, even after a kill.
-    with tempfile.TemporaryFile(dir=state_folder("scratch")) as file:
+    # The file loses its name at once, so the system frees it with the tensor, even after a kill.
+    with tempfile.NamedTemporaryFile(dir=state_folder("scratch")) as file:
         file.write(bytes(tensor.nbytes))  # a full disk must fail here, not as a bus error later
         file.flush()
-        mapped = torch.from_numpy(np.memmap(file, np.uint8, "r+", shape=tensor.nbytes))
+        # Unlike Python's and NumPy's maps, this one keeps no file descriptor.
+        mapped = torch.from_file(file.name, shared=True, size=tensor.numel(), dtype=tensor.dtype)
     strides = torch.empty_like(tensor, device="meta").stride()
-    return mapped.view(tensor.dtype).as_strided(tensor.shape, strides).copy_(tensor)
+    return mapped.as_strided(tensor.shape, strides).copy_(tensor)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from scipy.special import expit, softmax
 from scipy.stats import entropy
 
+from surg.continual import deeplab
 from surg.continual.deeplab import Output
 from surg.continual.methods.mbs import row_overlap
 from surg.continual.methods.plop import histogram_medians, pseudo_label_loss
@@ -239,3 +240,17 @@ def test_strips_leave_out_no_pixel(size):
     pooled.sum().backward()
     assert pooled.isfinite().all()
     assert (maps.grad > 0).all()
+
+
+def test_the_heads_gradients_are_those_of_a_plain_concatenation(monkeypatch):
+    torch.manual_seed(0)
+    head = deeplab.Head(4, 6, 8, [2], 3).to(memory_format=torch.channels_last)
+    stages = [torch.randn(2, 4, 8, 12), torch.randn(2, 6, 2, 3)]
+
+    def gradients():
+        loss = head(stages, (32, 48)).logits.sin().sum()
+        return torch.autograd.grad(loss, list(head.parameters()))
+
+    packed = gradients()
+    monkeypatch.setattr(deeplab, "_join", lambda parts: torch.cat(parts, 1))
+    torch.testing.assert_close(packed, gradients(), rtol=1e-3, atol=1e-3)
