@@ -31,7 +31,7 @@ STATUS = {
 }
 VIEW_METRICS = ("val/miou_old", "val/miou_new", "val/isi_iou", "val/mc_iou")
 SECONDS_BETWEEN_WRITES = 2.0  # most light trials begin and end within it, and are written once
-SECONDS_BEFORE_FIRST_WRITE = 4.0  # loading MLflow any sooner would slow the start of Ray's workers
+SECONDS_BEFORE_FIRST_WRITE = 3.0  # after the first trial begins, so that its worker starts sooner
 SECONDS_BETWEEN_RETRIES = 15.0
 SECONDS_WHEN_HURRIED = 2.5
 SECONDS_FOR_ANOTHER_WRITER = 60.0
@@ -198,19 +198,21 @@ class BackgroundMirror:
         self._record = record
         self._changed: dict[str, Trial] = {}
         self._closing, self._warned = threading.Event(), False
-        self._until = float("inf")
+        self._until, self._wanted = float("inf"), threading.Event()
         record.set_note("mirrored", None)
         self._thread = threading.Thread(target=self._follow_alone, daemon=True)
         self._thread.start()
 
     def show(self, trial: Trial) -> None:
         self._changed[trial.label] = trial
+        self._wanted.set()
 
     def close(self, *, hurry: bool = False) -> None:
         """In a hurry, trials that have no run yet are left for the next command."""
         if hurry:
             self._until = time.monotonic() + SECONDS_WHEN_HURRIED * 0.7
         self._closing.set()
+        self._wanted.set()
         self._thread.join(SECONDS_WHEN_HURRIED if hurry else None)
 
     def _follow_alone(self) -> None:
@@ -219,6 +221,7 @@ class BackgroundMirror:
 
     def _follow(self) -> None:
         mirror = None
+        self._wanted.wait()  # until then the driver imports, and two importing threads can deadlock
         self._closing.wait(SECONDS_BEFORE_FIRST_WRITE)
         while True:
             last = self._closing.is_set()

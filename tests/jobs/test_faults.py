@@ -119,8 +119,9 @@ def test_stopping_leaves_no_process_and_no_running_run(sweep, tmp_path, monkeypa
     assert mlflow_differences("s") == []
 
 
-def test_a_time_budget_ends_the_sweep(sweep):
-    done = surg_json(*sweep(configurations=[{"evaluate.seconds": 600}]), "--timeout", 3)
+@pytest.mark.parametrize("seconds", [0, 3])  # before any trial has begun, and during one
+def test_a_time_budget_ends_the_sweep(sweep, seconds):
+    done = surg_json(*sweep(configurations=[{"evaluate.seconds": 600}]), "--timeout", seconds)
     states = [trial["state"] for trial in done["trials"]]
     assert states in ([], ["WAITING"], ["COMPLETE"], ["COMPLETE", "WAITING"])  # as far as it got
     wait_for(cluster_is_idle, 20)

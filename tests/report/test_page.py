@@ -95,7 +95,7 @@ def test_a_real_sweeps_page_has_every_part(sweeps, show):
     assert all(caption.startswith("val") for caption in captions)
 
     shared, own = page.locator(".stage").all_text_contents()
-    assert "data → base" in shared and "12 trials" in shared and "fuse → evaluate" in own
+    assert "data → memory → base" in shared and "12 trials" in shared and "fuse → evaluate" in own
     assert shlex.split(page.text_content("#command"))[:3] == ["surg", "run", "surgcss"]
     for width in (1280, 380):
         page.set_viewport_size({"width": width, "height": 800})

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
+import ray.train.torch  # now, since threads that import at once can deadlock
 
 from surg.progress import Report
 from surg.search.execution.broker import Broker, Snapshot

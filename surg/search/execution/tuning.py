@@ -6,6 +6,7 @@ finished trials when it is restored.
 
 from pathlib import Path
 from typing import Any, Protocol
+from unittest.mock import patch
 
 import ray
 from ray import tune
@@ -32,7 +33,8 @@ class _Searcher(Searcher):
         if task := self._trials.next_task():
             self._numbers[trial_id] = task.number
             return {"task": _Sealed(task)}
-        return Searcher.FINISHED if self._trials.is_done() else None
+        # With no trial running, Tune waits for one, and does not ask its stopper.
+        return Searcher.FINISHED if self._trials.is_done() or self._trials.should_stop() else None
 
     def on_trial_complete(
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
@@ -93,7 +95,7 @@ def _trainable(broker: Any) -> type[tune.Trainable]:
 def tune_trials(trials: Trials, broker: Any, scratch: Path) -> None:
     # A trial only waits for a worker. If it held a CPU, trials could starve the workers for ever.
     trainable = tune.with_resources(_trainable(broker), {"memory": 1e6})
-    tune.Tuner(
+    tuner = tune.Tuner(
         trainable,
         tune_config=tune.TuneConfig(
             search_alg=_Searcher(trials),
@@ -109,4 +111,7 @@ def tune_trials(trials: Trials, broker: Any, scratch: Path) -> None:
             callbacks=[_ForgetFinished()],
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
         ),
-    ).fit()
+    )
+    # For its usage report, which is off, Tune would import MLflow and every other tracker.
+    with patch("ray.air._internal.usage.tag_callbacks"):
+        tuner.fit()
