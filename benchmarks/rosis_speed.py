@@ -3,16 +3,14 @@
     python -m benchmarks.rosis_speed updates --data endoscapes rosis lavt refsegformer deeplab
     python -m benchmarks.rosis_speed updates --preset paper --set model.weights=random rosis
     OMP_NUM_THREADS=1 python -m benchmarks.rosis_speed prompting --data endoscapes
-    python -m benchmarks.rosis_speed trials --data endoscapes --updates 300
 
 `updates` times the models of rosis_compare.py. `prompting` times all-class inference against one
-forward pass per prompt. `trials` times a change of thresholds against recomputing the answers.
+forward pass per prompt.
 """
 
 import argparse
 import copy
 import json
-import statistics
 import tempfile
 import time
 from contextlib import suppress
@@ -68,8 +66,8 @@ def timed(work, clock=time.perf_counter):
     return clock() - started, result
 
 
-def planned(options, values=None):
-    recipe = recipe_for("rosis", options, options.updates, values)
+def planned(options):
+    recipe = recipe_for("rosis", options, options.updates)
     return recipe.plan(find_dataset(options.data), best_precision(DEVICE))
 
 
@@ -114,38 +112,16 @@ def time_prompting(options):
     }
 
 
-def time_trials(options):
-    """Recomputing is what the stages after `train` took, whenever they were computed."""
-    runner, trials = Runner(), []
-    entries = runner.run(planned(options)).entries
-    inference = [entry for name, entry in entries.items() if name not in ("data", "train")]
-    recomputing = sum(entry.manifest.seconds for entry in inference)
-    for threshold in (0.3, 0.4, 0.45, 0.55, 0.6):
-        values = {"combine.threshold": threshold, "combine.mask_threshold": threshold}
-        seconds, walk = timed(lambda values=values: runner.run(planned(options, values)))
-        trials.append(seconds)
-        for name in walk.computed:  # or the next run of this benchmark would compute nothing
-            runner.cache.discard(walk.entries[name])
-    return {
-        "seconds_recomputing": recomputing,
-        "seconds_cached_trial": statistics.median(trials),
-        "cached_trial_computes": walk.computed,
-        "speed_up": recomputing / statistics.median(trials),
-        "metrics": entries["evaluate"].metrics,
-    }
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("what", choices=["updates", "prompting", "trials"])
+    parser.add_argument("what", choices=["updates", "prompting"])
     parser.add_argument("models", nargs="*", default=["rosis"])
     parser.add_argument("--updates", type=int, default=20)
     parser.add_argument("--frames", type=int, default=1)
     add_recipe_options(parser)
     options = parser.parse_intermixed_args()
-    if options.what != "updates":
-        measure = time_prompting if options.what == "prompting" else time_trials
-        print(json.dumps(measure(options), indent=2))
+    if options.what == "prompting":
+        print(json.dumps(time_prompting(options), indent=2))
         return
     for model in options.models:
         print(json.dumps({"model": model} | time_updates(model, options)), flush=True)

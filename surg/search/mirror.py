@@ -31,7 +31,6 @@ STATUS = {
 }
 VIEW_METRICS = ("val/miou_old", "val/miou_new", "val/isi_iou", "val/mc_iou")
 SECONDS_BETWEEN_WRITES = 2.0  # most light trials begin and end within it, and are written once
-SECONDS_BEFORE_FIRST_WRITE = 3.0  # after the first trial begins, so that its worker starts sooner
 SECONDS_BETWEEN_RETRIES = 15.0
 SECONDS_WHEN_HURRIED = 2.5
 SECONDS_FOR_ANOTHER_WRITER = 60.0
@@ -222,7 +221,6 @@ class BackgroundMirror:
     def _follow(self) -> None:
         mirror = None
         self._wanted.wait()  # until then the driver imports, and two importing threads can deadlock
-        self._closing.wait(SECONDS_BEFORE_FIRST_WRITE)
         while True:
             last = self._closing.is_set()
             try:
