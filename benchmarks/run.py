@@ -1,6 +1,6 @@
 """Run the speed benchmarks, and write their tables into docs/benchmarks.md.
 
-    python -m benchmarks.run --real FRAMES_CSV    # about 40 minutes on two cores
+    python -m benchmarks.run --real FRAMES_CSV    # about an hour on two cores
     python -m benchmarks.run --only dwf           # one table
 
 Nothing else should be running.
@@ -52,6 +52,10 @@ def at_least(ratio, target):
 
 def at_most(figure, target, digits=1):
     return f"{figure:.{digits}f}" if figure <= target else f"**{figure:.{digits}f}, missed**"
+
+
+def gigabytes(peak):
+    return f"{peak:.1f}" if peak >= 0.05 else "< 0.1"
 
 
 def sweep_rows(kind, given):
@@ -126,7 +130,7 @@ def command_rows(label):
                 "Input": label,
                 "Command": f"`surg {name}`",
                 f"s (≤ {MOST_COMMAND_SECONDS})": at_most(seconds, MOST_COMMAND_SECONDS, 2),
-                "Peak GB": f"{max(run.peak_gb for run in runs):.1f}",
+                "Peak GB": gigabytes(max(run.peak_gb for run in runs)),
             }
 
 
