@@ -75,7 +75,7 @@ def sweep_rows(kind, given):
                 )
         yield row | {
             "Whole run, s": f"{result.seconds:.0f}",
-            "Peak GB": f"{result.peak_gb:.1f}",
+            "Peak GB": gigabytes(result.peak_gb),
             "Score difference": f"{result.difference(results[0]):.1g}",
         }
 
@@ -94,7 +94,7 @@ def training_rows(label):
             "Target": f"{target}×" if target else "",
             "Mean loss": f"{timed['loss']:.3f}",
             "Plain loop's": f"{timed['plain_loss']:.3f}",
-            "Peak GB": f"{timed['peak_gb']:.1f}",
+            "Peak GB": gigabytes(timed["peak_gb"]),
         }
 
 
@@ -114,11 +114,10 @@ def start_rows(label):
 def command_rows(label):
     given = surgcss_input(label)
     contest = replace(contests.dwf(given), trials={"surg sweep": 10 * given.scale})
-    settings = [f"--set={key}={json.dumps(value)}" for key, value in given.settings.items()]
     commands = {
         "status SWEEP": ["status", "timed"],
         "data show": ["data", "show", given.data],
-        "run": ["run", "surgcss", "--data", given.data, *settings],
+        "run": ["run", "surgcss", "--data", given.data, *contest.set_flags],
     }
     with new_home(save_upstream(contest)[1]):
         run_ours("surg sweep", contest)

@@ -43,6 +43,10 @@ class Contest:
     tolerance: float  # in points of the objective
     trials: dict[str, int]  # of each arm; ours come first, and choose the configurations
 
+    @property
+    def set_flags(self):
+        return [f"--set={key}={json.dumps(value)}" for key, value in self.settings.items()]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
@@ -118,8 +122,7 @@ def run_ours(interface, contest, name="timed", head=None):
         with running_head() as head:
             return run_ours(interface, contest, name, head)
     count = contest.trials[interface]
-    flags = ["--data", contest.data, "--name", name, "--trials", count]
-    flags += [f"--set={key}={json.dumps(value)}" for key, value in contest.settings.items()]
+    flags = ["--data", contest.data, "--name", name, "--trials", count, *contest.set_flags]
     if interface == "surg sweep":
         words = ["surg", "sweep", contest.space, *flags]
     elif interface == "ray job submit":
