@@ -14,7 +14,8 @@ RUN apt-get update \
 WORKDIR /opt/source
 COPY pyproject.toml constraints.txt ./
 RUN python -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
-print(*p['dependencies'], *p['optional-dependencies']['cluster'], 'mlflow[auth]', sep='\n')" \
+e = p['optional-dependencies']; \
+print(*p['dependencies'], *e['backgrounds'], *e['cluster'], *e['onnx'], 'mlflow[auth]', sep='\n')" \
     > requirements.txt \
     && pip install --no-cache-dir --constraint constraints.txt --requirement requirements.txt
 COPY README.md ./

@@ -12,6 +12,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from surg.extras import EXTRAS
 from tests.support import ROOT, TINY, command
 
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
@@ -19,8 +20,11 @@ OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
 QUICK = ["--trials", 2, *(part for k, v in TINY.items() for part in ("--set", f"{k}={v}"))]
 
 
-def install(source, folder):
-    """Returns a way to run the installed command, from an empty folder."""
+def install(source, folder, dependencies=None):
+    """Returns a way to run the installed command, from an empty folder.
+
+    `dependencies` is a folder that then takes the place of this environment's packages.
+    """
     venv.create(folder / "venv", symlinks=True)
     python, desk = folder / "venv/bin/python", folder / "desk"
     desk.mkdir()
@@ -30,6 +34,8 @@ def install(source, folder):
     command(python, *PIP[1:], "install", *OFFLINE, "--ignore-installed", source, cwd=desk)
     where = command(python, "-c", "import surg; print(surg.__file__)", cwd=desk, PYTHONPATH="")
     assert where.stdout.startswith(str(site))
+    if dependencies:
+        (site / "dependencies.pth").write_text(str(dependencies))
     return lambda *words: command(python.with_name("surg"), *words, cwd=desk, PYTHONPATH="").stdout
 
 
@@ -51,7 +57,8 @@ def test_an_install_from_git_runs_a_sweep(tmp_path):
 
 def test_every_import_is_a_declared_dependency():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    listed = project["dependencies"] + project["optional-dependencies"]["cluster"]
+    extras = project["optional-dependencies"]
+    listed = project["dependencies"] + [line for extra in EXTRAS for line in extras[extra]]
     declared = {canonicalize_name(Requirement(line).name) for line in listed}
     imported = set()
     for path in ROOT.glob("surg/**/*.py"):

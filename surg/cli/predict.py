@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from surg.cli.models import ModelArgument
 from surg.cli.output import JsonOption, print_json
+from surg.extras import require_extra
 
 
 def predict(
@@ -44,6 +45,7 @@ def export(
     as_json: JsonOption = False,
 ) -> None:
     """Write a class-incremental model as ONNX, checked against PyTorch with ONNX Runtime."""
+    require_extra("onnx", "surg export")
     from surg.pipeline.surgcss.export import export_onnx
     from surg.tracking.registry import BUNDLE_PATH, fetched_model
 

@@ -3,7 +3,7 @@
 import os
 import platform
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module, metadata
 from tempfile import TemporaryFile
@@ -14,6 +14,7 @@ from packaging.requirements import Requirement
 
 from surg import __version__
 from surg.errors import UserError
+from surg.extras import EXTRAS, has_extra
 from surg.home import state_folder, surg_home
 from surg.redact import without_credentials
 
@@ -30,10 +31,12 @@ class Finding:
     mend: str = ""
 
 
-def unmet(requirements: list[str]) -> list[str]:
+def unmet(requirements: list[str], extras: Sequence[str] = ()) -> list[str]:
+    """List the missing and outdated packages of a plain install with these extras."""
+    environments = [{"extra": extra} for extra in ("", *extras)]
     problems = []
     for needed in map(Requirement, requirements):
-        if needed.marker is None or needed.marker.evaluate({"extra": ""}):
+        if needed.marker is None or any(map(needed.marker.evaluate, environments)):
             try:
                 version = metadata.version(needed.name)
             except metadata.PackageNotFoundError:
@@ -45,10 +48,16 @@ def unmet(requirements: list[str]) -> list[str]:
 
 
 def _versions() -> Finding:
-    if problems := unmet(metadata.requires("surg") or []):
+    extras = [extra for extra in EXTRAS if has_extra(extra)]
+    if problems := unmet(metadata.requires("surg") or [], extras):
         return Finding("problem", "; ".join(problems), REINSTALL)
     packages = ", ".join(f"{name} {metadata.version(name)}" for name in SHOWN_PACKAGES)
     return Finding("ok", f"surg {__version__}, Python {platform.python_version()}, {packages}")
+
+
+def _extras() -> Finding:
+    states = [f"{extra} is {'' if has_extra(extra) else 'not '}installed" for extra in EXTRAS]
+    return Finding("ok", ", ".join(states))
 
 
 def _devices() -> Finding:
@@ -133,6 +142,7 @@ def _cluster() -> Finding:
 Checks = dict[str, tuple[Callable[[], Finding], str]]
 CHECKS: Checks = {
     "versions": (_versions, REINSTALL),
+    "extras": (_extras, REINSTALL),
     "devices": (_devices, "Install the build of torch that fits this machine and its driver."),
     "video": (_video, "Install the wheels of av and opencv-python-headless again."),
     "storage": (_home, "Point SURG_HOME at a writable folder."),

@@ -17,6 +17,7 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 from surg.digests import derive_seed
 from surg.errors import BusyError, UserError
+from surg.extras import require_extra
 from surg.home import state_folder
 from surg.redact import cause_of, without_credentials
 
@@ -82,14 +83,15 @@ class Database:
 
         if not url.startswith("postgresql"):
             raise UserError(f"{VARIABLE} must start with postgresql://. Unset it to use SURG_HOME.")
+        require_extra("cluster", VARIABLE, "psycopg")
         url = url.replace("postgresql://", "postgresql+psycopg://", 1)
         options = {"connect_args": {"connect_timeout": 10, "options": KEEPALIVE}}
         try:
             self._engine = sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool, **options)
             with self.lock(" tables", seconds=60):  # two first users would race to create them
                 self._storage = RDBStorage(url, engine_kwargs=options | {"pool_pre_ping": True})
-        except ImportError:
-            raise UserError(f"{VARIABLE} needs psycopg. Install surg's `cluster` extra.") from None
+        except ImportError:  # psycopg is there, but finds no PostgreSQL client library
+            raise UserError(f"{VARIABLE} needs libpq. Run: pip install 'psycopg[binary]'") from None
         except (sqlalchemy.exc.SQLAlchemyError, ValueError) as error:
             shown = without_credentials(url)
             raise UserError(f"Cannot use {VARIABLE}={shown}: {cause_of(error)}") from None

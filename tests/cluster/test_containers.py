@@ -41,7 +41,8 @@ def test_the_image_installs_pinned_dependencies_and_surg_from_its_source(tmp_pat
     listing, installing = step.split("> requirements.txt")
     listed = subprocess.check_output(listing, shell=True, cwd=ROOT, env=environment(), text=True)
     names = {Requirement(line).name for line in listed.splitlines()}
-    assert {"torch", "ray", "psycopg", "boto3"} <= names and "surg" not in names
+    assert {"torch", "ray", "psycopg", "boto3", "diffusers", "onnx"} <= names
+    assert "surg" not in names
     assert "--constraint constraints.txt" in installing
     assert "pip install --no-cache-dir --no-deps ." in instructions("RUN")
 

@@ -50,3 +50,4 @@ def test_missing_and_outdated_packages_are_found():
     wanted = ["numpy>=1", "numpy<1", "not-installed-here", "absent; extra == 'dev'"]
     outdated, missing = unmet(wanted)
     assert outdated.endswith("not <1") and missing == "not-installed-here is missing"
+    assert unmet(wanted, ["dev"])[-1] == "absent is missing"

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from surg.continual.protocol import Step
 from surg.digests import derive_seed
 from surg.errors import UserError, suggest
+from surg.extras import require_extra
 from surg.pipeline.decode import frames_of
 from surg.pipeline.stage import Job, Node, Plan, Stage
 from surg.rebalance.backgrounds import find_sources, quality
@@ -82,6 +83,12 @@ class CommonSettings(Settings):
 
     def chosen(self) -> BackgroundSource:
         return getattr(self, self.source, None) or SOURCES[self.source]()
+
+    def check_installed(self) -> None:
+        """Raise UserError if the chosen source or the scores need an extra that is missing."""
+        self.chosen().check_installed()
+        if self.score.enabled:
+            require_extra("backgrounds", "inpaint.score", "torchmetrics")
 
 
 def _with_source_sections() -> type[CommonSettings]:
@@ -169,6 +176,7 @@ class ScoreBackgrounds(Painting):
     frames: int
 
     def run(self, job: Job) -> None:
+        require_extra("backgrounds", "inpaint.score", "torchmetrics")  # a worker's node may lack it
         frames, rng = frames_of(job), np.random.default_rng(self.seed)
         rows = quality.reference_rows(frames, self.frames, rng)
         backgrounds = load_file(job.parents["inpaint"].path(BACKGROUNDS_FILE))["pixels"].numpy()

@@ -147,6 +147,9 @@ class SurgCSS(Recipe):
         return rescore_model(segmenter, self.plan(dataset, "float32")[-1], entries, split)
 
     def check(self) -> None:
+        # Not in `plan`: pruning the cache and promoting a stored trial need no extra.
+        if self.rebalance.enabled:
+            self.inpaint.check_installed()
         # timm takes seconds to load, and a preset's backbone is known to work.
         known = {ModelSettings().backbone, *(p.get("model.backbone") for p in PRESETS.values())}
         if self.model.backbone not in known:

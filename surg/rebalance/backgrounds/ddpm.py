@@ -11,6 +11,7 @@ from torch import Tensor
 
 from surg.data.frames import Pixels, resize_image
 from surg.errors import UserError
+from surg.extras import require_extra
 from surg.rebalance.backgrounds.crop import free_patch, free_windows
 from surg.rebalance.backgrounds.diffusion.denoiser import Denoiser
 from surg.rebalance.backgrounds.diffusion.planes import mirror_half, to_pixels, to_planes
@@ -98,6 +99,9 @@ class PixelDiffusion(BackgroundSource):
     steps: int = Field(20, ge=1, le=1000)
     """Denoising steps for each background."""
     unet: Schedule = Schedule(lr=3e-3, batch_size=4, epochs=0, min_updates=1200)
+
+    def check_installed(self) -> None:
+        require_extra("backgrounds", "inpaint.source=ddpm", "diffusers")
 
     def trainings(self) -> list[Training]:
         return [PatchTraining(channels=self.channels, shrink=self.shrink, schedule=self.unet)]

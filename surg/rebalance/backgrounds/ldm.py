@@ -8,6 +8,7 @@ from pydantic import Field
 from torch import Tensor
 
 from surg.data.frames import Pixels
+from surg.extras import require_extra
 from surg.rebalance.backgrounds.diffusion.autoencoder import (
     Autoencoder,
     AutoencoderSchedule,
@@ -118,6 +119,9 @@ class LatentDiffusion(BackgroundSource):
     """Denoising steps for each background."""
     vae: AutoencoderSchedule = AutoencoderSchedule(lr=3e-3, epochs=0, min_updates=400)
     unet: Schedule = Schedule(lr=3e-3, batch_size=4, epochs=0, min_updates=1200)
+
+    def check_installed(self) -> None:
+        require_extra("backgrounds", "inpaint.source=ldm", "diffusers")
 
     def trainings(self) -> list[Training]:
         vae, unet = (

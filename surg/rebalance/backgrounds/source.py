@@ -54,6 +54,9 @@ class Painter(Settings):
 class BackgroundSource(Settings):
     """Its fields are the recipe's section `inpaint.<name of the module>`."""
 
+    def check_installed(self) -> None:
+        """Raise UserError if the source needs a package that is not installed."""
+
     def trainings(self) -> list[Training]:
         """In order. Called while planning, so this is where a UserError belongs."""
         return []

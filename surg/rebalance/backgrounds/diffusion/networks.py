@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from surg.extras import require_extra
 from surg.training.weights import Weights
 
 
@@ -18,6 +19,7 @@ def describe(network: Any) -> dict[str, Any]:
 
 
 def build(description: Mapping[str, Any]) -> Any:
+    require_extra("backgrounds", "A diffusion model", "diffusers")  # a worker's node may lack it
     import diffusers
 
     return getattr(diffusers, description["class"]).from_config(description["config"])

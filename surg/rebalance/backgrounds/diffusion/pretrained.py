@@ -11,6 +11,7 @@ from torch import Tensor
 
 from surg.digests import json_digest
 from surg.errors import UserError
+from surg.extras import require_extra
 from surg.rebalance.backgrounds.diffusion.denoiser import PREDICTION_TYPES, Denoiser, noise_schedule
 from surg.settings import Source
 from surg.training.weights import downloading, pretrained_source
@@ -49,6 +50,7 @@ def pipeline_source(name: str, training: str) -> Source:
 
 
 def load_vae(source: Source) -> Any:
+    require_extra("backgrounds", "A diffusion model", "diffusers")  # a worker's node may lack it
     from diffusers import AutoencoderKL
 
     return _load(AutoencoderKL, _planned_folder(source, "vae"), "vae", low_cpu_mem_usage=False)
