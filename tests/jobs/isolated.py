@@ -1,10 +1,13 @@
-"""The main job, in a network namespace that has loopback and nothing else.
+"""Run the main job, and print what it showed as JSON: FRAME OUT [--in-namespace].
 
-The kernel counts every attempt to reach an address that it has no route to. Prints what it saw.
+In a network namespace that has only loopback, the kernel counts every attempt to reach another
+address. Outside one, the script uses free ports and looks only at the processes that it started.
 """
 
 import fcntl
 import json
+import os
+import re
 import socket
 import struct
 import subprocess
@@ -15,9 +18,11 @@ import urllib.request
 from contextlib import contextmanager, suppress
 from ipaddress import ip_address
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
 
+from surg.search.execution.head import free_port
 from tests.support import TINY_OPTIONS, command, environment, surg, surg_json
 
 SET_INTERFACE_FLAGS, UP = 0x8914, 1
@@ -33,9 +38,19 @@ def attempts_to_leave():
     return count
 
 
-def exposed():
+def connections_of(*pids):
+    """Return the sockets of these processes and of their descendants."""
+    family = set(pids)
+    for pid in pids:
+        with suppress(psutil.NoSuchProcess):
+            family.update(child.pid for child in psutil.Process(pid).children(recursive=True))
+    return [each for each in psutil.net_connections("inet") if each.pid in family]
+
+
+def exposed(connections):
+    """Describe the sockets that are bound to an address other than loopback."""
     found = set()
-    for connection in psutil.net_connections("inet"):
+    for connection in connections:
         address = ip_address(connection.laddr.ip)
         if not (getattr(address, "ipv4_mapped", None) or address).is_loopback:
             found.add(f"{connection.laddr} of process {connection.pid}")
@@ -48,12 +63,16 @@ def check_the_instruments():
         assert attempts_to_leave() > 0
         fcntl.ioctl(probe, SET_INTERFACE_FLAGS, struct.pack("16sH14x", b"lo", UP))
     with socket.create_server(("", 0)):
-        assert exposed()
+        assert exposed(psutil.net_connections("inet"))
+        assert exposed(connections_of(os.getpid()))
 
 
 @contextmanager
 def other_rays():
-    """What Ray takes for other clusters on this machine. None may get or hinder our job."""
+    """What Ray takes for other clusters on this machine. None may get or hinder our job.
+
+    Only for a namespace: elsewhere they would take a fixed port, and mislead other people's Ray.
+    """
     addresses = [f"--gcs-address=127.0.0.1:{port}" for port in range(1, 100)]
     words = ["raylet", "-c", "read line", *addresses]
     with (
@@ -64,30 +83,41 @@ def other_rays():
 
 
 def browse():
-    with subprocess.Popen(["surg", "ui"], env=environment(), stdout=subprocess.DEVNULL) as server:
+    """Start `surg ui`, and ask it for the sweep's experiment."""
+    words = ["surg", "ui", "--port", str(free_port(0))]
+    with subprocess.Popen(words, env=environment(), stdout=subprocess.PIPE, text=True) as server:
         try:
+            address = re.search(r"http://\S+", server.stdout.readline()).group()
+            url = f"{address}/api/2.0/mlflow/experiments/get-by-name?experiment_name=dwf"
             for _ in range(600):
-                with suppress(OSError):
-                    url = "http://127.0.0.1:5000/api/2.0/mlflow/experiments/get-by-name"
-                    return json.load(urllib.request.urlopen(f"{url}?experiment_name=dwf"))
+                # Someone else may take the port first, so ask only once our server listens on it.
+                ports = {c.laddr.port for c in connections_of(server.pid) if c.status == "LISTEN"}
+                if urlsplit(address).port in ports:
+                    with suppress(OSError):
+                        return json.load(urllib.request.urlopen(url))
                 time.sleep(0.2)
             raise TimeoutError("The UI did not answer.")
         finally:
             server.terminate()
 
 
-def main(frame, out):
-    before, listeners = attempts_to_leave(), set()
+def run_job(frame, out, in_namespace):
+    """Run the main job, and return what it showed."""
+    listeners, our_pids = set(), [os.getpid()]
 
     def watch():
         while True:
-            listeners.update(exposed())
+            # Outside a namespace, the machine's other sockets are other people's.
+            sockets = psutil.net_connections("inet") if in_namespace else connections_of(*our_pids)
+            listeners.update(exposed(sockets))
             time.sleep(0.5)
 
-    threading.Thread(target=watch, daemon=True).start()
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
     seen = {}
     options = [*TINY_OPTIONS, "--name", "dwf", "--trials"]
     head = surg_json("cluster", "up")
+    our_pids.append(head["pid"])  # it outlives its parent, so it is no descendant of ours
     try:
         try:
             urllib.request.urlopen(f"{head['jobs_url']}/api/jobs/")
@@ -103,11 +133,22 @@ def main(frame, out):
     seen["experiment"] = browse()
     seen["promoted"] = surg_json("promote", "dwf")
     surg("predict", "models:/dwf@champion", frame, "--out", out)
-    seen |= {"attempts": attempts_to_leave() - before, "listeners": sorted(listeners)}
-    print(json.dumps(seen))
+    assert watcher.is_alive()
+    return seen | {"listeners": sorted(listeners)}
+
+
+def run_job_in_namespace(frame, out):
+    """Run the job beside decoy clusters, and count its attempts to leave the machine."""
+    check_the_instruments()
+    before = attempts_to_leave()
+    with other_rays():
+        seen = run_job(frame, out, in_namespace=True)
+    return seen | {"attempts": attempts_to_leave() - before}
 
 
 if __name__ == "__main__":
-    check_the_instruments()
-    with other_rays():
-        main(*sys.argv[1:])
+    frame, out, *flags = sys.argv[1:]
+    if "--in-namespace" in flags:
+        print(json.dumps(run_job_in_namespace(frame, out)))
+    else:
+        print(json.dumps(run_job(frame, out, in_namespace=False)))

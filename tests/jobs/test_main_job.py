@@ -1,4 +1,7 @@
-"""From `ray job submit` to a prediction, as a user would, where nothing can leave the machine."""
+"""From `ray job submit` to a prediction, as a user would.
+
+Where the system allows it, the job runs in a network namespace that nothing can leave.
+"""
 
 import json
 import shutil
@@ -11,25 +14,47 @@ import yaml
 
 from surg.tracking.stages import STAGES_EXPERIMENT
 from surg.tracking.store import connect
-from tests.support import command, make_tiny
+from tests.support import command, make_tiny, surg
 
 ISOLATE = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
 
 
 @pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    if not shutil.which("unshare") or subprocess.run([*ISOLATE, "true"]).returncode:
-        pytest.skip("this system gives no network namespace")
+def namespace_error():
+    """Return why this system gives no network namespace, or None if it gives one."""
+    if not shutil.which("unshare"):
+        return "unshare is not on PATH"
+    attempt = subprocess.run([*ISOLATE, "true"], capture_output=True, text=True)
+    if attempt.returncode:
+        return attempt.stderr.strip() or f"unshare ended with status {attempt.returncode}"
+    return None
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory, namespace_error):
     folder = tmp_path_factory.mktemp("job")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SURG_HOME", str(folder / "home"))
         make_tiny().image(0).save(frame := folder / "frame.jpg")
-        done = command(*ISOLATE, sys.executable, "-m", "tests.jobs.isolated", frame, folder / "out")
+        script = [sys.executable, "-m", "tests.jobs.isolated", frame, folder / "out"]
+        if namespace_error:
+            try:
+                done = command(*script)
+            finally:  # after a timeout, no namespace takes the head down with the script
+                surg("cluster", "down")
+        else:
+            done = command(*ISOLATE, *script, "--in-namespace")
         yield json.loads(done.stdout) | {"folder": folder, "client": connect()}
 
 
-def test_nothing_reaches_or_listens_beyond_loopback(job):
-    assert (job["attempts"], job["listeners"]) == (0, [])
+def test_nothing_tries_to_reach_beyond_loopback(job, namespace_error):
+    if namespace_error:
+        pytest.skip(f"counting attempts to leave needs a network namespace: {namespace_error}")
+    assert job["attempts"] == 0
+
+
+def test_nothing_listens_beyond_loopback(job):
+    assert job["listeners"] == []
 
 
 def test_the_head_wants_its_token_and_stops_whole(job):

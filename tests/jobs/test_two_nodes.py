@@ -23,9 +23,10 @@ from tests.support import TINY_OPTIONS, command, make_tiny, surg, surg_json
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    if not (services.find_program("initdb") and services.find_program("minio")):
+    programs = {"PostgreSQL": "initdb", "MinIO": "minio"}
+    if missing := [name for name in programs if not services.find_program(programs[name])]:
         assert not os.environ.get("CI"), "CI must install them"
-        pytest.skip("PostgreSQL and MinIO are not installed; see .ci/run")
+        pytest.skip(f"not installed: {', '.join(missing)}; see .ci/run")
     folder = tmp_path_factory.mktemp("cluster")
     with ExitStack() as stack:
         patch = stack.enter_context(pytest.MonkeyPatch.context())
