@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 EXTRAS := backgrounds,cluster,onnx,dev
 
-.PHONY: install demo test lint
+.PHONY: install demo test loss-curves lint
 
 install: $(INSTALLED)
 
@@ -17,6 +17,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+loss-curves: install
+	$(BIN)/python -m tests.loss_curves.record
 
 lint: install
 	$(BIN)/ruff check .
