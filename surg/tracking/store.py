@@ -11,6 +11,7 @@ from filelock import FileLock
 
 from surg.home import state_folder
 from surg.storage import shared_storage
+from surg.tracking.relocation import update_artifact_uris
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -27,8 +28,20 @@ def _embedded_file() -> Path:
     return state_folder("mlflow") / "mlflow.db"
 
 
+def _local_artifacts() -> Path:
+    return state_folder("mlflow") / "artifacts"
+
+
+def _sqlite_uri(file: Path) -> str:
+    if not {"%", "?"} & set(str(file)):  # SQLAlchemy is slow to import
+        return f"sqlite:///{file}"
+    from sqlalchemy import URL
+
+    return URL.create("sqlite", database=str(file)).render_as_string()
+
+
 def embedded_uri() -> str:
-    return f"sqlite:///{_embedded_file()}"
+    return _sqlite_uri(_embedded_file())
 
 
 def tracking_uri() -> str:
@@ -40,7 +53,7 @@ def artifact_root() -> str | None:
     if tracking_uri().startswith(("http:", "https:", "databricks")):
         return None
     if (storage := shared_storage()) is None:
-        return (state_folder("mlflow") / "artifacts").as_uri()
+        return _local_artifacts().as_uri()
     place = urlsplit(storage.uri)
     if not place.scheme:
         return Path(storage.uri, "artifacts").as_uri()
@@ -74,9 +87,13 @@ def connect() -> "MlflowClient":
     logging.getLogger("mlflow").setLevel(logging.ERROR)
     # Processes that open a new SQLite file together race in its migration.
     with FileLock(state_folder("mlflow") / "open.lock"):
-        if tracking_uri() == embedded_uri() and not _embedded_file().exists():
+        is_embedded = tracking_uri() == embedded_uri()
+        if is_embedded and not _embedded_file().exists():
             _create_embedded()
-        return mlflow.MlflowClient(tracking_uri(), tracking_uri())
+        client = mlflow.MlflowClient(tracking_uri(), tracking_uri())
+        if is_embedded:
+            update_artifact_uris(_embedded_file(), _local_artifacts())
+        return client
 
 
 def _create_embedded() -> None:
@@ -85,5 +102,5 @@ def _create_embedded() -> None:
 
     with TemporaryDirectory(dir=state_folder("mlflow")) as folder:
         draft = Path(folder, "draft.db")
-        MlflowClient(f"sqlite:///{draft}").search_experiments()
+        MlflowClient(_sqlite_uri(draft)).search_experiments()
         draft.replace(_embedded_file())

@@ -45,11 +45,38 @@ def _state_file() -> Path:
     return state_folder("cluster") / "head.json"
 
 
-def running_head() -> Head | None:
+def _log_file() -> Path:
+    return state_folder("cluster") / "head.log"
+
+
+def _ray_folder_name() -> str:
+    return f"ray-{json_digest(str(surg_home()))[:8]}"
+
+
+def _recorded_head() -> Head | None:
     if not _state_file().exists():
         return None
     head = Head(**json.loads(_state_file().read_text()))
     return head if head.process() else None
+
+
+def running_head() -> Head | None:
+    """Return the head that was started for this home, if it still runs.
+
+    A copied or moved home also records a head, but its workers write to the earlier location.
+    """
+    head = _recorded_head()
+    return head if head and Path(head.ray_folder).name == _ray_folder_name() else None
+
+
+def _head_from_before_a_move() -> Head | None:
+    """Return the recorded head if its open log is in this home, which is never true of a copy."""
+    head = _recorded_head()
+    with suppress(psutil.Error):
+        process = head.process() if head else None
+        if process and str(_log_file()) in [file.path for file in process.open_files()]:
+            return head
+    return None
 
 
 def free_port(preferred: int) -> int:
@@ -63,7 +90,7 @@ def free_port(preferred: int) -> int:
 
 
 def start_head() -> Head:
-    log = state_folder("cluster") / "head.log"
+    log = _log_file()
     with FileLock(log.with_suffix(".lock")):
         if head := running_head():
             return head
@@ -91,7 +118,7 @@ def start_head() -> Head:
 
 def stop_head() -> bool:
     """Whether there was one to stop."""
-    head = running_head()
+    head = running_head() or _head_from_before_a_move()
     if head is None or (process := head.process()) is None:
         return False
     family = [process, *process.children(recursive=True)]
@@ -111,7 +138,7 @@ def stop_head() -> bool:
 def _keep_head() -> None:
     # Ray tells a job the address that is noted in the head's temporary folder. Without a note it
     # picks any Ray on this machine, such as another sweep's. Sockets need that path to be short.
-    folder = f"{os.environ.get('RAY_TMPDIR', '/tmp')}/ray-{json_digest(str(surg_home()))[:8]}"
+    folder = f"{os.environ.get('RAY_TMPDIR', '/tmp')}/{_ray_folder_name()}"
     context = start_local_head(
         include_dashboard=True, dashboard_port=free_port(RAY_USUAL_PORT), _temp_dir=folder
     )
