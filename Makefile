@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 EXTRAS := backgrounds,cluster,onnx,dev
 
-.PHONY: install demo test loss-curves lint
+.PHONY: install demo test loss-curves checksums lint
 
 install: $(INSTALLED)
 
@@ -20,6 +20,10 @@ test: install
 
 loss-curves: install
 	$(BIN)/python -m tests.loss_curves.record
+
+# The loss curves come first: they refuse a change to training that raises no version.
+checksums: loss-curves
+	$(BIN)/python -m surg.engine.edits.checksums
 
 lint: install
 	$(BIN)/ruff check .

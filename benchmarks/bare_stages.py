@@ -8,8 +8,8 @@ import sys
 import time
 from pathlib import Path
 
-from surg.data.store import dataset_by_id
-from surg.pipeline.config import build_recipe
+from surg.data.store.catalog import dataset_by_id
+from surg.pipeline.loading import build_recipe
 from surg.pipeline.runner import Runner
 
 

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import torch
 
-from surg.data.frames import Frames
-from surg.data.store import dataset_by_id
-from surg.pipeline.config import build_recipe
-from surg.pipeline.decode import FRAMES_FILE
-from surg.pipeline.rosis.planner import Planner
+from surg.data.store.catalog import dataset_by_id
+from surg.data.store.frames import Frames
+from surg.pipeline.loading import build_recipe
+from surg.recipes.decode import FRAMES_FILE
+from surg.recipes.rosis.planner import Planner
 from surg.rosis.model.combine import QUADRANTS, class_maps, decide
 from surg.rosis.model.prompter import NETWORK_FILE, TOKENIZER_FILE, Prompter
 from surg.rosis.scoring import annotations, score

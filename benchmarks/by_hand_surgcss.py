@@ -11,20 +11,20 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from surg.continual.deeplab import upsample
-from surg.continual.model import BACKBONE_FILE, HEAD_FILE, load_model
-from surg.data.frames import Frames
-from surg.data.store import dataset_by_id
-from surg.pipeline.config import build_recipe
-from surg.pipeline.decode import FRAMES_FILE
-from surg.pipeline.surgcss.inpaint import BACKGROUNDS_FILE
-from surg.pipeline.surgcss.remember import CUTOUTS_FILE
+from surg.data.store.catalog import dataset_by_id
+from surg.data.store.frames import Frames
+from surg.models.build import BACKBONE_FILE, HEAD_FILE, load_model
+from surg.models.deeplab import upsample
+from surg.pipeline.loading import build_recipe
 from surg.rebalance.blend import Blender, majority_classes
 from surg.rebalance.compose import Backgrounds, Composer, Composites
 from surg.rebalance.memory import Cutouts
 from surg.rebalance.trainer import RebalanceLearner, encode
+from surg.recipes.decode import FRAMES_FILE
+from surg.recipes.surgcss.inpaint import BACKGROUNDS_FILE
+from surg.recipes.surgcss.memory import CUTOUTS_FILE
 from surg.training.device import autocast
-from surg.training.learner import Session
+from surg.training.learner import TrainingContext
 from surg.training.loop import fit
 
 BATCH = 8
@@ -97,7 +97,7 @@ class SurgCSSBench:
             self.blended = {blend: self.blend(blend)}
         stage = stages["rebalance"]
         learner = BackboneEveryBatch(self.model, *self.blended[blend], stage)
-        fit(learner, stage.schedule, Session(seed=stage.seed, precision=stage.precision))
+        fit(learner, stage.schedule, TrainingContext(seed=stage.seed, precision=stage.precision))
         return {name: value.clone() for name, value in self.model.head.state_dict().items()}
 
     @torch.no_grad()

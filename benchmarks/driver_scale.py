@@ -17,10 +17,10 @@ import psutil
 
 from surg.data.phantom import make_phantom
 from surg.digests import derive_seed
+from surg.execution.task import Outcome
 from surg.progress import console, ignore_progress
 from surg.search.define import define_sweep, read_space, space_file
 from surg.search.driver import Budget, Driver
-from surg.search.outcome import Outcome
 from surg.search.record import drive_sweep
 
 MARKS, TRIALS_AVERAGED = (200, 2000), 100

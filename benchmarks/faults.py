@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.jobs.watching import mlflow_differences, start, trials_of, wait_for
+from tests.execution.watching import mlflow_differences, start, trials_of, wait_for
 from tests.services import TwoNodes
 from tests.support import TINY_OPTIONS, make_tiny, surg_json
 

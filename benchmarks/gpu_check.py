@@ -19,9 +19,10 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from benchmarks import training_speed
-from surg.pipeline.entry import VIEWS
+from surg.engine.entry import VIEWS
+from surg.engine.stage import BaseJob
 from surg.pipeline.runner import Runner
-from surg.pipeline.stage import Workspace
+from surg.pipeline.workspace import Workspace
 from tests.support import make_tiny
 from tests.training.cases import CASES, plan_of, without_dropout
 
@@ -41,8 +42,13 @@ def check(case, device):
         for node in plan_of(case, UPDATES, precision)[1:]:
             with tempfile.TemporaryDirectory() as folder:
                 Path(folder, VIEWS).mkdir()
-                parents = {role: on_cpu[name] for role, name in node.parents.items()}
-                job = runner.job(node, parents, Path(folder), Path(folder, "checkpoint"), None)
+                job = BaseJob(
+                    name=node.name,
+                    parents=node.parent_entries(on_cpu),
+                    folder=Path(folder),
+                    checkpoint=Path(folder, "checkpoint"),
+                    report=runner.report,
+                )
                 runner.run_stage(node, job)  # raises if a loss is not finite
             expected = on_cpu[node.name].manifest
             if precision == "float32" and "loss" in job.curves:

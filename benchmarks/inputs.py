@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from surg.data.phantom import make_phantom
-from surg.data.store import dataset_names
+from surg.data.store.catalog import dataset_names
 
 SEED = 2027
 SCALES = {"small": 1, "large": 10}

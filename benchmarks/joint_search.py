@@ -26,15 +26,16 @@ from typing import Any
 import optuna
 import torch
 
-from surg.data.store import dataset_by_id
-from surg.pipeline.cache import StageCache
-from surg.pipeline.config import build_recipe
-from surg.pipeline.keys import Values
+from surg.data.store.catalog import dataset_by_id
+from surg.engine.cache import StageCache
+from surg.engine.dotted_keys import Values
+from surg.execution.task import Outcome
+from surg.pipeline.loading import build_recipe
 from surg.pipeline.runner import Runner
-from surg.pipeline.stage import Node, Workspace
+from surg.pipeline.stage import Node
+from surg.pipeline.workspace import Workspace
 from surg.search.define import define_sweep, read_space, space_file
 from surg.search.definition import Definition
-from surg.search.outcome import Outcome
 from surg.search.space import Parameter, combinations
 from surg.search.strategy.cost_aware import SECONDS_PER_TRIAL, levels_of
 from surg.search.strategy.proposals import Proposer
@@ -92,7 +93,7 @@ def measure_trials(definition: Definition, cache: Path, trials: list[Values]) ->
         table.seconds[node.name][name] = time.process_time() - clock
         clock = time.process_time()
 
-    runner = Runner(StageCache(cache), Workspace(torch.device("cpu")), computed=computed)
+    runner = Runner(StageCache(cache), Workspace(torch.device("cpu")), on_computed=computed)
     for params in trials:
         recipe = build_recipe(definition.pipeline, definition.trial_values(params))
         plan, clock = recipe.plan(dataset, "float32"), time.process_time()

@@ -24,11 +24,12 @@ import torch
 
 from surg.continual.methods import method_names
 from surg.data.phantom import default_preset, find_dataset
+from surg.engine.dotted_keys import Values, parse_assignments
 from surg.errors import UserError
-from surg.pipeline.config import Values, build_recipe, parse_assignments, resolve_recipe
+from surg.pipeline.loading import build_recipe, resolve_recipe
 from surg.pipeline.runner import Runner
-from surg.pipeline.stage import Workspace
-from surg.pipeline.surgcss.presets import PUBLISHED_REBALANCING
+from surg.pipeline.workspace import Workspace
+from surg.recipes.surgcss.presets import PUBLISHED_REBALANCING
 from surg.training.device import best_precision
 
 REPEATED = ("ft", "mib", "plop", "ewf", "offline")  # the others get one seed

@@ -19,16 +19,17 @@ import numpy as np
 from PIL import Image
 
 from surg.data.importing import import_dataset
-from surg.data.store import IGNORE, remove_dataset
+from surg.data.store.catalog import remove_dataset
+from surg.data.store.dataset import IGNORE
+from surg.execution.task import Task
+from surg.execution.worker import run_task
 from surg.pipeline.runner import Runner
 from surg.progress import Progress
+from surg.registry.teaching import prepare_teaching
 from surg.search.define import define_sweep
-from surg.search.execution.worker import perform
-from surg.search.outcome import Task
 from surg.search.record import drive_sweep
-from surg.search.results.winner import promote_sweep
 from surg.search.space import Space
-from surg.tracking.teaching import prepare_teaching
+from surg.search.winner import promote_sweep
 from surg.training.device import best_precision
 
 IDS = {"grasper": 1, "hook": 2, "clipper": 3}
@@ -68,7 +69,7 @@ def train_and_promote(name: str, data: str, values: dict) -> dict[str, float]:
             metric="val/miou",
             precision=best_precision(runner.workspace.device),
         )
-        if (outcome := perform(runner, task)).error:
+        if (outcome := run_task(runner, task)).error:
             raise SystemExit(outcome.traceback)
         record.end(task.number, outcome)
     metrics = outcome.metrics | promote_sweep(name).metrics

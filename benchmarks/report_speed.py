@@ -18,11 +18,11 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from surg.execution.task import Task
+from surg.execution.worker import run_task
 from surg.pipeline.runner import Runner
 from surg.search.define import define_sweep, read_space, space_file
-from surg.search.execution.worker import perform
-from surg.search.mirror import Mirror
-from surg.search.outcome import Task
+from surg.search.mlflow_sync import MlflowSync
 from surg.search.record import Record, drive_sweep, sweep_names
 from surg.search.trial import Rerun, Trial
 
@@ -38,7 +38,7 @@ def finish(record: Record, trial: Trial, runner: Runner) -> Trial:
         metric=definition.space.objective.metric,
         precision="float32",
     )
-    return record.end(trial.number, perform(runner, task), rerun=isinstance(trial, Rerun))
+    return record.end(trial.number, run_task(runner, task), rerun=isinstance(trial, Rerun))
 
 
 def fill(name: str, count: int, real: int) -> None:
@@ -59,7 +59,7 @@ def fill(name: str, count: int, real: int) -> None:
             top_k = model.params["fuse.top_k"] * rng.uniform(0.9, 1)
             record.begin(model.params | {"fuse.top_k": top_k})
             record.end(number, outcome.model_copy(update={"seconds": done[-1].outcome.seconds}))
-        Mirror(record).write_sweep("FINISHED", record.trials())
+        MlflowSync(record).write_sweep("FINISHED", record.trials())
 
 
 def timed(*words: object) -> tuple[float, float]:

@@ -18,17 +18,18 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from surg.data.frames import Frames
 from surg.data.phantom import default_preset, find_dataset
-from surg.data.store import IGNORE
-from surg.pipeline.config import build_recipe, parse_assignments, resolve_recipe
-from surg.pipeline.decode import FRAMES_FILE
-from surg.pipeline.loader import load_segmenter
-from surg.pipeline.native import native_metrics
-from surg.pipeline.rosis.infer import ANSWERS_FILE
-from surg.pipeline.rosis.presets import PRESETS
+from surg.data.store.dataset import IGNORE
+from surg.data.store.frames import Frames
+from surg.engine.dotted_keys import parse_assignments
+from surg.inference.loader import load_segmenter
+from surg.inference.native_scores import native_metrics
+from surg.pipeline.loading import build_recipe, resolve_recipe
 from surg.pipeline.runner import Runner
 from surg.progress import ignore_progress
+from surg.recipes.decode import FRAMES_FILE
+from surg.recipes.rosis.predict import ANSWERS_FILE
+from surg.recipes.rosis.presets import PRESETS
 from surg.rosis.model.combine import probabilities
 from surg.training.device import best_precision, default_device
 
@@ -110,7 +111,7 @@ def measure(model, updates, options, extra):
                 frames = Frames(entries["data"].path(FRAMES_FILE))
                 native = native_metrics(segmenter, dataset, frames, split, ignore_progress)
                 metrics |= {name.removeprefix("native/"): x for name, x in native.items()}
-                metrics |= recipe.rescore(segmenter, entries, dataset, split)
+                metrics |= recipe.score_packaged(segmenter, entries, dataset, split)[0]
             continue
         _, entries = run({"evaluate.split": split})
         metrics |= entries["evaluate"].metrics | text_use(entries, split)

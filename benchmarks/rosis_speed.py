@@ -22,11 +22,11 @@ import numpy as np
 import torch
 
 from benchmarks.rosis_compare import add_recipe_options, recipe_for
-from surg.data.frames import Frames
 from surg.data.phantom import find_dataset
-from surg.pipeline.cache import StageCache
-from surg.pipeline.decode import FRAMES_FILE
+from surg.data.store.frames import Frames
+from surg.engine.cache import StageCache
 from surg.pipeline.runner import Runner
+from surg.recipes.decode import FRAMES_FILE
 from surg.rosis.model.layers import FastLinear
 from surg.rosis.model.text import tokenise
 from surg.training.device import best_precision, default_device, exact_inference

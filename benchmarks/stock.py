@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from benchmarks.measure import ROOT
-from surg.search.execution.local import LOOPBACK_ONLY, without_cloud_probe
+from surg.execution.local import LOOPBACK_ONLY, without_cloud_probe
 
 
 def train_func(config):

@@ -19,12 +19,12 @@ from unittest.mock import patch
 
 import psutil
 
+from surg.execution.local import start_local_head
 from surg.search.define import define_sweep
 from surg.search.driver import Budget, run_sweep
-from surg.search.execution.local import start_local_head
 from surg.search.space import Space
 from tests import standin
-from tests.jobs.watching import start, trials_of
+from tests.execution.watching import start, trials_of
 from tests.support import make_tiny
 
 SPACE = {
@@ -72,7 +72,7 @@ def many_workers(workers, seconds, rounds):
     start_local_head(num_cpus=workers, include_dashboard=False)
     import ray
 
-    from surg.search.outcome import Outcome
+    from surg.execution.task import Outcome
 
     busy, lock = [], threading.Lock()
 
@@ -87,8 +87,8 @@ def many_workers(workers, seconds, rounds):
 
     definition = define_sweep(Space(**SPACE), "tiny", None, {})
     with (
-        patch("surg.search.execution.pool.run_trainer", stand_in),
-        patch("surg.search.execution.pool.IDLE_SECONDS", 5),
+        patch("surg.execution.pool.run_trainer", stand_in),
+        patch("surg.execution.pool.IDLE_SECONDS", 5),
     ):
         run_sweep("s", definition, Budget(trials=workers * rounds, concurrency=workers))
     ray.shutdown()

@@ -15,9 +15,9 @@ from pathlib import Path
 from unittest.mock import patch
 
 from benchmarks.measure import measure
-from surg.data.store import dataset_by_id
+from surg.data.store.catalog import dataset_by_id
 from surg.home import surg_home
-from surg.pipeline.config import build_recipe
+from surg.pipeline.loading import build_recipe
 from surg.pipeline.runner import Runner
 from surg.progress import Progress
 from surg.search.define import define_sweep, read_space, space_file

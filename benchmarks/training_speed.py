@@ -24,10 +24,10 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader
 
-from surg.data.frames import Frames, resize_image, resize_mask
 from surg.data.phantom import make_phantom
-from surg.data.store import Frame, write_dataset
-from surg.pipeline.config import build_recipe, resolve_recipe
+from surg.data.store.catalog import LabelledFrame, write_dataset
+from surg.data.store.frames import Frames, resize_image, resize_mask
+from surg.pipeline.loading import build_recipe, resolve_recipe
 from surg.pipeline.runner import Runner
 from surg.training import loop
 from surg.training.device import best_precision, default_device
@@ -63,7 +63,9 @@ def write_frames(folder, videos):
         small.image(row).resize(FILE_SIZE, Image.Resampling.BICUBIC).save(image, quality=92)
         small.mask(row).resize(FILE_SIZE, Image.Resampling.NEAREST).save(mask)
         names = {"name": str(row), "video": small.index["video"][row].as_py(), "source": "files"}
-        frames.append(Frame(**names, split=split, image=image.read_bytes(), mask=mask.read_bytes()))
+        frames.append(
+            LabelledFrame(**names, split=split, image=image.read_bytes(), mask=mask.read_bytes())
+        )
     return write_dataset("timed", small.classes, frames, default_task="5-1")
 
 

@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from surg.metrics.counts import ratio_score
-from surg.metrics.judgement import Judgement
 from surg.metrics.verdict import Reruns, cross_fitted_verdict, paired_verdict
+from surg.search.verdicts.comparison import Comparison
 
 # The share of videos in which each class shows.
 COMMON = (1.0,) * 7
@@ -74,7 +74,7 @@ def simulate(world: World, sweeps: int, seed: int = 0) -> dict[str, float]:
             naive = best, reruns.published
         verdict = cross_fitted_verdict(trials, published, reruns=reruns)
         retrained = "base" if world.seed_luck else None
-        words[Judgement(metric="val/miou", verdict=verdict, retrained=retrained).word] += 1
+        words[Comparison(metric="val/miou", verdict=verdict, retrained=retrained).word] += 1
         words["interval"] += verdict.word == "better"
         words["naive"] += paired_verdict(*naive).word == "better"
     kinds = ("better", "worse", "cannot tell", "naive", "interval")

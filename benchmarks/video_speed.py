@@ -31,14 +31,14 @@ import torch
 from av.video.reformatter import VideoReformatter
 from PIL import Image
 
-from surg.data.overlay import PALETTE
-from surg.pipeline.bundle import open_bundle
-from surg.pipeline.prediction.drawing import Artist
-from surg.pipeline.prediction.job import plan_prediction
-from surg.pipeline.prediction.stream import stream
-from surg.pipeline.prediction.writing import ENCODER_OPTIONS, LEAST_AREA_SEEN
+from surg.data.store.overlay import PALETTE
+from surg.inference.bundle import open_bundle
+from surg.inference.drawing import OverlayRenderer
+from surg.inference.inputs import plan_prediction
+from surg.inference.predict import stream
+from surg.inference.writing import ENCODER_OPTIONS, LEAST_AREA_SEEN
 from surg.progress import ignore_progress
-from surg.tracking.registry import BUNDLE_PATH
+from surg.registry.versions import BUNDLE_PATH
 
 FRAMES_PER_PICTURE = 10
 
@@ -62,7 +62,7 @@ def make_video(folder: Path, path: Path, count: int, size: tuple[int, int] | Non
 @torch.no_grad()
 def loop(segmenter, source: Path, out: Path, careful: bool) -> None:
     names = {label: segmenter.classes[label] for label in sorted(segmenter.class_ids) if label}
-    class_ids, artist = np.array(segmenter.class_ids, np.uint8), Artist(names, PALETTE)
+    class_ids, artist = np.array(segmenter.class_ids, np.uint8), OverlayRenderer(names, PALETTE)
     for folder in ("labels/video", "overlays", "tables"):
         (out / folder).mkdir(parents=True, exist_ok=True)
     converter = VideoReformatter()

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from surg.errors import UserError
-from surg.search.execution.cluster import check_reachable, connected
+from surg.execution.cluster import check_reachable, connected
 
 PATIENCE_SECONDS = 300
 

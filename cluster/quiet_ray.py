@@ -1,7 +1,7 @@
 #!/usr/bin/env python
 """The `ray` command, with no telemetry and no probe of cloud metadata addresses."""
 
-from surg.search.execution.local import without_cloud_probe
+from surg.execution.local import without_cloud_probe
 
 if __name__ == "__main__":
     from ray.scripts.scripts import main

@@ -20,7 +20,7 @@ def smoke(
     as_json: JsonOption = False,
 ) -> None:
     """Check CUDA, NCCL, storage, the study database and MLflow, and say how to mend each."""
-    from surg.search.execution.cluster import connected
+    from surg.execution.cluster import connected
 
     with connected():
         from surg.doctor.smoke import examine_cluster

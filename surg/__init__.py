@@ -1,6 +1,7 @@
 """Hyperparameter sweeps for surgical-instrument segmentation."""
 
 import os
+import time
 from typing import TYPE_CHECKING, Any
 
 from surg.quiet import silence_libraries
@@ -10,6 +11,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["load_model", "promote", "run", "status", "sweep", "trials", "write_report"]
+
+IMPORTED_AT_NS = time.time_ns()  # a source file that is newer may differ from the imported code
 
 # Ray and MLflow read these settings when imported, so they must be in place before anything else.
 silence_libraries()

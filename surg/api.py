@@ -10,16 +10,16 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from surg.pipeline.keys import Values, flatten
+from surg.engine.dotted_keys import Values, flatten
 from surg.progress import Progress
 
 if TYPE_CHECKING:  # each function imports what it needs, so that a table loads no torch
     import pandas
     import torch
 
-    from surg.search.results.reporting import Written
-    from surg.tracking.promotion import Promoted
-    from surg.tracking.single import RunResult
+    from surg.registry.promotion import Promoted
+    from surg.report.write import Written
+    from surg.single_run import RunResult
 
 Source = str | os.PathLike[str]
 
@@ -34,7 +34,7 @@ def run(
     diagnose: bool = False,
 ) -> "RunResult":
     """`surg run`: one recipe in this process. The result has `metrics`, `computed` and `reused`."""
-    from surg.tracking.single import run_recipe
+    from surg.single_run import run_recipe
 
     with Progress() as progress:
         return run_recipe(
@@ -67,7 +67,7 @@ def sweep(
     """`surg sweep`: run or continue a sweep. It returns what `status` does, or the forecast."""
     from surg.search.driver import run_sweep
     from surg.search.request import request_sweep
-    from surg.search.results.summary import summarise
+    from surg.search.summary import summarise
 
     request = request_sweep(
         os.fspath(space),
@@ -93,7 +93,7 @@ def sweep(
 def status(sweep: str) -> dict[str, Any]:
     """`surg status SWEEP --json`: `best`, `verdict` and `trials`, among others."""
     from surg.search.record import open_sweep
-    from surg.search.results.summary import summarise
+    from surg.search.summary import summarise
 
     return summarise(open_sweep(sweep))
 
@@ -101,8 +101,8 @@ def status(sweep: str) -> dict[str, Any]:
 def trials(sweep: str) -> "pandas.DataFrame":
     """A row per trial, with its parameters and metrics: the table that `surg report` exports."""
     from surg.report.exports import trial_table
+    from surg.report.gather import gather_trials
     from surg.search.record import open_sweep
-    from surg.search.results.gather import gather_trials
 
     record = open_sweep(sweep)
     return trial_table(gather_trials(record, record.trials())).to_pandas().set_index("number")
@@ -110,9 +110,9 @@ def trials(sweep: str) -> "pandas.DataFrame":
 
 def write_report(sweep: str, out: Source | None = None, *, frames: bool = True) -> "Written":
     """`surg report`. The file's ending chooses its format: .html, .csv, .parquet or .tex."""
-    from surg.search.results import reporting
+    from surg.report import write
 
-    return reporting.write_report(sweep, out, frames=frames)
+    return write.write_report(sweep, out, frames=frames)
 
 
 def promote(
@@ -124,7 +124,7 @@ def promote(
     force: bool = False,
 ) -> "Promoted":
     """`surg promote`. The result has the model's `uri`, its `metrics`, and the test `verdict`."""
-    from surg.search.results.winner import promote_sweep
+    from surg.search.winner import promote_sweep
 
     with Progress() as progress:
         return promote_sweep(
@@ -139,8 +139,8 @@ def load_model(model: Source, device: "str | torch.device | None" = None) -> Any
     """
     import torch
 
-    from surg.pipeline.bundle import open_bundle
-    from surg.tracking.registry import BUNDLE_PATH, fetched_model
+    from surg.inference.bundle import open_bundle
+    from surg.registry.versions import BUNDLE_PATH, fetched_model
 
     with fetched_model(os.fspath(model), BUNDLE_PATH) as bundle:
         return open_bundle(bundle, None if device is None else torch.device(device))

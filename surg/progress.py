@@ -9,7 +9,7 @@ from rich import progress as bars
 from rich.console import Console
 
 # What is being done, how much of it is done, and out of how much.
-Report = Callable[[str, int, int], None]
+ReportProgress = Callable[[str, int, int], None]
 
 SECONDS_BETWEEN_LINES = 5.0
 
@@ -17,7 +17,7 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 
 
 def ignore_progress(label: str, done: int, total: int) -> None:
-    """The `Report` of callers that show nothing."""
+    """The `ReportProgress` of callers that show nothing."""
 
 
 def duration(seconds: float) -> str:
@@ -27,7 +27,7 @@ def duration(seconds: float) -> str:
 
 
 class Progress:
-    """A `Report` that writes to standard error. Each label is a bar of its own."""
+    """A `ReportProgress` that writes to standard error. Each label is a bar of its own."""
 
     def __init__(self) -> None:
         self._bars = bars.Progress(

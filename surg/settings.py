@@ -1,10 +1,14 @@
-"""The base of every typed config."""
+"""The base class of every typed config, and the two ways to walk one."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
+from pydantic.fields import FieldInfo
 
 
 class Settings(BaseModel):
-    """Immutable, and strict about unknown keys. A field's docstring is its user documentation."""
+    """An immutable config that rejects unknown keys. A field's docstring documents it for users."""
 
     model_config = ConfigDict(
         frozen=True,
@@ -16,8 +20,38 @@ class Settings(BaseModel):
     )
 
 
-class Source(Settings):
-    """Something from outside the cache. A stage key covers what it holds, not where it lies."""
+class ExternalInput(Settings):
+    """A dataset or a weights file. Its digest is part of a stage's key; its location is not."""
 
     digest: str
     location: str = Field(exclude=True)
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def as_base_settings(settings: Settings, base: type[S]) -> S:
+    """Return the part of `settings` that one of its base classes defines."""
+    return base(**{name: getattr(settings, name) for name in base.model_fields})
+
+
+def walk_fields(config: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Yield the dotted key and the field of every setting in a config class and its sections."""
+    for name, field in config.model_fields.items():
+        key = prefix + (field.alias or name)
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from walk_fields(field.annotation, f"{key}.")
+        else:
+            yield key, field
+
+
+def walk_settings(value: Any) -> Iterator[Settings]:
+    """Yield every `Settings` object in a value, at any depth, starting with the value itself."""
+    if isinstance(value, Settings):
+        yield value
+        value = vars(value)
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from walk_settings(item)

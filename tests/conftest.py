@@ -3,7 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from surg.search.execution.local import LEAN_TUNE_AND_TRAIN, LOOPBACK_ONLY
+from surg.execution.local import LEAN_TUNE_AND_TRAIN, LOOPBACK_ONLY
+
+pytest_plugins = ["tests.registry.fixtures"]
 
 # Importing surg has silenced the libraries. Ray reads these too when a test imports it.
 os.environ.update(LOOPBACK_ONLY | LEAN_TUNE_AND_TRAIN)

@@ -13,14 +13,14 @@ from pathlib import Path
 import psutil
 from pyarrow import fs
 
-from surg.search.execution.head import free_port
-from surg.search.execution.local import (
+from surg.execution.head import free_port
+from surg.execution.local import (
     LEAN_TUNE_AND_TRAIN,
     LOCAL_HEAD,
     LOOPBACK_ONLY,
     without_cloud_probe,
 )
-from tests.jobs.watching import wait_for
+from tests.execution.watching import wait_for
 
 SECRET = "hunter2hunter2"
 

@@ -19,15 +19,14 @@ from surg.metrics.counts import COUNTS_FILE
 from surg.pipeline.recipe import Recipe
 from surg.pipeline.stage import Node, Stage
 from surg.settings import Settings
+from tests.support import write_entry_points
 
 LOG_VARIABLE = "SURG_STANDIN_LOG"  # a file that gets a line for each stage that starts
 
 
 def install(folder):
-    """Returns the PYTHONPATH that has it."""
-    (about := Path(folder, "standin-1.dist-info")).mkdir(parents=True, exist_ok=True)
-    (about / "METADATA").write_text("Metadata-Version: 2.1\nName: standin\nVersion: 1\n")
-    (about / "entry_points.txt").write_text("[surg.pipelines]\nstandin = tests.standin:StandIn\n")
+    """Register the pipeline in `folder`, and return the PYTHONPATH that finds it."""
+    write_entry_points(folder, "standin", "[surg.pipelines]\nstandin = tests.standin:StandIn\n")
     return os.pathsep.join([str(folder), str(Path(__file__).parents[1])])
 
 

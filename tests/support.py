@@ -32,6 +32,15 @@ def make_tiny(name="tiny", seed=0):
     return make_phantom(name, {"train": 6, "val": 6, "test": 2}, seed)
 
 
+def write_entry_points(site, package, entry_points):
+    """Write the metadata by which a package in the folder `site` counts as installed."""
+    metadata = Path(site, f"{package}-1.dist-info")
+    metadata.mkdir(parents=True, exist_ok=True)
+    (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text(entry_points)
+    (metadata / "RECORD").write_text(f"{package}.py,,\n")
+
+
 def environment(**changes):
     path = f"{TOOLS}{os.pathsep}{os.environ['PATH']}"
     return os.environ | {"PATH": path} | {name: str(value) for name, value in changes.items()}

@@ -8,7 +8,7 @@ import typer
 from surg.cli.output import JsonOption, print_json
 
 if TYPE_CHECKING:
-    from surg.doctor.installation import Finding
+    from surg.doctor.installation import CheckResult
 
 
 def doctor(as_json: JsonOption = False) -> None:
@@ -18,7 +18,7 @@ def doctor(as_json: JsonOption = False) -> None:
     report_findings(examine(), as_json)
 
 
-def report_findings(findings: "dict[str, Finding]", as_json: bool) -> None:
+def report_findings(findings: "dict[str, CheckResult]", as_json: bool) -> None:
     healthy = all(finding.state != "problem" for finding in findings.values())
     if as_json:
         print_json({"ok": healthy, "checks": {k: asdict(v) for k, v in findings.items()}})
@@ -32,6 +32,6 @@ def report_findings(findings: "dict[str, Finding]", as_json: bool) -> None:
 
 def settings() -> None:
     """Print every key of the recipes and of search spaces, with its values and meaning."""
-    from surg.manual import settings_manual
+    from surg.settings_page import settings_page
 
-    print(settings_manual(), end="")
+    print(settings_page(), end="")

@@ -19,7 +19,7 @@ def status(shared: SharedOption = False, as_json: JsonOption = False) -> None:
     """Show disk use by stage, and how much `prune` would free."""
     from rich.filesize import decimal
 
-    from surg.search.results.upkeep import cache_status
+    from surg.search.cache_maintenance import cache_status
 
     found = cache_status(shared=shared)
     if as_json:
@@ -42,7 +42,7 @@ def prune(
     """Free all but the stages of baselines, winners, unfinished sweeps and the latest runs."""
     from rich.filesize import decimal
 
-    from surg.search.results.upkeep import prune_cache
+    from surg.search.cache_maintenance import prune_cache
 
     done = prune_cache(shared=shared, everything=everything)
     if as_json:

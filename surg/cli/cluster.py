@@ -12,7 +12,7 @@ import typer
 from surg.cli.output import JsonOption, print_json
 
 if TYPE_CHECKING:
-    from surg.search.execution.head import Head
+    from surg.execution.head import RayHead
 
 app = typer.Typer(help="Start and stop a local Ray head for jobs.", no_args_is_help=True)
 
@@ -20,7 +20,7 @@ app = typer.Typer(help="Start and stop a local Ray head for jobs.", no_args_is_h
 @app.command()
 def up(as_json: JsonOption = False) -> None:
     """Start a Ray head on loopback, with token authentication."""
-    from surg.search.execution.head import start_head
+    from surg.execution.head import start_head
 
     _describe(start_head(), as_json)
 
@@ -28,7 +28,7 @@ def up(as_json: JsonOption = False) -> None:
 @app.command()
 def status(as_json: JsonOption = False) -> None:
     """Say whether the head is running, and how to reach it."""
-    from surg.search.execution.head import running_head
+    from surg.execution.head import running_head
 
     _describe(running_head(), as_json)
 
@@ -36,12 +36,12 @@ def status(as_json: JsonOption = False) -> None:
 @app.command()
 def down() -> None:
     """Stop the head that `up` started, and no other."""
-    from surg.search.execution.head import stop_head
+    from surg.execution.head import stop_head
 
     print("The head is stopped." if stop_head() else "No head is running.")
 
 
-def _describe(head: "Head | None", as_json: bool) -> None:
+def _describe(head: "RayHead | None", as_json: bool) -> None:
     if as_json:
         print_json({"running": head is not None} | (asdict(head) if head else {}))
     elif head is None:

@@ -66,7 +66,7 @@ def import_(
     """Check a dataset and store it. Several sources merge by class name."""
     from surg.data.importing import import_dataset
     from surg.data.source import Options
-    from surg.data.summary import summarise
+    from surg.data.store.summary import summarise
     from surg.progress import Progress
 
     options = Options(
@@ -129,8 +129,8 @@ def show(
 ) -> None:
     """Count frames per split and class, and draw the long tail and a contact sheet."""
     from surg.data.phantom import find_dataset
-    from surg.data.preview import write_previews
-    from surg.data.summary import summarise
+    from surg.data.store.preview import write_previews
+    from surg.data.store.summary import summarise
 
     dataset = find_dataset(name)
     summary = {"name": name, **summarise(dataset, fold)}
@@ -143,7 +143,7 @@ def show(
 @app.command("list")
 def list_(as_json: JsonOption = False) -> None:
     """List the datasets, with their size on disk and the sweeps that use them."""
-    from surg.data.summary import list_datasets
+    from surg.data.store.summary import list_datasets
 
     datasets = list_datasets()
     if as_json:
@@ -170,7 +170,7 @@ def remove(
     force: Annotated[bool, Option("--force", help="Remove it although sweeps use it.")] = False,
 ) -> None:
     """Delete a dataset from the store. The files that it was imported from stay."""
-    from surg.data.store import remove_dataset
+    from surg.data.store.catalog import remove_dataset
 
     remove_dataset(name, force=force)
     print(f"Removed '{name}'.", file=sys.stderr)
@@ -180,6 +180,6 @@ def remove(
 def print_class_map(name: Annotated[str, Argument()] = "benchmark18") -> None:
     """Print a built-in class map, to save, edit and give to `import --class-map`."""
     from surg.data.class_map import class_map_path
-    from surg.data.files import read_text
+    from surg.data.readers.files import read_text
 
     print(read_text(class_map_path(name)), end="")

@@ -18,7 +18,7 @@ def demo(
 ) -> None:
     """Sweep, promote and predict on generated frames. It downloads nothing."""
     from surg.data.phantom import NAME, PHANTOM_REMARK, find_dataset
-    from surg.pipeline.prediction.job import claim_folders
+    from surg.inference.inputs import claim_folders
 
     claim_folders(out)  # now, so that a wrong --out costs no sweep
     print(PHANTOM_REMARK)

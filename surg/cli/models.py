@@ -31,8 +31,8 @@ def promote(
 ) -> None:
     """Check a trial's model, score it on the test split, and make it the champion."""
     from surg.progress import Progress
-    from surg.search.results.winner import promote_sweep
-    from surg.tracking.card import SCORE_COLUMNS, score_rows
+    from surg.registry.model_card import SCORE_COLUMNS, score_rows
+    from surg.search.winner import promote_sweep
 
     with Progress() as progress:
         promoted = promote_sweep(
@@ -66,7 +66,7 @@ def list_models(
     as_json: JsonOption = False,
 ) -> None:
     """List the versions, with their aliases, origin and scores."""
-    from surg.tracking.catalogue import list_versions
+    from surg.registry.listing import list_versions
 
     versions = list_versions(model)
     if as_json:
@@ -82,9 +82,9 @@ def list_models(
 @app.command()
 def show(model: ModelArgument, as_json: JsonOption = False) -> None:
     """Print a model's card."""
-    from surg.tracking.card import CARD_FILE
-    from surg.tracking.lineage import LINEAGE_FILE
-    from surg.tracking.registry import fetched_model
+    from surg.registry.lineage import LINEAGE_FILE
+    from surg.registry.model_card import CARD_FILE
+    from surg.registry.versions import fetched_model
 
     with fetched_model(model, LINEAGE_FILE if as_json else CARD_FILE) as path:
         print(path.read_text("utf-8").rstrip())
@@ -93,7 +93,7 @@ def show(model: ModelArgument, as_json: JsonOption = False) -> None:
 @app.command()
 def save(model: ModelArgument, out: Annotated[Path, Option(help="A new folder.")]) -> None:
     """Copy a model to a folder, which works without surg and without the registry."""
-    from surg.tracking.catalogue import save_copy
+    from surg.registry.listing import save_copy
 
     save_copy(model, out)
     print(f"Wrote {out}")
@@ -109,7 +109,7 @@ def rollback(
     as_json: JsonOption = False,
 ) -> None:
     """Give an alias back to an earlier version. No version is deleted."""
-    from surg.tracking.registry import changing_registry
+    from surg.registry.versions import changing_registry
 
     with changing_registry() as registry:
         before, after = registry.roll_back(model, alias, to)

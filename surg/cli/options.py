@@ -31,13 +31,13 @@ def teaching(parent: str | None, data: str, eval_data: str | None) -> tuple[str,
             raise UserError("--eval-data scores what a taught model retains. Add --from MODEL.")
         return data, {}
     from surg.progress import Progress
-    from surg.tracking.teaching import prepare_teaching
+    from surg.registry.teaching import prepare_teaching
 
     with Progress() as progress:
         return prepare_teaching(parent, data, eval_data, progress)
 
 
 def overrides(assignments: list[str] | None, seed: int | None) -> dict[str, Any]:
-    from surg.pipeline.config import parse_assignments
+    from surg.engine.dotted_keys import parse_assignments
 
     return parse_assignments(assignments or []) | ({} if seed is None else {"seed": seed})

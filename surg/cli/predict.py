@@ -23,12 +23,12 @@ def predict(
     as_json: JsonOption = False,
 ) -> None:
     """Segment pictures and videos with a promoted model."""
-    from surg.pipeline.prediction.job import plan_prediction
+    from surg.inference.inputs import plan_prediction
 
     job = plan_prediction(source, out)  # before the model, which takes seconds to load
-    from surg.pipeline.prediction.stream import predict_all
+    from surg.inference.predict import predict_all
     from surg.progress import Progress
-    from surg.tracking.registry import BUNDLE_PATH, fetched_model
+    from surg.registry.versions import BUNDLE_PATH, fetched_model
 
     with fetched_model(model, BUNDLE_PATH) as bundle, Progress() as progress:
         result = predict_all(bundle, job, prompt, progress)
@@ -46,8 +46,8 @@ def export(
 ) -> None:
     """Write a class-incremental model as ONNX, checked against PyTorch with ONNX Runtime."""
     require_extra("onnx", "surg export")
-    from surg.pipeline.surgcss.export import export_onnx
-    from surg.tracking.registry import BUNDLE_PATH, fetched_model
+    from surg.inference.onnx_export import export_onnx
+    from surg.registry.versions import BUNDLE_PATH, fetched_model
 
     with fetched_model(model, BUNDLE_PATH) as bundle:
         exported = export_onnx(bundle, out)

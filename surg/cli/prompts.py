@@ -6,7 +6,7 @@ from surg.cli.options import DataOption
 def prompts(data: DataOption = "phantom") -> None:
     """Print the text prompts for a dataset's classes, as a file for --set prompts.file=FILE."""
     from surg.data.phantom import find_dataset
-    from surg.rosis.prompts import Wording, customary
+    from surg.rosis.prompts import PromptSet, default_prompts
 
     classes = find_dataset(data).classes
-    print(Wording(customary(classes)).as_yaml(classes[1:]), end="")
+    print(PromptSet(default_prompts(classes)).as_yaml(classes[1:]), end="")

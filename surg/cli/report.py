@@ -21,7 +21,7 @@ def report(
     as_json: JsonOption = False,
 ) -> None:
     """Write a sweep's verdict and results as one HTML page, or its trials as a table."""
-    from surg.search.results.reporting import write_report
+    from surg.report.write import write_report
 
     written = write_report(sweep, out, frames=frames)
     if as_json:

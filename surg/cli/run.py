@@ -31,7 +31,7 @@ def run(
 ) -> None:
     """Run one recipe, reusing every stage that is cached."""
     from surg.progress import Progress
-    from surg.tracking.single import run_recipe
+    from surg.single_run import run_recipe
 
     data, inherited = teaching(parent, data, eval_data)
     with Progress() as progress:

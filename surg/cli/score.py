@@ -36,7 +36,7 @@ def score(
     as_json: JsonOption = False,
 ) -> None:
     """Score a folder of label maps: Challenge, ISINet and mean class IoU, and mIoU."""
-    from surg.metrics.folders import score_folders
+    from surg.inference.score_folders import score_folders
     from surg.progress import Progress
 
     with Progress() as progress:

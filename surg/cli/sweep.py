@@ -117,13 +117,13 @@ def status(
 
 def ui(port: Annotated[int, Option(min=1, max=65535, help="Or the next best.")] = 5000) -> None:
     """Browse sweeps, stages and models in the MLflow UI, on this machine only."""
-    from surg.search.execution.head import free_port
-    from surg.search.mirror import catch_up
+    from surg.execution.head import free_port
+    from surg.search.mlflow_sync import sync_to_mlflow
     from surg.search.record import open_sweep, sweep_names
     from surg.tracking.ui import is_served, serve_ui, ui_address, view_addresses
 
     for name in (names := sweep_names()):
-        catch_up(open_sweep(name))
+        sync_to_mlflow(open_sweep(name))
     address = ui_address(port := free_port(port))
     print(f"MLflow is at {address}" + ("" if is_served() else " in a moment. Ctrl-C stops it."))
     for name, link in view_addresses(address, names).items():

@@ -8,8 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from surg.continual.deeplab import Block, DeepLab
-from surg.continual.wiring import spatial_convolutions
+from surg.models.deeplab import Block, DeepLab
+from surg.models.find_layers import spatial_convolutions
 
 
 def _branch(conv: nn.Conv2d, norm: nn.BatchNorm2d) -> nn.Sequential:

@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from surg.continual.method import Lesson
-from surg.training.weights import Weights
+from surg.continual.method import StepContext
+from surg.models.weights import Weights
 
 
-def collect_exemplars(lesson: Lesson, per_class: int) -> Weights:
+def collect_exemplars(lesson: StepContext, per_class: int) -> Weights:
     """Those carried so far, and the step's own: frames that are blank but for one class."""
     missing = dict.fromkeys(
         range(lesson.step.old_channel_count, len(lesson.step.channels)), per_class

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surg.data.store import IGNORE
+from surg.data.store.dataset import IGNORE
 from surg.training.reductions import masked_mean
 
 NEVER = -1e4  # a logit whose probability is 0, without the NaNs that infinity breeds
@@ -16,7 +16,7 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return masked_mean(per_pixel, labels != IGNORE)
 
 
-def excuse_unlabelled(logits: Tensor, unlabelled: Tensor) -> Tensor:
+def merge_unlabelled_into_background(logits: Tensor, unlabelled: Tensor) -> Tensor:
     """Count as background each channel (batch × channels) that a frame's source does not label."""
     hidden = unlabelled[:, 1:, None, None]
     instruments = logits[:, 1:]

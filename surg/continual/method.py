@@ -9,17 +9,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from surg.continual.deeplab import DeepLab, Output
 from surg.continual.protocol import Step
 from surg.continual.schedule import StepSchedule
+from surg.models.deeplab import DeepLab, Output
+from surg.models.weights import Weights
 from surg.settings import Settings
 from surg.training.device import autocast
-from surg.training.learner import Session
-from surg.training.weights import Weights
+from surg.training.learner import TrainingContext
 
 
 @dataclass(frozen=True, kw_only=True)
-class Lesson:
+class StepContext:
     """All that the protocol lets a method see at one step."""
 
     step: Step
@@ -31,7 +31,7 @@ class Lesson:
     read: Callable[[NDArray[np.int64]], tuple[Tensor, Tensor]]
     unlabelled: NDArray[np.bool_]  # frames × channels: new classes that its source leaves out
     schedule: StepSchedule
-    session: Session
+    session: TrainingContext
 
     @property
     def new_share(self) -> float:
@@ -50,7 +50,7 @@ class Lesson:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Course:
+class TrainingPlan:
     """The steps that a method takes, and how it trains the first. Equal base steps are shared."""
 
     steps: list[Step]
@@ -73,14 +73,14 @@ class Method(nn.Module):
 
     config: Any
 
-    def __init__(self, config: Settings, lesson: Lesson) -> None:
+    def __init__(self, config: Settings, lesson: StepContext) -> None:
         super().__init__()
         self.config, self.lesson = config, lesson
 
     @classmethod
-    def course(cls, config: Any, steps: list[Step], base_schedule: StepSchedule) -> Course:
+    def course(cls, config: Any, steps: list[Step], base_schedule: StepSchedule) -> TrainingPlan:
         """What the planner makes of the task's steps and the recipe's `base` section."""
-        return Course(steps=steps, base_schedule=base_schedule, base_method=cls.base_method)
+        return TrainingPlan(steps=steps, base_schedule=base_schedule, base_method=cls.base_method)
 
     def prepare(self) -> None:
         """Initialise the student, or measure the teacher, before the first update."""

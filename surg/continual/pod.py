@@ -7,9 +7,9 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from surg.continual.deeplab import Backbone, Output
-from surg.continual.method import Lesson
-from surg.continual.wiring import closing_activations
+from surg.continual.method import StepContext
+from surg.models.deeplab import Backbone, Output
+from surg.models.find_layers import closing_activations
 from surg.settings import Settings
 
 # Where a grid is cut along each side, as shares of that side.
@@ -96,7 +96,7 @@ class PreActivations:
 class MapGaps:
     """`squared_gaps` between a lesson's student and teacher."""
 
-    def __init__(self, lesson: Lesson) -> None:
+    def __init__(self, lesson: StepContext) -> None:
         assert lesson.teacher is not None
         self._student = PreActivations(lesson.student.backbone)
         self._teacher = PreActivations(lesson.teacher.backbone)

@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from surg.data.frames import Frames, Pixels, Rows
-from surg.data.store import IGNORE
+from surg.data.store.dataset import IGNORE
+from surg.data.store.frames import Frames, Pixels, Rows
 from surg.errors import UserError, suggest
 from surg.settings import Settings
 

@@ -8,11 +8,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from surg.continual.deeplab import DeepLab, best_channels
-from surg.data.frames import Frames, Pixels, Rows
-from surg.data.overlay import overlay, sheet
+from surg.data.store.frames import Frames, Pixels, Rows
+from surg.data.store.overlay import overlay, sheet
 from surg.errors import UserError
 from surg.metrics.confusion import Counts, confusion_matrix, iou_metrics
+from surg.models.deeplab import DeepLab, best_channels
 from surg.training.device import exact_inference
 
 # A batch of rows → the model's logits at stride 4.
@@ -24,7 +24,7 @@ SHEET_FRAMES = 6
 
 
 @dataclass(frozen=True)
-class Score:
+class SplitScores:
     videos: Rows
     confusion: Counts  # videos × truth × prediction, in the dataset's class ids
     metrics: dict[str, float]
@@ -35,7 +35,7 @@ class Score:
         return {"videos": self.videos, "confusion": self.confusion}
 
 
-def whole_model(model: DeepLab, frames: Frames) -> Predict:
+def full_model_predictor(model: DeepLab, frames: Frames) -> Predict:
     device = model.backbone.mean.device
     return lambda rows: model(torch.from_numpy(frames.images(rows)).to(device)).coarse_logits
 
@@ -54,9 +54,9 @@ def in_dataset_ids(counts: Counts, channels: Sequence[int], unlabelled: np.ndarr
     return confusion
 
 
-def score(
+def score_split(
     predict: Predict, frames: Frames, split: str, channels: Sequence[int], base_count: int
-) -> Score:
+) -> SplitScores:
     """`channels` holds each channel's class id; Old is the first `base_count` after 0."""
     rows = frames.rows(split)
     if not len(rows):
@@ -82,7 +82,7 @@ def score(
     metrics = iou_metrics(confusion.sum(0), frames.classes, old, new)
     images = frames.images(shown)
     pictures = [frames.masks(shown), np.stack([examples[row] for row in shown])]
-    return Score(
+    return SplitScores(
         videos,
         confusion,
         {f"{split}/{name}": value for name, value in metrics.items()},

@@ -8,20 +8,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from surg.continual.augment import draw_warps, warp_frames
-from surg.continual.deeplab import DeepLab, upsample
-from surg.continual.losses import excuse_unlabelled
-from surg.continual.method import Lesson, Method
-from surg.continual.model import grow_classifier
+from surg.continual.losses import merge_unlabelled_into_background
+from surg.continual.method import Method, StepContext
 from surg.continual.protocol import Step
 from surg.continual.schedule import HeadSchedule, StepSchedule
-from surg.continual.scoring import score, whole_model
-from surg.data.frames import Frames
+from surg.continual.scoring import full_model_predictor, score_split
+from surg.data.store.frames import Frames
+from surg.engine.entry import Curves
+from surg.models.build import grow_classifier
+from surg.models.deeplab import DeepLab, upsample
+from surg.models.weights import Weights
 from surg.settings import Settings
-from surg.training.checkpoint import Curves
-from surg.training.learner import Batch, Learner, ParameterGroup, Session
+from surg.training.augment import draw_warps, warp_frames
+from surg.training.learner import Batch, Learner, ParameterGroup, TrainingContext
 from surg.training.loop import fit
-from surg.training.weights import Weights
 
 
 def freeze_norm_statistics(module: nn.Module) -> None:
@@ -48,7 +48,7 @@ class StepLearner(Learner):
         step: Step,
         frames: Frames,
         schedule: StepSchedule,
-        session: Session,
+        session: TrainingContext,
     ) -> None:
         """At the base step, `previous` is the untrained model."""
         super().__init__()
@@ -66,7 +66,7 @@ class StepLearner(Learner):
         self.student = previous.to(session.device)
         teacher = copy.deepcopy(previous).eval().requires_grad_(False) if step.old else None
         grow_classifier(self.student.head, len(step.channels))
-        lesson = Lesson(
+        lesson = StepContext(
             step=step,
             student=self.student,
             teacher=teacher,
@@ -112,7 +112,9 @@ class StepLearner(Learner):
         with torch.autocast(images.device.type, enabled=False):
             if "unlabelled" in batch:
                 # `coarse_logits` stay as they are, since some methods square them.
-                excused = excuse_unlabelled(output.coarse_logits, batch["unlabelled"])
+                excused = merge_unlabelled_into_background(
+                    output.coarse_logits, batch["unlabelled"]
+                )
                 output.logits = upsample(excused.contiguous(), output.size)
             return self.method.losses(output, taught, labels)
 
@@ -134,8 +136,8 @@ class StepLearner(Learner):
         return self
 
     def validate(self) -> float:
-        predict = whole_model(self.student, self._frames)
-        return score(predict, self._frames, "val", self._step.channels, 0).metrics["val/miou"]
+        predict = full_model_predictor(self.student, self._frames)
+        return score_split(predict, self._frames, "val", self._step.channels, 0).metrics["val/miou"]
 
 
 @dataclass(frozen=True)
@@ -145,7 +147,7 @@ class Learned:
     curves: Curves
 
 
-def learn(learner: StepLearner) -> Learned:
+def train_step(learner: StepLearner) -> Learned:
     lesson = learner.method.lesson
     curves = fit(learner, lesson.schedule, lesson.session)
     return Learned(learner.method.finish().eval(), learner.method.carry(), curves)

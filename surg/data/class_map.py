@@ -12,11 +12,11 @@ import yaml
 from numpy.typing import NDArray
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
-from surg.data.dataset import IGNORE
-from surg.data.files import expand_home, read_text
 from surg.data.findings import BadFile, Findings
 from surg.data.names import clean, word_key
-from surg.data.source import BACKGROUND, Options, Source, check_class_count
+from surg.data.readers.files import expand_home, read_text
+from surg.data.source import BACKGROUND, DataSource, Options, check_class_count
+from surg.data.store.dataset import IGNORE
 from surg.errors import UserError, suggest
 
 BUILT_IN = Path(__file__).parent / "class_maps"
@@ -126,7 +126,7 @@ class Merge:
     tasks: list[str]
 
 
-def merge_classes(sources: Sequence[Source], options: Options, findings: Findings) -> Merge:
+def merge_classes(sources: Sequence[DataSource], options: Options, findings: Findings) -> Merge:
     names = list(dict.fromkeys(source.name for source in sources))
     if options.class_map:
         origin = str(path := class_map_path(options.class_map))
@@ -174,7 +174,7 @@ def _mark_unlabelled(mark: str, names: list[str], rules: dict[str, SourceRules])
 
 
 def _class_ids(
-    source: Source,
+    source: DataSource,
     rules: SourceRules,
     classes: list[str],
     ids: dict[str, int],

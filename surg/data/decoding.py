@@ -11,25 +11,25 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from surg.data.draft import Draft, Entry
 from surg.data.findings import BadFile, Findings
 from surg.data.names import clean
-from surg.data.pictures import Picture, describe, read_picture
-from surg.data.runs import Runs
+from surg.data.readers.pictures import Picture, describe, read_picture
+from surg.data.readers.video import frames_at
+from surg.data.run_length import RunLengthMask
 from surg.data.source import Sample
-from surg.data.video import frames_at
-from surg.progress import Report
+from surg.data.store.draft import Draft, FrameRecord
+from surg.progress import ReportProgress
 
 BLANK_RANGE = 8  # grey levels; compression leaves a little noise in a black frame
 SECONDS_BETWEEN_REPORTS = 0.2
 
 
 @dataclass(slots=True)
-class Job:
+class DecodeTask:
     source: str
     sample: Sample
     class_ids: NDArray[np.uint8]  # by place in the source's classes
-    entry: Entry | None = None
+    entry: FrameRecord | None = None
     blank: bool = False
     turned: bool = False
     done: bool = False
@@ -39,15 +39,17 @@ def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def decode_all(jobs: Sequence[Job], draft: Draft, findings: Findings, report: Report) -> None:
+def decode_all(
+    jobs: Sequence[DecodeTask], draft: Draft, findings: Findings, report: ReportProgress
+) -> None:
     """Fill in each job, or add to the problems. Each thread holds one frame at a time."""
     cores, stop = core_count(), threading.Event()
-    videos: dict[Path, dict[int, Job]] = {}
+    videos: dict[Path, dict[int, DecodeTask]] = {}
     for job in jobs:
         if job.sample.frame_index is not None:
             videos.setdefault(job.sample.image, {})[job.sample.frame_index] = job
 
-    def decode_video(path: Path, by_index: dict[int, Job]) -> None:
+    def decode_video(path: Path, by_index: dict[int, DecodeTask]) -> None:
         with findings.collecting():
             for index, encoded in frames_at(path, by_index, max(1, cores // len(videos))):
                 _decode(by_index[index], draft, findings, encoded)
@@ -80,7 +82,9 @@ def decode_all(jobs: Sequence[Job], draft: Draft, findings: Findings, report: Re
             stop.set()
 
 
-def _decode(job: Job, draft: Draft, findings: Findings, encoded: bytes | None = None) -> None:
+def _decode(
+    job: DecodeTask, draft: Draft, findings: Findings, encoded: bytes | None = None
+) -> None:
     picture = mask = None
     with findings.collecting():
         picture = read_picture(job.sample.image, encoded)
@@ -92,7 +96,9 @@ def _decode(job: Job, draft: Draft, findings: Findings, encoded: bytes | None = 
     job.done = True
 
 
-def _store(job: Job, picture: Picture, mask: Runs, draft: Draft, findings: Findings) -> None:
+def _store(
+    job: DecodeTask, picture: Picture, mask: RunLengthMask, draft: Draft, findings: Findings
+) -> None:
     sample = job.sample
     if picture.turned and picture.size != mask.shape[::-1]:  # annotated by a tool that ignores EXIF
         picture = read_picture(sample.image, upright=False)
@@ -100,7 +106,7 @@ def _store(job: Job, picture: Picture, mask: Runs, draft: Draft, findings: Findi
     if sample.crop:
         left, top, right, bottom = sample.crop.box
         if mask.shape[::-1] == sample.crop.original:
-            mask = Runs.of(mask.to_array()[top:bottom, left:right])
+            mask = RunLengthMask.of(mask.to_array()[top:bottom, left:right])
         if picture.size == sample.crop.original:
             pixels, corner = pixels[top:bottom, left:right], (left, top)
         elif picture.size != (right - left, bottom - top):

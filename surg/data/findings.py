@@ -17,7 +17,7 @@ class BadFile(UserError):
         super().__init__(f"{path}: {problem}")
 
 
-def count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
@@ -50,5 +50,5 @@ class Findings:
 
     def stop_on_problems(self) -> None:
         if problems := sorted(set(self.problems), key=natural_key):
-            heading = f"Nothing was imported, because of {count(len(problems), 'problem')}:"
+            heading = f"Nothing was imported, because of {counted(len(problems), 'problem')}:"
             raise UserError("\n  ".join([heading, *problems]))

@@ -8,21 +8,21 @@ from pathlib import Path
 
 import numpy as np
 
+from surg.data.checks.review import review
 from surg.data.class_map import merge_classes
-from surg.data.dataset import Dataset
-from surg.data.decoding import Job, decode_all
-from surg.data.draft import Entry
+from surg.data.decoding import DecodeTask, decode_all
 from surg.data.findings import BadFile, Findings, examples
 from surg.data.importers import choose_importers
-from surg.data.names import fold, natural_key
+from surg.data.names import fold_case, natural_key
 from surg.data.phantom import NAME as PHANTOM
-from surg.data.review import review
-from surg.data.source import Options, Sample, Source
-from surg.data.splits import Video, draw_splits
-from surg.data.store import drafting, publish
+from surg.data.source import DataSource, Options, Sample
+from surg.data.splits.draw import Video, draw_splits
+from surg.data.store.catalog import open_draft, publish
+from surg.data.store.dataset import Dataset
+from surg.data.store.draft import FrameRecord
 from surg.errors import UserError, suggest
 from surg.home import check_name, surg_home
-from surg.progress import Report, ignore_progress
+from surg.progress import ReportProgress, ignore_progress
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def import_dataset(
     paths: Sequence[Path],
     name: str,
     options: Options | None = None,
-    report: Report = ignore_progress,
+    report: ReportProgress = ignore_progress,
 ) -> Imported:
     """Check and store the sources as one dataset, or raise a `UserError` with every problem."""
     if check_name(name, "dataset").lower() == PHANTOM:
@@ -56,10 +56,10 @@ def import_dataset(
     if options.folds and jobs:  # a dry run, so that a wrong number is refused before the decoding
         split([np.zeros(0, bool)] * len(jobs))
     try:
-        with drafting(merge.classes) as draft:
+        with open_draft(merge.classes) as draft:
             decode_all(jobs, draft, findings, report)
             findings.stop_on_problems()
-            entries: list[Entry] = [job.entry for job in jobs if job.entry]
+            entries: list[FrameRecord] = [job.entry for job in jobs if job.entry]
             splits, folds = split([entry.class_pixels[1:] > 0 for entry in entries])
             review(jobs, entries, merge.classes, splits, folds, findings)
             dataset_id = draft.finish(
@@ -78,8 +78,8 @@ def import_dataset(
         ) from error
 
 
-def _read_sources(paths: Sequence[Path], options: Options, findings: Findings) -> list[Source]:
-    sources: list[Source] = []
+def _read_sources(paths: Sequence[Path], options: Options, findings: Findings) -> list[DataSource]:
+    sources: list[DataSource] = []
     chosen = choose_importers(paths, options.formats)
     if options.classes and all(importer.public for importer, _ in chosen):
         raise UserError(
@@ -112,25 +112,25 @@ def _read_sources(paths: Sequence[Path], options: Options, findings: Findings) -
     return sources
 
 
-def _tell_apart(sources: Sequence[Source]) -> None:
+def _tell_apart(sources: Sequence[DataSource]) -> None:
     """Video ids are scoped by source, so two folders that are both called `data` need two names."""
     folders: dict[str, list[Path | None]] = {}
     for source in sources:
-        namesakes = folders.setdefault(fold(source.name), [])
+        namesakes = folders.setdefault(fold_case(source.name), [])
         if source.folder not in namesakes:
             namesakes.append(source.folder)
         if place := namesakes.index(source.folder):
             source.name += f"-{place + 1}"
 
 
-def _hold_out(sources: Sequence[Source], wanted: Sequence[str]) -> None:
+def _hold_out(sources: Sequence[DataSource], wanted: Sequence[str]) -> None:
     videos = {(source.name, sample.video) for source in sources for sample in source.samples}
     chosen = set()
     for text in wanted:
         source_name, _, name = text.rpartition(":")
-        among = [each for each in videos if fold(source_name) in ("", fold(each[0]))]
+        among = [each for each in videos if fold_case(source_name) in ("", fold_case(each[0]))]
         number = name.lstrip("0") or name[:1]
-        matches = [each for each in among if fold(each[1]) == fold(name)] or [
+        matches = [each for each in among if fold_case(each[1]) == fold_case(name)] or [
             each for each in among if re.findall(r"0*(\d+)", each[1]) == [number]
         ]
         if not matches:
@@ -146,11 +146,11 @@ def _hold_out(sources: Sequence[Source], wanted: Sequence[str]) -> None:
                 sample.split = "test"
 
 
-def _list_jobs(sources: Sequence[Source], class_ids: Sequence[np.ndarray]) -> list[Job]:
+def _list_jobs(sources: Sequence[DataSource], class_ids: Sequence[np.ndarray]) -> list[DecodeTask]:
     """In an order that depends neither on the file system nor on a table's rows."""
     names = [source.name for source in sources]
     jobs = [
-        Job(source.name, sample, table)
+        DecodeTask(source.name, sample, table)
         for source, table in zip(sources, class_ids, strict=True)
         for sample in source.samples
     ]
@@ -166,11 +166,11 @@ def _list_jobs(sources: Sequence[Source], class_ids: Sequence[np.ndarray]) -> li
     )
 
 
-def _video_key(job: Job) -> tuple[str, str, bool]:
+def _video_key(job: DecodeTask) -> tuple[str, str, bool]:
     return job.source, job.sample.video, job.sample.sequel
 
 
-def _check_listing(jobs: Sequence[Job], findings: Findings) -> None:
+def _check_listing(jobs: Sequence[DecodeTask], findings: Findings) -> None:
     frames: dict[tuple[str, str], Sample] = {}
     stated: dict[tuple[str, str, bool], dict[str, Sample]] = {}
     for job in jobs:
@@ -190,7 +190,9 @@ def _check_listing(jobs: Sequence[Job], findings: Findings) -> None:
             )
 
 
-def _videos(jobs: Sequence[Job], shows: Sequence[np.ndarray]) -> tuple[list[Video], list[int]]:
+def _videos(
+    jobs: Sequence[DecodeTask], shows: Sequence[np.ndarray]
+) -> tuple[list[Video], list[int]]:
     """The videos, and each frame's place among them."""
     places: dict[tuple[str, str, bool], int] = {}
     video_of = [places.setdefault(_video_key(job), len(places)) for job in jobs]

@@ -4,19 +4,19 @@ import re
 import unicodedata
 
 
-def fold(text: str) -> str:
+def fold_case(text: str) -> str:
     """The same for names that differ in case, or in how a system composes accents."""
     return unicodedata.normalize("NFKC", text).casefold()
 
 
 def word_key(text: str) -> str:
     """The same for 'L-hook', 'l_hook' and 'L Hook'."""
-    return re.sub(r"[\s_\-‐–]+", "", fold(text))
+    return re.sub(r"[\s_\-‐–]+", "", fold_case(text))
 
 
 def natural_key(text: str) -> list[str | int]:
     """Puts frame_9 before frame_10."""
-    parts = re.split(r"([0-9]{1,18})", fold(text))
+    parts = re.split(r"([0-9]{1,18})", fold_case(text))
     return [int(part) if place % 2 else part for place, part in enumerate(parts)]
 
 

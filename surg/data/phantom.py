@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
-from surg.data.pictures import encode
-from surg.data.store import SPLITS, Dataset, Frame, dataset_names, open_dataset, write_dataset
+from surg.data.readers.pictures import encode
+from surg.data.store.catalog import LabelledFrame, dataset_names, open_dataset, write_dataset
+from surg.data.store.dataset import SPLITS, Dataset
 
 NAME = "phantom"
 WIDTH, HEIGHT = 224, 128
@@ -89,7 +90,7 @@ def make_phantom(name: str = NAME, videos: dict[str, int] = VIDEOS, seed: int = 
     return write_dataset(name, CLASSES, frames, default_task="4-1")
 
 
-def _video(split: str, number: int, rng: np.random.Generator) -> Iterator[Frame]:
+def _video(split: str, number: int, rng: np.random.Generator) -> Iterator[LabelledFrame]:
     tissue, video = _tissue(rng), f"{split}{number:02}"
     frequencies = np.array([instrument.frequency for instrument in INSTRUMENTS])
     ports = rng.uniform(-0.5, 0.5, 2) + np.array([np.pi * 0.85, np.pi * 0.15])
@@ -105,7 +106,7 @@ def _video(split: str, number: int, rng: np.random.Generator) -> Iterator[Frame]
         mask = Image.new("L", image.size)
         for kind, port in list(zip(kinds, np.roll(ports, time // 3), strict=True))[:in_view]:
             _draw_instrument(image, mask, int(kind), port, rng)
-        yield Frame(
+        yield LabelledFrame(
             name=f"{video}_{time:02}",
             video=video,
             source=NAME,

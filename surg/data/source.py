@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from surg.data.files import Tree
-from surg.data.findings import BadFile, Findings, count, examples
-from surg.data.masks import Mask
-from surg.data.pictures import Box, Size
+from surg.data.findings import BadFile, Findings, counted, examples
+from surg.data.readers.files import Tree
+from surg.data.readers.masks import Mask
+from surg.data.readers.pictures import Box, Size
 
 BACKGROUND = "background"
 MOST_CLASSES = 255  # with background; ids are bytes, and 255 means ignore
@@ -36,7 +36,7 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Crop:
+class CropBox:
     original: Size  # frames of any other size are refused, unless they are already cropped
     box: Box
 
@@ -48,14 +48,14 @@ class Sample:
     image: Path
     mask: Mask
     frame_index: int | None = None  # set where `image` is a video file
-    crop: Crop | None = None
+    crop: CropBox | None = None
     split: str | None = None  # as published or as the user states it
     fold: int | None = None  # the published fold that tests on it
     sequel: bool = False  # an official test frame that continues a training video
 
 
 @dataclass(kw_only=True)
-class Source:
+class DataSource:
     name: str
     classes: Sequence[str]  # background first
     samples: list[Sample] = field(default_factory=list)
@@ -70,7 +70,7 @@ class Importer:
 
     name: str
     recognises: Callable[[Tree], bool]
-    read: Callable[[Tree, Options, Findings], list[Source]]
+    read: Callable[[Tree, Options, Findings], list[DataSource]]
     rank: int = 1  # the lowest rank that recognises a path gets it
     public: bool = True  # all paths in a public layout are parts of one download
     # Claims a path in another layout, if this layout is being imported too.
@@ -109,5 +109,7 @@ def pair(
     """Pair by name, never by position, and account for what stays single."""
     findings.unmasked += [str(path) for key, path in images.items() if key not in masks]
     if strays := [getattr(m, "path", m) for key, m in masks.items() if key not in images]:
-        findings.note(f"Skipped {count(len(strays), 'mask')} without a frame: {examples(strays)}.")
+        findings.note(
+            f"Skipped {counted(len(strays), 'mask')} without a frame: {examples(strays)}."
+        )
     return ((key, path, masks[key]) for key, path in images.items() if key in masks)

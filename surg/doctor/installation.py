@@ -25,7 +25,7 @@ REINSTALL = "Install surg again, in a new virtual environment."
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
     state: Literal["ok", "warning", "problem"]
     found: str
     mend: str = ""
@@ -47,20 +47,20 @@ def unmet(requirements: list[str], extras: Sequence[str] = ()) -> list[str]:
     return problems
 
 
-def _versions() -> Finding:
+def _versions() -> CheckResult:
     extras = [extra for extra in EXTRAS if has_extra(extra)]
     if problems := unmet(metadata.requires("surg") or [], extras):
-        return Finding("problem", "; ".join(problems), REINSTALL)
+        return CheckResult("problem", "; ".join(problems), REINSTALL)
     packages = ", ".join(f"{name} {metadata.version(name)}" for name in SHOWN_PACKAGES)
-    return Finding("ok", f"surg {__version__}, Python {platform.python_version()}, {packages}")
+    return CheckResult("ok", f"surg {__version__}, Python {platform.python_version()}, {packages}")
 
 
-def _extras() -> Finding:
+def _extras() -> CheckResult:
     states = [f"{extra} is {'' if has_extra(extra) else 'not '}installed" for extra in EXTRAS]
-    return Finding("ok", ", ".join(states))
+    return CheckResult("ok", ", ".join(states))
 
 
-def _devices() -> Finding:
+def _devices() -> CheckResult:
     import torch
 
     from surg.data.decoding import core_count
@@ -75,71 +75,75 @@ def _devices() -> Finding:
     )
     if not gpus and shutil.which("nvidia-smi"):
         mend = "An NVIDIA driver is here, but torch sees no GPU. Install a CUDA build that fits it."
-        return Finding("warning", found, mend)
+        return CheckResult("warning", found, mend)
     if memory < LEAST_MEMORY_GB:
-        return Finding("warning", found, "Sweep with --concurrency 1, or at a smaller data.size.")
-    return Finding("ok", found)
+        return CheckResult(
+            "warning", found, "Sweep with --concurrency 1, or at a smaller data.size."
+        )
+    return CheckResult("ok", found)
 
 
-def _video() -> Finding:
+def _video() -> CheckResult:
     import_module("cv2")
     av = import_module("av")
     av.Codec("libx264", "w")
-    return Finding("ok", f"PyAV {av.__version__}, with H.264")
+    return CheckResult("ok", f"PyAV {av.__version__}, with H.264")
 
 
-def _home() -> Finding:
+def _home() -> CheckResult:
     TemporaryFile(dir=state_folder("cache")).close()
     free = shutil.disk_usage(surg_home()).free / 1e9
     found = f"{surg_home()}, with {free:.0f} GB free"
     if free < LEAST_FREE_GB:
-        return Finding("warning", found, "Run `surg cache prune`, or move SURG_HOME.")
-    return Finding("ok", found)
+        return CheckResult("warning", found, "Run `surg cache prune`, or move SURG_HOME.")
+    return CheckResult("ok", found)
 
 
-def _shared_storage() -> Finding:
-    from surg.storage import shared_storage
+def _shared_storage() -> CheckResult:
+    from surg.engine.storage import shared_storage
 
     if (storage := shared_storage()) is None:
-        return Finding("ok", "none; only a cluster of several machines needs SURG_STORAGE")
+        return CheckResult("ok", "none; only a cluster of several machines needs SURG_STORAGE")
     storage.check()
-    return Finding("ok", storage.uri)
+    return CheckResult("ok", storage.uri)
 
 
-def _studies() -> Finding:
-    from surg.data.findings import count
+def _studies() -> CheckResult:
+    from surg.data.findings import counted
     from surg.search.studies import VARIABLE, studies
 
-    sweeps = count(len(studies().names()), "sweep")
-    return Finding("ok", f"{sweeps} in {os.environ.get(VARIABLE) or 'SURG_HOME'}")
+    sweeps = counted(len(studies().names()), "sweep")
+    return CheckResult("ok", f"{sweeps} in {os.environ.get(VARIABLE) or 'SURG_HOME'}")
 
 
-def _tracking() -> Finding:
-    from surg.data.findings import count
+def _tracking() -> CheckResult:
+    from surg.data.findings import counted
     from surg.tracking.store import connect, tracking_uri
 
     models = connect().search_registered_models(max_results=1000)
-    return Finding("ok", f"{tracking_uri()}, with {count(len(models), 'model')}")
+    return CheckResult("ok", f"{tracking_uri()}, with {counted(len(models), 'model')}")
 
 
-def _cluster() -> Finding:
-    from surg.search.execution.cluster import check_reachable
-    from surg.search.execution.head import running_head
+def _cluster() -> CheckResult:
+    from surg.execution.cluster import check_reachable
+    from surg.execution.head import running_head
 
     if (address := os.environ.get("RAY_ADDRESS")) == "auto":
         mend = "To have it checked, set RAY_ADDRESS to the head's HOST:PORT."
-        return Finding("warning", "RAY_ADDRESS=auto: Ray looks for a head on this machine", mend)
+        return CheckResult(
+            "warning", "RAY_ADDRESS=auto: Ray looks for a head on this machine", mend
+        )
     if address and address != "local":
         check_reachable(address)
-        return Finding("ok", f"RAY_ADDRESS={address} accepts connections")
+        return CheckResult("ok", f"RAY_ADDRESS={address} accepts connections")
     if not address and (head := running_head()):
         check_reachable(head.address)
-        return Finding("ok", f"the head of `surg cluster up` takes jobs at {head.jobs_url}")
-    return Finding("ok", "none is running; each sweep starts its own")
+        return CheckResult("ok", f"the head of `surg cluster up` takes jobs at {head.jobs_url}")
+    return CheckResult("ok", "none is running; each sweep starts its own")
 
 
 # Topic → its check, and the mend for a failure that brings none of its own.
-Checks = dict[str, tuple[Callable[[], Finding], str]]
+Checks = dict[str, tuple[Callable[[], CheckResult], str]]
 CHECKS: Checks = {
     "versions": (_versions, REINSTALL),
     "extras": (_extras, REINSTALL),
@@ -153,15 +157,17 @@ CHECKS: Checks = {
 }
 
 
-def examine(checks: Checks = CHECKS) -> dict[str, Finding]:
+def examine(checks: Checks = CHECKS) -> dict[str, CheckResult]:
     findings = {}
     for topic, (check, mend) in checks.items():
         try:
             finding = check()
         except UserError as error:
-            finding = Finding("problem", str(error), mend)
+            finding = CheckResult("problem", str(error), mend)
         except Exception as error:  # a broken installation can raise anything
             cause = str(error).strip().partition("\n")[0]
-            finding = Finding("problem", f"{type(error).__name__}: {cause}", mend)
-        findings[topic] = Finding(finding.state, without_credentials(finding.found), finding.mend)
+            finding = CheckResult("problem", f"{type(error).__name__}: {cause}", mend)
+        findings[topic] = CheckResult(
+            finding.state, without_credentials(finding.found), finding.mend
+        )
     return findings

@@ -17,22 +17,22 @@ from typing import Any
 import ray
 from pyarrow import fs
 
-from surg.data.findings import count
-from surg.doctor.installation import CHECKS, SHOWN_PACKAGES, Checks, Finding, examine
+from surg.data.findings import counted
+from surg.doctor.installation import CHECKS, SHOWN_PACKAGES, CheckResult, Checks, examine
+from surg.engine.storage import VARIABLE, Storage, shared_storage
 from surg.errors import UserError
-from surg.home import state_folder, surg_home
-from surg.redact import without_credentials
-from surg.search.execution.nodes import DriverSettings
-from surg.search.execution.shape import (
+from surg.execution.nodes import DriverSettings
+from surg.execution.resources import (
     MOST_WORKERS,
-    Demand,
+    ResourceRequest,
     Resources,
-    Shape,
-    choose_shape,
+    WorkerResources,
+    choose_worker_resources,
     cluster_nodes,
 )
-from surg.search.execution.trainers import run_trainer
-from surg.storage import VARIABLE, Storage, shared_storage
+from surg.execution.trainers import run_trainer
+from surg.home import state_folder, surg_home
+from surg.redact import without_credentials
 
 DRIVER_TOPICS = ("shared storage", "studies", "tracking")
 REDUCED_FLOATS = 2**22  # 16 MB: a wrong MTU or a small /dev/shm lets small messages through
@@ -57,7 +57,7 @@ MEND_NETWORK = (
 )
 
 
-def examine_cluster(workers: int | None, seconds: float) -> dict[str, Finding]:
+def examine_cluster(workers: int | None, seconds: float) -> dict[str, CheckResult]:
     """Each failure is a finding, so that one run shows all that is to mend."""
     findings = examine({topic: CHECKS[topic] for topic in DRIVER_TOPICS})
     if findings["shared storage"].state == "problem":
@@ -75,11 +75,11 @@ def _alive_nodes() -> list[dict[str, Any]]:
 
 def plan_gang(
     alive: list[Resources], possible: list[Resources], workers: int | None
-) -> tuple[int, Shape]:
+) -> tuple[int, WorkerResources]:
     """By default it fills the live nodes, or asks an autoscaler for two workers."""
     if workers:
-        return workers, choose_shape(possible, Demand(gang=workers))
-    shape = choose_shape(possible, Demand(concurrency=2))
+        return workers, choose_worker_resources(possible, ResourceRequest(gang=workers))
+    shape = choose_worker_resources(possible, ResourceRequest(concurrency=2))
     return min(max(shape.slots(alive), 2), shape.slots(possible), MOST_WORKERS), shape
 
 
@@ -117,7 +117,7 @@ def _reduce(config: dict[str, Any]) -> None:
     import torch
     import torch.distributed as dist
 
-    from surg.search.execution.gang import join_group
+    from surg.execution.worker_group import join_group
 
     roll, device = config["broker"], torch.device("cpu")
     if config["shape"].gpus:
@@ -137,7 +137,7 @@ def _reduce(config: dict[str, Any]) -> None:
     dist.destroy_process_group()
 
 
-def _check_all_reduce(settings: DriverSettings, workers: int | None, seconds: float) -> Finding:
+def _check_all_reduce(settings: DriverSettings, workers: int | None, seconds: float) -> CheckResult:
     alive = [node["Resources"] for node in _alive_nodes()]
     size, shape = plan_gang(alive, cluster_nodes(), workers)
     here = {"ray.io/node-id": settings.node}
@@ -160,25 +160,31 @@ def _check_all_reduce(settings: DriverSettings, workers: int | None, seconds: fl
     return judge_all_reduce(size, started, reductions, cause)
 
 
-def judge_all_reduce(size: int, started: int, reductions: list[Reduction], cause: str) -> Finding:
-    workers = count(size, "worker")
+def judge_all_reduce(
+    size: int, started: int, reductions: list[Reduction], cause: str
+) -> CheckResult:
+    workers = counted(size, "worker")
     if started < size:
         mend = f"Mend the nodes' problems below, if any. {MEND_PLACEMENT}"
-        return Finding("problem", f"{started} of {workers} started: {cause}", mend)
+        return CheckResult("problem", f"{started} of {workers} started: {cause}", mend)
     if len(reductions) < size:
-        return Finding("problem", f"{len(reductions)} of {workers} finished: {cause}", MEND_NETWORK)
+        return CheckResult(
+            "problem", f"{len(reductions)} of {workers} finished: {cause}", MEND_NETWORK
+        )
     if not all(reduction.correct for reduction in reductions):
         mend = "Try NCCL_P2P_DISABLE=1, and have the GPUs and their links tested."
-        return Finding("problem", f"{workers} got a wrong sum", mend)
-    nodes = count(len({reduction.node for reduction in reductions}), "node")
+        return CheckResult("problem", f"{workers} got a wrong sum", mend)
+    nodes = counted(len({reduction.node for reduction in reductions}), "node")
     slowest = max(reduction.seconds for reduction in reductions)
     found = (
         f"{reductions[0].backend}, {workers} on {nodes}, "
         f"{REDUCED_FLOATS * 4 / 2**20:.0f} MB in {slowest * 1000:.0f} ms"
     )
     if size == 1:
-        return Finding("warning", found, "One worker tests no link. Run again with two or more.")
-    return Finding("ok", found)
+        return CheckResult(
+            "warning", found, "One worker tests no link. Run again with two or more."
+        )
+    return CheckResult("ok", found)
 
 
 def _common_storage() -> Storage:
@@ -190,7 +196,7 @@ def _versions() -> dict[str, str]:
     return {name: metadata.version(name) for name in ("surg", *SHOWN_PACKAGES)}
 
 
-def _check_versions(expected: dict[str, str]) -> Finding:
+def _check_versions(expected: dict[str, str]) -> CheckResult:
     differing = [
         f"{name} is {version}, and {expected[name]} on the driver"
         for name, version in _versions().items()
@@ -198,33 +204,35 @@ def _check_versions(expected: dict[str, str]) -> Finding:
     ]
     if differing:
         raise UserError("; ".join(differing))
-    return Finding("ok", "as on the driver")
+    return CheckResult("ok", "as on the driver")
 
 
-def _check_cuda(gpus: int) -> Finding:
+def _check_cuda(gpus: int) -> CheckResult:
     if not gpus:
         if shutil.which("nvidia-smi"):
             mend = "If it should train, pass its GPUs to the container or the Slurm job."
-            return Finding("warning", "an NVIDIA driver, but Ray has no GPU here", mend)
-        return Finding("ok", "no GPU")
+            return CheckResult("warning", "an NVIDIA driver, but Ray has no GPU here", mend)
+        return CheckResult("ok", "no GPU")
     import torch
 
     if (seen := torch.cuda.device_count()) < gpus:
-        raise UserError(f"Ray has {count(gpus, 'GPU')}, and torch {torch.__version__} sees {seen}")
+        raise UserError(
+            f"Ray has {counted(gpus, 'GPU')}, and torch {torch.__version__} sees {seen}"
+        )
     for index in range(gpus):  # a convolution needs cuDNN, and kernels built for this GPU
         ones = torch.ones(1, 1, 3, 3, device=f"cuda:{index}")
         if torch.nn.functional.conv2d(ones, ones).item() != ones.numel():
             raise UserError(f"GPU {index} computed a wrong result")
     names = ", ".join(sorted({torch.cuda.get_device_name(index) for index in range(gpus)}))
-    return Finding("ok", f"{gpus} × {names}, CUDA {torch.version.cuda}")
+    return CheckResult("ok", f"{gpus} × {names}, CUDA {torch.version.cuda}")
 
 
-def _check_sharing(probe: str, node: str) -> Finding:
+def _check_sharing(probe: str, node: str) -> CheckResult:
     storage = _common_storage()
     if (content := storage.read(f"{probe}/driver")) is None:
         raise UserError(f"what the driver wrote is not in {storage.uri}")
     storage.write(f"{probe}/{node}", content)
-    return Finding("ok", f"reads and writes {storage.uri}")
+    return CheckResult("ok", f"reads and writes {storage.uri}")
 
 
 def node_checks(node: str, gpus: int, versions: dict[str, str], probe: str) -> Checks:
@@ -236,17 +244,17 @@ def node_checks(node: str, gpus: int, versions: dict[str, str], probe: str) -> C
     }
 
 
-def _examine_node(settings: DriverSettings, checks: Checks) -> dict[str, Finding]:
+def _examine_node(settings: DriverSettings, checks: Checks) -> dict[str, CheckResult]:
     settings.apply()
     return examine(checks)
 
 
-def _examine_nodes(settings: DriverSettings, seconds: float) -> dict[str, Finding]:
+def _examine_nodes(settings: DriverSettings, seconds: float) -> dict[str, CheckResult]:
     storage, probe, content = _common_storage(), f"probes/{uuid.uuid4().hex}", os.urandom(2**20)
     storage.write(f"{probe}/driver", content)
     task = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(_examine_node)
     deadline, asked = time.monotonic() + seconds, {}
-    findings: dict[str, Finding] = {}
+    findings: dict[str, CheckResult] = {}
     for node in _alive_nodes():
         identity, gpus = node["NodeID"], int(node["Resources"].get("GPU", 0))
         there = task.options(num_gpus=gpus, label_selector={"ray.io/node-id": identity})
@@ -258,7 +266,7 @@ def _examine_nodes(settings: DriverSettings, seconds: float) -> dict[str, Findin
             sharing = found.get("shared storage")
             if sharing and sharing.state == "ok" and storage.read(f"{probe}/{identity}") != content:
                 lost = "what it wrote did not reach the driver"
-                found["shared storage"] = Finding("problem", lost, MEND_SHARING)
+                found["shared storage"] = CheckResult("problem", lost, MEND_SHARING)
             findings |= {f"{address} ({identity[:6]}) {topic}": f for topic, f in found.items()}
     finally:
         with suppress(OSError):
@@ -266,9 +274,11 @@ def _examine_nodes(settings: DriverSettings, seconds: float) -> dict[str, Findin
     return findings
 
 
-def _await_node(answer: Any, deadline: float) -> dict[str, Finding]:
+def _await_node(answer: Any, deadline: float) -> dict[str, CheckResult]:
     try:
         return dict(ray.get(answer, timeout=max(deadline - time.monotonic(), 0.1)))
     except ray.exceptions.RayError as error:
         cause = str(error).strip().rpartition("\n")[2]
-        return {"node": Finding("problem", f"no answer: {without_credentials(cause)}", MEND_NODE)}
+        return {
+            "node": CheckResult("problem", f"no answer: {without_credentials(cause)}", MEND_NODE)
+        }

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from surg.data.runs import Runs, align
+from surg.data.run_length import RunLengthMask, align
 from surg.metrics.confusion import LABEL_VALUES, Counts, iou_metrics
 from surg.metrics.frame_iou import RATIOS, Rules, frame_metrics, frame_terms, overlaps
 
 
-def run_confusion(truth: Runs, predicted: Runs, values: int = LABEL_VALUES) -> Counts:
+def run_confusion(
+    truth: RunLengthMask, predicted: RunLengthMask, values: int = LABEL_VALUES
+) -> Counts:
     """`confusion_matrix` from runs, which at annotation resolution are far fewer than pixels."""
     (true_ids, predicted_ids), lengths = align([truth, predicted])
     scored = true_ids < values
@@ -19,7 +21,7 @@ def run_confusion(truth: Runs, predicted: Runs, values: int = LABEL_VALUES) -> C
     return confusion
 
 
-class Tally:
+class MetricAccumulator:
     """Add each frame's label maps, at whatever size they are to be scored; then read the metrics.
 
     `videos` holds the video of every frame to come, and `names` the classes, background first.
@@ -34,7 +36,11 @@ class Tally:
         self.terms = np.zeros((len(self.videos), len(RATIOS) + len(names) - 1, 2))
 
     def add(
-        self, video: int, truth: Runs, predicted: Runs, unlabelled: NDArray[np.bool_] | None = None
+        self,
+        video: int,
+        truth: RunLengthMask,
+        predicted: RunLengthMask,
+        unlabelled: NDArray[np.bool_] | None = None,
     ) -> Counts:
         """The frame's confusion. Classes that its source leaves `unlabelled` become background."""
         confusion = run_confusion(truth, predicted, len(self._names))

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from surg.metrics.counts import Ratios, ratio_score
 
 Floats = NDArray[np.float64]
-Word = Literal["better", "worse", "cannot tell"]
+VerdictLabel = Literal["better", "worse", "cannot tell"]
 
 CONFIDENCE = 0.95
 # Four videos all favour one side by chance once in 16 times, which is more than 5%.
@@ -32,7 +32,7 @@ RESAMPLES = 4000
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
-    word: Word  # what the interval says; `Judgement.word` also allows for the seeds
+    word: VerdictLabel  # what the interval says; `Judgement.word` also allows for the seeds
     gain: float  # the score minus the published setting's, in points
     low: float | None  # None with too few videos
     high: float | None
@@ -141,7 +141,9 @@ def _judge(shares: Floats, showing: NDArray[np.bool_], sign: int) -> Verdict:
     if variance > 0:
         freedom = variance**2 / (of_videos**2 / (videos - 1) + of_runs**2 / max(runs - 1, 1))
         margin = float(stdtrit(freedom, (1 + CONFIDENCE) / 2) * np.sqrt(variance))
-    word: Word = "cannot tell" if abs(gain) <= margin else "better" if sign * gain > 0 else "worse"
+    word: VerdictLabel = (
+        "cannot tell" if abs(gain) <= margin else "better" if sign * gain > 0 else "worse"
+    )
     low, high = gain - margin, gain + margin
     return Verdict(word=word, gain=gain, low=low, high=high, videos=videos, runs=runs)
 

@@ -1,25 +1,26 @@
-"""What every recipe has. A pipeline is a subclass, with a section of settings per stage."""
+"""The base class of every pipeline's recipe."""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from surg.data.store import Dataset
+from surg.data.store.dataset import Dataset
+from surg.engine.edits.snapshot import current_code, qualified_names
+from surg.engine.entry import CacheEntry
+from surg.engine.stage import Plan
 from surg.errors import UserError
 from surg.metrics.counts import Tables
-from surg.pipeline.cache import Entry
-from surg.pipeline.stage import Plan
 from surg.settings import Settings
 from surg.training.device import Precision
 
-S = TypeVar("S", bound=Settings)
-
 
 class Recipe(Settings):
+    """A typed config that turns into a plan of stages. A subclass adds a section per stage."""
+
     pipeline: ClassVar[str]
     presets: ClassVar[dict[str, dict[str, Any]]]  # name → dotted key → value
 
@@ -28,61 +29,59 @@ class Recipe(Settings):
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """For training; `auto` takes bfloat16 where the device has it. Scoring is always float32."""
     workers: int = Field(1, ge=1, le=1024)
-    """Ranks that share each long training of a sweep. `batch_size` stays the global batch."""
+    """Workers that share each long training of a sweep. `batch_size` stays the global batch."""
 
     @abstractmethod
     def plan(self, dataset: Dataset, precision: Precision) -> Plan:
-        """The stages, ending with `evaluate`. Raises UserError if the recipe does not fit."""
+        """Return the stages, ending with `evaluate`. Raise UserError if the data does not fit."""
 
     @abstractmethod
     def metric_names(self, dataset: Dataset) -> list[str]:
-        """What `metrics` can hold, so that a misspelt objective fails before any work."""
+        """Return the names that `metrics` can hold, so that a misspelt objective fails early."""
 
-    def metrics(self, entries: Mapping[str, Entry]) -> dict[str, float]:
+    def metrics(self, entries: Mapping[str, CacheEntry]) -> dict[str, float]:
+        """Return a run's metrics, from its finished stages by node name."""
         return dict(entries["evaluate"].metrics)
 
     def old_and_new(self, dataset: Dataset) -> tuple[Sequence[int], Sequence[int]]:
-        """The ids of the instruments that are learned first, and of those added later."""
+        """Return the ids of the classes that are learned first, and of those added later."""
         return range(1, len(dataset.classes)), ()
 
     def diagnosis(self, dataset: Dataset, plan: Plan) -> Plan:
-        """Further stages that explain a result. No score depends on them."""
+        """Return extra stages that explain a result. No score depends on them."""
+        return []
+
+    def check(self) -> None:
+        """Run the checks that are too slow to repeat for every trial."""
+
+    def package(self, entries: Mapping[str, CacheEntry], dataset: Dataset, folder: Path) -> None:
+        """Fill `folder` with a standalone model; see `surg.inference.bundle`."""
+        raise UserError(f"Models of the {self.pipeline} pipeline cannot be promoted.")
+
+    def score_packaged(
+        self, segmenter: Any, entries: Mapping[str, CacheEntry], dataset: Dataset, split: str
+    ) -> tuple[dict[str, float], Tables]:
+        """Score a packaged model on any split, as `evaluate` does. Return metrics and counts."""
+        raise UserError(f"Models of the {self.pipeline} pipeline cannot be promoted.")
+
+    def remarks(self, dataset: Dataset) -> list[str]:
+        """Return sentences for the model card, about how to read the scores."""
         return []
 
     def resolve_precision(self, available: Precision) -> Precision:
         return available if self.precision == "auto" else self.precision
 
     def full_plan(self, dataset: Dataset, precision: Precision, *, diagnose: bool) -> Plan:
-        plan = [
-            replace(node, workers=self.workers) if node.stage.data_parallel else node
-            for node in self.plan(dataset, precision)
+        """Return the plan to run: each node has its worker count and the edits to its code."""
+        plan = self.plan(dataset, precision)
+        if diagnose:
+            plan = plan + self.diagnosis(dataset, plan)
+        code = current_code()
+        return [
+            replace(
+                node,
+                workers=self.workers if node.stage.data_parallel else node.workers,
+                code=code.digest_of_edits(qualified_names(node.stage.classes_used())),
+            )
+            for node in plan
         ]
-        return plan + self.diagnosis(dataset, plan) if diagnose else plan
-
-    def package(self, entries: Mapping[str, Entry], dataset: Dataset, folder: Path) -> None:
-        """Fill `folder` with a model that stands alone; see `surg.pipeline.bundle`."""
-        raise UserError(f"Models of the {self.pipeline} pipeline cannot be promoted.")
-
-    def rescore(
-        self, segmenter: Any, entries: Mapping[str, Entry], dataset: Dataset, split: str
-    ) -> dict[str, float]:
-        """The figures of `evaluate`, on any split, from the packaged model and no cached result."""
-        return self.recount(segmenter, entries, dataset, split)[0]
-
-    def recount(
-        self, segmenter: Any, entries: Mapping[str, Entry], dataset: Dataset, split: str
-    ) -> tuple[dict[str, float], Tables]:
-        """Those figures, with the per-video counts that they follow from."""
-        raise UserError(f"Models of the {self.pipeline} pipeline cannot be promoted.")
-
-    def remarks(self, dataset: Dataset) -> list[str]:
-        """What the reader of a promoted model's scores should know."""
-        return []
-
-    def check(self) -> None:
-        """Checks too slow to repeat for every trial."""
-
-
-def narrow(settings: Settings, base: type[S]) -> S:
-    """The part of `settings` that one of its base classes defines."""
-    return base(**{name: getattr(settings, name) for name in base.model_fields})

@@ -10,8 +10,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from surg.continual.deeplab import DeepLab, best_channels
-from surg.progress import Report, ignore_progress
+from surg.models.deeplab import DeepLab, best_channels
+from surg.progress import ReportProgress, ignore_progress
 from surg.rebalance.compose import CHUNK, Composer, Composites, Placements
 from surg.settings import Settings
 
@@ -80,7 +80,7 @@ class Blender:
         self._weights = None if weights is None else weights.numpy()
 
     def place(
-        self, probe: Probe | None, report: Report = ignore_progress, *, paste: bool = True
+        self, probe: Probe | None, report: ReportProgress = ignore_progress, *, paste: bool = True
     ) -> Placements:
         """Whole chunks that cover `sample_count`. Without a probe, later classes are random."""
         count = math.ceil(self.sample_count / CHUNK)

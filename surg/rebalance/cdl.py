@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surg.data.store import IGNORE
+from surg.data.store.dataset import IGNORE
 from surg.training.reductions import masked_mean
 
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surg.digests import tensor_digest
+from surg.models.weights import Weights
 from surg.rebalance.memory import OPAQUE, Cutouts
-from surg.training.weights import Weights
 
 # Composites are probed, encoded and cached in whole chunks, so that a sample's numbers are the
 # same in a small set and in a large one.

@@ -6,8 +6,8 @@ import torch
 from pydantic import Field
 from torch import nn
 
+from surg.models.weights import Weights
 from surg.settings import Settings
-from surg.training.weights import Weights
 
 
 class FuseSettings(Settings):

@@ -12,10 +12,10 @@ from pydantic import Field
 from torch import Tensor
 
 from surg.continual.protocol import Step
-from surg.data.frames import Frames, Pixels, Rows
+from surg.data.store.frames import Frames, Pixels, Rows
 from surg.errors import UserError
+from surg.models.weights import Weights
 from surg.settings import Settings
-from surg.training.weights import Weights
 
 OPAQUE = 255
 CANDIDATES_PER_CHOICE = 8

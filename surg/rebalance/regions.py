@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from surg.data.frames import Frames, Rows
+from surg.data.store.frames import Frames, Rows
 from surg.rebalance.memory import across_videos
 
 REGIONS_PER_CLASS = 40

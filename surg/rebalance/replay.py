@@ -7,18 +7,22 @@ import numpy as np
 import torch
 
 from surg.continual.protocol import Step
-from surg.data.frames import Frames, Pixels
-from surg.data.store import IGNORE
+from surg.data.store.dataset import IGNORE
+from surg.data.store.frames import Frames, Pixels
 from surg.errors import UserError
 from surg.rebalance.compose import Backgrounds
 from surg.rebalance.memory import rows_by_class
 
 # A step's number and one of its frames → the class id that a model sees in each pixel.
-Guess = Callable[[int, Pixels], Pixels]
+PseudoLabeller = Callable[[int, Pixels], Pixels]
 
 
 def collect_frames(
-    frames: Frames, steps: Sequence[Step], budget: int, seed: int, guess: Guess | None = None
+    frames: Frames,
+    steps: Sequence[Step],
+    budget: int,
+    seed: int,
+    guess: PseudoLabeller | None = None,
 ) -> Backgrounds:
     """As many frames as fit `budget` bytes, shared evenly by the classes. Labels are not charged.
 

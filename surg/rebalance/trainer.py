@@ -9,16 +9,17 @@ from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor
 
-from surg.continual.deeplab import Backbone, Head, Output
 from surg.continual.losses import cross_entropy
-from surg.continual.trainer import HeadSchedule, freeze_norm_statistics, head_groups
-from surg.data.store import IGNORE
+from surg.continual.schedule import HeadSchedule
+from surg.continual.trainer import freeze_norm_statistics, head_groups
+from surg.data.store.dataset import IGNORE
+from surg.models.deeplab import Backbone, Head, Output
 from surg.rebalance.cdl import binary_cross_entropy, contrastive, soft_dice
 from surg.rebalance.compose import CHUNK, Composites
 from surg.rebalance.depthwise import speed_up_depthwise
 from surg.training.device import Precision, autocast
 from surg.training.features import Chunk
-from surg.training.learner import Batch, Learner, ParameterGroup, Session
+from surg.training.learner import Batch, Learner, ParameterGroup, TrainingContext
 
 CHUNK_FIELDS = ("fine", "coarse", "labels", "coverage", "class_ids")
 CALIBRATION_SAMPLES = 128
@@ -119,7 +120,7 @@ class RebalanceLearner(Learner):
         return losses
 
     @torch.no_grad()
-    def labelled_logits(self, session: Session) -> tuple[Tensor, Tensor]:
+    def labelled_logits(self, session: TrainingContext) -> tuple[Tensor, Tensor]:
         """For calibration: logits (pixels × channels) and labels from the first samples."""
         rng, logits, labels = np.random.default_rng(session.seed), [], []
         samples = np.arange(min(self.sample_count, CALIBRATION_SAMPLES))

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from numpy.typing import NDArray
 
-from surg.report.contents import Contents, TrialRow, Trials
+from surg.report.contents import Contents, TrialRow, TrialTable
 from surg.report.wording import is_number
 
 P = ParamSpec("P")
@@ -77,7 +77,9 @@ def _dots(axes: Axes, points: NDArray[np.float64], **look: Any) -> Any:
     )
 
 
-def _mark(axes: Axes, trials: Trials, place: Callable[[TrialRow], Sequence[float] | None]) -> None:
+def _mark(
+    axes: Axes, trials: TrialTable, place: Callable[[TrialRow], Sequence[float] | None]
+) -> None:
     """The published setting and the winner, where they have a place; and the legend."""
     for number, label, marker, size, colour in (
         (0, "published", "D", 45, "white"),
@@ -90,7 +92,7 @@ def _mark(axes: Axes, trials: Trials, place: Callable[[TrialRow], Sequence[float
         axes.legend(loc="lower left", bbox_to_anchor=(0, 1.01), ncols=5, borderaxespad=0)
 
 
-def _edge_of_interest(trials: Trials, scores: NDArray[np.float64]) -> float:
+def _edge_of_interest(trials: TrialTable, scores: NDArray[np.float64]) -> float:
     """The worst score that a scale shows. A few collapsed trials would otherwise take all of it."""
     low, high = np.quantile(trials.sign * scores, [0.3, 1])
     marked = [row for row in (trials.numbered(0), trials.numbered(trials.winner)) if row]
@@ -100,7 +102,7 @@ def _edge_of_interest(trials: Trials, scores: NDArray[np.float64]) -> float:
 
 
 @_svg
-def progress(trials: Trials) -> Figure:
+def progress(trials: TrialTable) -> Figure:
     """Pruned and failed trials have no dot, but their time counts."""
     total = sum(row.seconds for row in trials.rows)
     unit, length = next((pair for pair in TIME_UNITS if total >= 3 * pair[1]), TIME_UNITS[-1])
@@ -129,7 +131,7 @@ def progress(trials: Trials) -> Figure:
 
 
 @_svg
-def pareto(trials: Trials, across: str, up: str) -> Figure:
+def pareto(trials: TrialTable, across: str, up: str) -> Figure:
     def place(row: TrialRow) -> tuple[float, float]:
         return row.metrics[across], row.metrics[up]
 
@@ -144,7 +146,7 @@ def pareto(trials: Trials, across: str, up: str) -> Figure:
     return figure
 
 
-def surface_pairs(trials: Trials, by_importance: Sequence[str]) -> dict[tuple[str, str], str]:
+def surface_pairs(trials: TrialTable, by_importance: Sequence[str]) -> dict[tuple[str, str], str]:
     """Pairs of keys, with titles: the published pairs, or else the two numbers that matter most."""
 
     def spans(pair: tuple[str, str]) -> bool:

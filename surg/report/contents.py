@@ -1,11 +1,11 @@
-"""What a report is made from: plain data, which `surg.search.results.gather` takes from a sweep."""
+"""What a report is made from: plain data, which `surg.report.gather` takes from a sweep."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from surg.metrics.judgement import Judgement
+from surg.search.verdicts.comparison import Comparison
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +20,7 @@ class TrialRow:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trials:
+class TrialTable:
     """All that the exports need."""
 
     sweep: str
@@ -31,7 +31,7 @@ class Trials:
     winner: int | None = None
     front: Sequence[int] = ()  # with several objectives: the trials that no other beats on all
     confirmed: Mapping[int, Sequence[float]] = field(default_factory=dict)  # the reruns' scores
-    judgements: Sequence[Judgement] = ()
+    judgements: Sequence[Comparison] = ()
 
     @property
     def metric(self) -> str:
@@ -84,7 +84,7 @@ class Gallery:
 
 @dataclass(frozen=True, kw_only=True)
 class Contents:
-    trials: Trials
+    trials: TrialTable
     pipeline: str
     running: bool = False
     logarithmic: Sequence[str] = ()  # keys that were sampled on that scale

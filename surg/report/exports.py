@@ -9,8 +9,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from surg.data.tables import never_a_formula
-from surg.report.contents import Trials
+from surg.data.readers.tables import never_a_formula
+from surg.report.contents import TrialTable
 from surg.report.wording import brief, exact, is_number
 
 LATEX_TRIALS = 10
@@ -31,7 +31,7 @@ LATEX_ESCAPES = str.maketrans(
 )
 
 
-def trial_table(trials: Trials) -> pa.Table:
+def trial_table(trials: TrialTable) -> pa.Table:
     """A row per trial: its parameters and all its metrics, under their own names."""
     rows = trials.rows
     scored = [row.metrics if row.state == "COMPLETE" else {} for row in rows]
@@ -61,7 +61,7 @@ def _column(values: Sequence[Any]) -> pa.Array:
     return pa.array([None if value is None else exact(value) for value in values], pa.string())
 
 
-def as_parquet(trials: Trials) -> bytes:
+def as_parquet(trials: TrialTable) -> bytes:
     from pyarrow import parquet
 
     buffer = io.BytesIO()
@@ -69,7 +69,7 @@ def as_parquet(trials: Trials) -> bytes:
     return buffer.getvalue()
 
 
-def as_csv(trials: Trials) -> bytes:
+def as_csv(trials: TrialTable) -> bytes:
     table, buffer = trial_table(trials), io.StringIO()
     for row in [table.column_names, *zip(*table.to_pydict().values(), strict=True)]:
         csv.writer(buffer).writerow(map(never_a_formula, row))
@@ -80,7 +80,7 @@ def latex_text(text: str) -> str:
     return re.sub(r"([-',])(?=\1)", r"\1{}", text.translate(LATEX_ESCAPES))  # no ligatures
 
 
-def as_latex(trials: Trials) -> bytes:
+def as_latex(trials: TrialTable) -> bytes:
     """A `table` of the best trials and the published setting, with the verdict as its caption."""
     header = ["Trial", *trials.objectives, *["Confirmed"] * bool(trials.confirmed), *trials.keys]
     kept = {0, trials.winner, *trials.front, *trials.confirmed}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from surg.report.contents import Trials
+from surg.report.contents import TrialTable
 from surg.report.wording import exact, is_number
 
 FEWEST_TRIALS = 10
@@ -19,7 +19,7 @@ class Importance:
     explained: float  # R² on trials that a tree did not see
 
 
-def parameter_importance(trials: Trials) -> Importance | None:
+def parameter_importance(trials: TrialTable) -> Importance | None:
     """None if there are too few trials, or nothing varies."""
     rows = trials.ranked
     scores = np.array([row.metrics[trials.metric] for row in rows])
@@ -46,7 +46,7 @@ def parameter_importance(trials: Trials) -> Importance | None:
     return Importance(shares, max(float(forest.oob_score_), 0.0))
 
 
-def _feature(trials: Trials, key: str, rng: np.random.Generator) -> NDArray[np.float64]:
+def _feature(trials: TrialTable, key: str, rng: np.random.Generator) -> NDArray[np.float64]:
     present = np.array([key in row.params for row in trials.ranked])
     values = [row.params[key] for row in trials.ranked if key in row.params]
     if not all(map(is_number, values)):

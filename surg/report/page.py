@@ -9,13 +9,13 @@ from statistics import fmean
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from surg import __version__
-from surg.metrics.judgement import Judgement, signed
 from surg.progress import duration
 from surg.report import charts
 from surg.report.contents import Contents
 from surg.report.importance import FEWEST_TRIALS, parameter_importance
 from surg.report.sharing import stage_sharing
 from surg.report.wording import brief, count_states
+from surg.search.verdicts.comparison import Comparison, signed
 
 TEMPLATES = Path(__file__).with_name("templates")
 FAILURES_SHOWN = 10
@@ -75,7 +75,7 @@ def _duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 10 else duration(seconds)
 
 
-def _ruler(judgement: Judgement) -> dict[str, float] | None:
+def _ruler(judgement: Comparison) -> dict[str, float] | None:
     """Where the interval lies on a line with zero in its middle, in percent of that line."""
     verdict = judgement.verdict
     if verdict is None or verdict.low is None or verdict.high is None:

@@ -6,13 +6,13 @@ from pydantic import Field, PositiveInt, model_validator
 
 from surg.errors import UserError
 from surg.rosis.model.blueprint import (
-    Blueprint,
-    ClipBlueprint,
+    ClipConfig,
     Decoder,
     DecoderInput,
     Existence,
-    FusedBlueprint,
+    FusedConfig,
     Fusion,
+    NetworkConfig,
     Norm,
     Tokens,
 )
@@ -44,7 +44,7 @@ WIRING: dict[str, dict[str, Any]] = {
 TPSIS_ONLY = ("mix_prompts", "reconstruction")
 
 
-class ModelSettings(Settings):
+class PromptModelSettings(Settings):
     family: Family = "rosis"
     """Which model. It decides the switches, here and in other sections, that are left null."""
     swin: str = "swin_tiny_patch4_window7_224.ms_in1k"
@@ -101,7 +101,7 @@ class ModelSettings(Settings):
             raise ValueError("swin_width and swin_depths need weights: random, or a fitting file.")
         return self
 
-    def blueprint(self, size: tuple[int, int]) -> Blueprint:
+    def blueprint(self, size: tuple[int, int]) -> NetworkConfig:
         """Settings without effect are normalised, so that they do not change a stage's key."""
         if any(side % COARSEST_STRIDE for side in size):
             raise UserError(
@@ -109,7 +109,7 @@ class ModelSettings(Settings):
             )
         shape: dict[str, Any] = {"size": size, "width": self.width, "layers": self.layers}
         if self.family == "tpsis":
-            return ClipBlueprint(**shape, **{name: getattr(self, name) for name in TPSIS_ONLY})
+            return ClipConfig(**shape, **{name: getattr(self, name) for name in TPSIS_ONLY})
         wiring = {
             name: usual if getattr(self, name) is None else getattr(self, name)
             for name, usual in WIRING[self.family].items()
@@ -118,7 +118,7 @@ class ModelSettings(Settings):
         counted = tokens != "none" or wiring["fusion"] == "vltf"
         if wiring["decoder"] == "convolutional":
             shape["layers"] = 0
-        return FusedBlueprint(
+        return FusedConfig(
             **shape,
             **wiring,
             swin=self.swin,

@@ -8,14 +8,14 @@ from typing import Any
 
 from surg.digests import json_digest
 from surg.errors import UserError, suggest
-from surg.rosis.architecture import RANDOM, ModelSettings
-from surg.settings import Source
-from surg.training.weights import WEIGHTS_FILE, pretrained_file, pretrained_source
+from surg.models.weights import WEIGHTS_FILE, pretrained_file, pretrained_source
+from surg.rosis.architecture import RANDOM, PromptModelSettings
+from surg.settings import ExternalInput
 
 CONFIG_FILE = "config.json"
 
 
-class TextEncoder(Source):
+class TextEncoder(ExternalInput):
     """A BERT or a CLIP. The digest covers its weights, its config and its vocabulary."""
 
     files: tuple[str, str, str]  # in that order
@@ -28,7 +28,7 @@ class TextEncoder(Source):
             raise UserError(f"The files of '{self.location}' changed after this run was planned.")
 
 
-def swin_source(model: ModelSettings) -> Source | None:
+def swin_source(model: PromptModelSettings) -> ExternalInput | None:
     if model.family == "tpsis" or model.weights == RANDOM:
         return None
     try:
@@ -47,7 +47,7 @@ def check_swin(name: str) -> None:
         raise UserError(f"model.swin: timm has no Swin '{name}'. {suggest(name, known)}")
 
 
-def text_encoder_source(model: ModelSettings, size: tuple[int, int]) -> TextEncoder | None:
+def text_encoder_source(model: PromptModelSettings, size: tuple[int, int]) -> TextEncoder | None:
     key, name = ("clip", model.clip) if model.family == "tpsis" else ("bert", model.bert)
     if name == RANDOM:
         return None

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from PIL import Image
 from pydantic import Field
 
-from surg.data.frames import Frames, Pixels
-from surg.data.store import IGNORE
+from surg.data.store.dataset import IGNORE
+from surg.data.store.frames import Frames, Pixels
 from surg.errors import UserError
 from surg.rosis.model.combine import QUADRANTS, quadrant_of
 from surg.rosis.prompts import Kind, Texts

@@ -6,12 +6,12 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-import yaml
 from pydantic import AfterValidator, BeforeValidator, ConfigDict
 
-from surg.data.endovis import TYPES
+from surg.data.importers._endovis import TYPES
 from surg.data.names import clean, word_key
 from surg.digests import json_digest
+from surg.engine.yaml_files import format_yaml, read_yaml
 from surg.errors import UserError, suggest
 from surg.rosis.model.combine import QUADRANTS
 from surg.settings import Settings
@@ -80,10 +80,10 @@ class PromptFile(Settings):
 
 @cache
 def built_in() -> PromptFile:
-    return PromptFile.model_validate(yaml.safe_load(BUILT_IN_FILE.read_bytes()))
+    return PromptFile.model_validate(read_yaml(BUILT_IN_FILE))
 
 
-def customary(*datasets: Sequence[str]) -> PromptFile:
+def default_prompts(*datasets: Sequence[str]) -> PromptFile:
     """Papers call EndoVis 2017's `Other` the ultrasound probe, as 2018 calls its own.
 
     Each dataset is given by its classes. The first that has an `Other` decides.
@@ -110,7 +110,7 @@ class Texts(Settings):
         return [text for row in self.rows for text in row]
 
 
-class Wording:
+class PromptSet:
     """Later files win over earlier ones, and all of them over the built-in one."""
 
     def __init__(self, *files: PromptFile) -> None:
@@ -156,4 +156,4 @@ class Wording:
             for name in class_names
         }
         content = {"name": self._name, "location": self._location, "classes": classes}
-        return yaml.safe_dump(content, sort_keys=False, allow_unicode=True, width=200)
+        return format_yaml(content, width=200)

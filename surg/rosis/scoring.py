@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from surg.data.frames import Frames, Pixels, Rows
-from surg.data.overlay import overlay, sheet
-from surg.data.runs import Runs
-from surg.data.store import IGNORE, Dataset
+from surg.data.run_length import RunLengthMask
+from surg.data.store.dataset import IGNORE, Dataset
+from surg.data.store.frames import Frames, Pixels, Rows
+from surg.data.store.overlay import overlay, sheet
 from surg.metrics.frame_iou import RATIOS, Rules
-from surg.metrics.tally import Tally
+from surg.metrics.tally import MetricAccumulator
 from surg.rosis.model.combine import Rule, class_maps, decide, label_map
 from surg.rosis.model.prompter import Prompter
 from surg.rosis.prompts import Texts
@@ -27,14 +27,14 @@ THREE_METRICS = ("challenge_iou", "isi_iou", "mc_iou")
 
 
 @dataclass(frozen=True)
-class Score:
+class PromptScores:
     metrics: dict[str, float]
     counts: dict[str, NDArray[Any]]  # each with a row per video
     sheet: Image.Image  # truth above prediction
 
 
-def annotations(dataset: Dataset, rows: Rows) -> list[Runs]:
-    return [Runs.of(np.asarray(dataset.mask(row))) for row in rows.tolist()]
+def annotations(dataset: Dataset, rows: Rows) -> list[RunLengthMask]:
+    return [RunLengthMask.of(np.asarray(dataset.mask(row))) for row in rows.tolist()]
 
 
 def metric_names(classes: Sequence[str]) -> list[str]:
@@ -47,29 +47,31 @@ def metric_names(classes: Sequence[str]) -> list[str]:
 
 def score(
     assessed: Iterable[tuple[Tensor, Tensor]],
-    truths: Sequence[Runs],
+    truths: Sequence[RunLengthMask],
     frames: Frames,
     rows: Rows,
     *,
     class_ids: Sequence[int],
     threshold: float,
     rules: Rules,
-) -> Score:
+) -> PromptScores:
     """`assessed` gives each row's class maps and found classes, in the order of `class_ids`.
 
     The EndoVis metrics are taken at the size of `truths`, and mIoU at that of `frames`. Pixels of
     classes that are not prompted are ignored.
     """
     ids, class_count = np.array(class_ids), len(frames.classes)
-    native, oracle, pooled = (Tally(frames.classes, frames.video[rows], rules) for _ in range(3))
+    native, oracle, pooled = (
+        MetricAccumulator(frames.classes, frames.video[rows], rules) for _ in range(3)
+    )
     verdicts = np.zeros((len(native.videos), 2, 2), np.int64)  # present × found
     kept = np.full(IGNORE + 1, IGNORE, np.uint8)
     kept[[0, *ids]] = [0, *ids]
     shown = rows[np.unique(np.linspace(0, len(rows) - 1, SHEET_FRAMES).astype(int))]
     examples: list[Pixels] = []
 
-    def predict(maps: Tensor, size: tuple[int, int]) -> Runs:
-        return Runs.of(label_map(maps, class_ids, threshold, size))
+    def predict(maps: Tensor, size: tuple[int, int]) -> RunLengthMask:
+        return RunLengthMask.of(label_map(maps, class_ids, threshold, size))
 
     for row, truth, (maps, found) in zip(rows, truths, assessed, strict=True):
         video = frames.video[row]
@@ -82,7 +84,9 @@ def score(
         oracle.add(video, truth, predicted, unlabelled)
 
         small = predict(maps, frames.size)
-        pooled.add(video, Runs.of(kept[frames.masks(np.array([row]))[0]]), small, unlabelled)
+        pooled.add(
+            video, RunLengthMask.of(kept[frames.masks(np.array([row]))[0]]), small, unlabelled
+        )
         examples += [small.to_array()] if row in shown else []
         judged = (ids > 0) & ~unlabelled[ids]
         cells = np.bincount((2 * present + found.numpy())[judged], minlength=4)
@@ -98,7 +102,7 @@ def score(
         "existence": verdicts,
     }
     images, pictures = frames.images(shown), (frames.masks(shown), np.stack(examples))
-    return Score(metrics, counts, sheet([overlay(images, labels) for labels in pictures]))
+    return PromptScores(metrics, counts, sheet([overlay(images, labels) for labels in pictures]))
 
 
 def quick_score(
@@ -106,14 +110,19 @@ def quick_score(
 ) -> float:
     """ISINet IoU of one kind of prompt, in one pass, at the network's size: enough to prune by."""
     rows, text, rule = frames.rows("val"), prompter.read(texts.flat()), Rule()
-    tally = Tally(frames.classes, frames.video[rows])
+    tally = MetricAccumulator(frames.classes, frames.video[rows])
     for row in rows[:: math.ceil(len(rows) / MOST_QUICK_FRAMES), None]:
         answers = prompter.ask_all(prompter.look(torch.from_numpy(frames.images(row))), text)
         first = answers.each(lambda part: part.transpose(0, 1))
         maps = class_maps(first, decide(first, None, rule, frames.size), frames.size)
         labels = label_map(maps, class_ids, rule.mask_threshold, frames.size)
         video = frames.video[row[0]]
-        tally.add(video, Runs.of(frames.masks(row)[0]), Runs.of(labels), frames.unlabelled[video])
+        tally.add(
+            video,
+            RunLengthMask.of(frames.masks(row)[0]),
+            RunLengthMask.of(labels),
+            frames.unlabelled[video],
+        )
     return tally.frame_metrics().get("isi_iou", 0.0)
 
 

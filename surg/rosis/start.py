@@ -10,14 +10,14 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from surg.errors import UserError
+from surg.models.weights import fetch_pretrained
 from surg.rosis.encoders import TextEncoder
-from surg.rosis.model.blueprint import Blueprint, ClipBlueprint
+from surg.rosis.model.blueprint import ClipConfig, NetworkConfig
 from surg.rosis.model.network import Network
 from surg.rosis.model.prompter import Prompter, build_network
 from surg.rosis.model.text import MOST_TOKENS
 from surg.rosis.vocabulary import make_tokenizer
-from surg.settings import Source
-from surg.training.weights import fetch_pretrained
+from surg.settings import ExternalInput
 
 TINY: dict[str, Any] = {
     "hidden_size": 64,
@@ -28,10 +28,13 @@ TINY: dict[str, Any] = {
 
 
 def new_prompter(
-    blueprint: Blueprint, swin: Source | None, encoder: TextEncoder | None, texts: Iterable[str]
+    blueprint: NetworkConfig,
+    swin: ExternalInput | None,
+    encoder: TextEncoder | None,
+    texts: Iterable[str],
 ) -> Prompter:
     """An untrained model, on the pretrained encoders if any are named."""
-    tokenizer, is_clip = make_tokenizer(encoder, texts), isinstance(blueprint, ClipBlueprint)
+    tokenizer, is_clip = make_tokenizer(encoder, texts), isinstance(blueprint, ClipConfig)
     if encoder is None:
         config = _tiny_config(tokenizer.get_vocab_size(), blueprint)
     else:
@@ -48,9 +51,9 @@ def new_prompter(
     return Prompter(network, tokenizer)
 
 
-def _tiny_config(vocabulary_size: int, blueprint: Blueprint) -> dict[str, Any]:
+def _tiny_config(vocabulary_size: int, blueprint: NetworkConfig) -> dict[str, Any]:
     text = TINY | {"vocab_size": vocabulary_size, "max_position_embeddings": MOST_TOKENS}
-    if isinstance(blueprint, ClipBlueprint):
+    if isinstance(blueprint, ClipConfig):
         ends = {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
         vision = TINY | {"num_hidden_layers": 3, "patch_size": 8, "image_size": 64}
         return {"text_config": text | ends, "vision_config": vision}
@@ -75,7 +78,7 @@ def _load_transformer(module: Any, encoder: TextEncoder) -> None:
     module.load_state_dict({name: loaded.state_dict()[name] for name in wanted})
 
 
-def _load_swin(network: Network, source: Source) -> None:
+def _load_swin(network: Network, source: ExternalInput) -> None:
     from timm.models.swin_transformer import checkpoint_filter_fn
 
     swin = network.image_encoder
@@ -91,7 +94,7 @@ def _load_swin(network: Network, source: Source) -> None:
         ) from error
 
 
-def _refuse_missing(source: Source, missing: list[str]) -> None:
+def _refuse_missing(source: ExternalInput, missing: list[str]) -> None:
     if missing:
         raise UserError(
             f"'{source.location}' lacks {len(missing)} of the encoder's weights, such as "

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor, nn
 
-from surg.data.store import IGNORE
+from surg.data.store.dataset import IGNORE
 from surg.rosis.model.layers import resize
-from surg.rosis.model.network import Answer
+from surg.rosis.model.network import PromptOutput
 from surg.rosis.model.prompter import Prompter
 from surg.rosis.model.text import tokenise
 from surg.rosis.pairs import Example, Pairs
@@ -92,7 +92,7 @@ class PromptLearner(Learner):
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         images, labels, prompts = batch["images"], batch["labels"][:, None], batch["prompts"]
-        answer: Answer = self.network(images, self.tokens[prompts], self.real[prompts])
+        answer: PromptOutput = self.network(images, self.tokens[prompts], self.real[prompts])
         logits, classes = resize(answer.mask, labels.shape[2:]), batch["classes"]
         positive, blueprint = batch["positive"], self.network.blueprint
         if blueprint.mix_prompts:

@@ -5,20 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from surg.data.phantom import default_preset, find_dataset
-from surg.data.store import Dataset
+from surg.data.store.dataset import Dataset
+from surg.engine.dotted_keys import Values, flatten
+from surg.engine.stage import Plan
+from surg.engine.validation import validate
+from surg.engine.yaml_files import read_yaml
 from surg.errors import UserError, suggest
-from surg.pipeline.config import (
-    build_recipe,
-    is_file_name,
-    read_yaml,
-    recipe_values,
-    resolve_recipe,
-    validate,
-)
-from surg.pipeline.keys import Values, flatten
-from surg.pipeline.stage import outside_inputs
+from surg.execution.task import LATENCY
+from surg.pipeline.edits import edits_within_reach
+from surg.pipeline.inputs import external_input_digests
+from surg.pipeline.loading import build_recipe, is_file_name, recipe_values, resolve_recipe
 from surg.search.definition import Definition
-from surg.search.outcome import LATENCY
 from surg.search.space import BUILT_IN_SPACES, Parameter, Space, canonical, is_finite
 from surg.search.strategy.reach import find_reach
 
@@ -92,6 +89,7 @@ def define_sweep(
         pipeline=pipeline,
         values=values,
         inputs=checker.inputs,
+        edits=edits_within_reach(type(recipe), checker.plans),
         space=checked,
         reach=find_reach(
             params,
@@ -131,6 +129,7 @@ class _Checker:
     def __init__(self, pipeline: str, values: Values, dataset: Dataset) -> None:
         self._pipeline, self._values, self._dataset = pipeline, values, dataset
         self.inputs: dict[str, str] = {}  # of every configuration tried
+        self.plans: list[Plan] = []
 
     def configuration(self, chosen: Values, where: str) -> Values:
         """The values as the recipe spells them."""
@@ -142,8 +141,9 @@ class _Checker:
             if chosen:
                 self.configuration({}, "")  # the recipe alone may be at fault
             raise UserError(f"{where}: {error}" if chosen else str(error)) from None
+        self.plans.append(plan)
         resolved = recipe_values(recipe)
-        self.inputs |= outside_inputs(plan, resolved)
+        self.inputs |= external_input_digests(plan, resolved)
         return {key: resolved.get(key, value) for key, value in chosen.items()}
 
     def parameter(self, key: str, parameter: Parameter, later: set[str]) -> Parameter:

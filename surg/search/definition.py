@@ -1,21 +1,21 @@
 """What a sweep is: data, recipe and space. It is stored, so that a name keeps its meaning."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
-from surg.pipeline.keys import Values
+from surg.engine.dotted_keys import Values
 from surg.redact import redacted
 from surg.search.space import Space, canonical
 from surg.search.trial import Trial
 from surg.settings import Settings
 
 if TYPE_CHECKING:  # `surg status` reads a definition, and must not wait for torch
-    from surg.data.store import Dataset
+    from surg.data.store.dataset import Dataset
+    from surg.engine.stage import Plan
     from surg.pipeline.recipe import Recipe
-    from surg.pipeline.stage import Plan
     from surg.training.device import Precision
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Definition(Settings):
@@ -26,6 +26,7 @@ class Definition(Settings):
     pipeline: str
     values: Values  # every field of the recipe
     inputs: dict[str, str]  # location → digest, of what the recipe names: weights, prompts
+    edits: dict[str, str] | None = None  # edited code → its digest; format 1 did not record it
     space: Space  # with `recipe` and `set` already folded into `values`
     reach: dict[str, list[str]] = {}  # noqa: RUF012 (searched key → the stages that depend on it)
 
@@ -40,12 +41,12 @@ class Definition(Settings):
         return values
 
     def dataset(self) -> "Dataset":
-        from surg.data.store import dataset_by_id
+        from surg.data.store.catalog import dataset_by_id
 
         return dataset_by_id(self.dataset_id)
 
     def recipe(self, params: Mapping[str, Any]) -> "Recipe":
-        from surg.pipeline.config import build_recipe
+        from surg.pipeline.loading import build_recipe
 
         return build_recipe(self.pipeline, self.trial_values(params))
 
@@ -87,6 +88,22 @@ class Definition(Settings):
                 )
                 found.append(f"{key}: was {was}, now {now}")
         return found
+
+    def code_changed_since(self, earlier: "Definition", trials: Sequence[Trial]) -> list[str]:
+        """Return the files with changes to code that the earlier definition's trials used."""
+        from surg.engine.edits.sources import is_built_in
+        from surg.pipeline.edits import changed_code
+        from surg.pipeline.loading import recipe_class
+
+        recorded = earlier.edits
+        if recorded is None:  # take the plug-ins to be as they were, and surg to be unedited
+            current = self.edits or {}
+            recorded = {name: digest for name, digest in current.items() if not is_built_in(name)}
+        if recorded == self.edits:
+            return []
+        dataset = self.dataset()
+        plans = [earlier.plan(trial.params, dataset, None) for trial in trials]
+        return changed_code(recipe_class(self.pipeline), plans, recorded)
 
     def _comparable(self) -> Values:
         objectives = self.space.objectives

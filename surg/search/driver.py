@@ -10,16 +10,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+from surg.engine.dotted_keys import Values
 from surg.errors import StoppedError
-from surg.pipeline.keys import Values
-from surg.progress import Progress, Report, console
+from surg.execution.task import LATENCY, Outcome, Task
+from surg.progress import Progress, ReportProgress, console
 from surg.search.definition import Definition
-from surg.search.mirror import BackgroundMirror
-from surg.search.outcome import LATENCY, Outcome, Task
+from surg.search.mlflow_sync import BackgroundSync
 from surg.search.record import Record, drive_sweep
 from surg.search.strategy.confirm import Confirm, plan_confirmation
 from surg.search.strategy.proposals import Proposer
-from surg.search.strategy.pruning import Pruner
+from surg.search.strategy.pruning import PruningThresholds
 from surg.search.trial import Rerun, Trial
 
 FIRST_FAILURES_THAT_STOP = 5
@@ -38,7 +38,7 @@ class Budget:
 
 class Driver:
     def __init__(
-        self, record: Record, budget: Budget, mirror: BackgroundMirror, report: Report
+        self, record: Record, budget: Budget, mirror: BackgroundSync, report: ReportProgress
     ) -> None:
         self._record, self._mirror, self._report = record, mirror, report
         earlier = record.trials()
@@ -47,7 +47,7 @@ class Driver:
             float("inf") if budget.seconds is None else budget.seconds
         )
         self._proposer = Proposer(record.definition, earlier)
-        self._pruner = Pruner(record.definition, earlier)
+        self._pruner = PruningThresholds(record.definition, earlier)
         self._confirm = budget.confirm
         self._reruns: deque[tuple[Trial, Values]] | None = None  # None while the search goes on
         self._rerun_count = 0
@@ -103,6 +103,7 @@ class Driver:
             dataset_id=definition.dataset_id,
             metric=definition.space.objective.metric,
             inputs=definition.inputs,
+            edits=definition.edits,
             diagnose=definition.space.diagnose,
             latency=any(objective.metric == LATENCY for objective in definition.space.against),
             bars=self._pruner.bars(trial.params) if searching else {},
@@ -181,7 +182,7 @@ def run_sweep(
         stack.enter_context(_terminate_as_interrupt())
         record = stack.enter_context(drive_sweep(name, definition))
         progress = stack.enter_context(Progress())
-        mirror = BackgroundMirror(record)
+        mirror = BackgroundSync(record)
         driver = Driver(record, budget, mirror, progress)
         with ExitStack() as cluster:
             try:
@@ -202,17 +203,22 @@ def run_sweep(
 
 
 def _run_on_ray(
-    record: Record, budget: Budget, driver: Driver, report: Report, stack: ExitStack, ray: ExitStack
+    record: Record,
+    budget: Budget,
+    driver: Driver,
+    report: ReportProgress,
+    stack: ExitStack,
+    ray: ExitStack,
 ) -> None:
-    from surg.search.execution.cluster import connected
-    from surg.search.execution.demand import prepare_demand
+    from surg.execution.cluster import connected
+    from surg.search.resources import prepare_resource_request
 
     scratch = record.folder / "ray"
     stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-    demand = prepare_demand(record.definition, budget.gpu_share, budget.concurrency)
+    demand = prepare_resource_request(record.definition, budget.gpu_share, budget.concurrency)
     ray.enter_context(connected())
-    from surg.search.execution.pool import Pool
-    from surg.search.execution.tuning import tune_trials
+    from surg.execution.pool import Pool
+    from surg.execution.tuning import tune_trials
 
     pool = Pool(demand, driver.precision, scratch, report, driver.give_up)
     driver.concurrency = pool.concurrency

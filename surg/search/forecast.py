@@ -6,14 +6,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from surg.pipeline.cache import StageCache
-from surg.pipeline.entry import Entry
-from surg.pipeline.keys import Values
-from surg.pipeline.stage import Plan
+from surg.engine.cache import StageCache
+from surg.engine.dotted_keys import Values
+from surg.engine.entry import CacheEntry
+from surg.engine.stage import Plan
+from surg.search.cost_estimate import CostEstimator
 from surg.search.definition import Definition
 from surg.search.driver import Budget
 from surg.search.record import Record, sweep_names
-from surg.search.rehearsal import Rehearsal
 from surg.search.strategy.confirm import Confirm
 from surg.search.strategy.proposals import Proposer
 from surg.search.strategy.reach import signatures
@@ -29,7 +29,7 @@ class _Tally:
 
     def __init__(self, cache: StageCache) -> None:
         self._cache = cache
-        self._entries: dict[str, Entry | None] = {}  # by signature
+        self._entries: dict[str, CacheEntry | None] = {}  # by signature
         self.cached, self.missing = Counter[str](), Counter[str]()
 
     def add(self, plan: Plan) -> None:
@@ -55,7 +55,7 @@ def forecast(name: str, definition: Definition, budget: Budget) -> dict[str, Any
     reruns = _likely_reruns(definition, record, coming, budget.confirm) if budget.confirm else []
     cache, dataset = StageCache(), definition.dataset()
     with TemporaryDirectory() as scratch:
-        rehearsal = Rehearsal(cache, Path(scratch), budget.seconds or REHEARSAL_SECONDS)
+        rehearsal = CostEstimator(cache, Path(scratch), budget.seconds or REHEARSAL_SECONDS)
         available = record and record.note("precision")
         available = available or best_precision(rehearsal.runner.workspace.device)
         plans = [definition.plan(params, dataset, available) for params in [*coming, *reruns]]

@@ -5,9 +5,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from surg.data.store import Dataset
-from surg.pipeline.config import read_yaml, validate
-from surg.pipeline.keys import Values, flatten
+from surg.data.store.dataset import Dataset
+from surg.engine.dotted_keys import Values, flatten
+from surg.engine.validation import validate
+from surg.engine.yaml_files import read_yaml
 from surg.search.define import space_file
 from surg.search.space import BUILT_IN_SPACES, Objective
 from surg.settings import Settings

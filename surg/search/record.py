@@ -8,12 +8,12 @@ from typing import Any, cast
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
+from surg.engine.dotted_keys import Values
 from surg.errors import BusyError, UserError, suggest
+from surg.execution.task import Outcome
 from surg.home import check_name, state_folder, write_atomically
-from surg.pipeline.keys import Values
 from surg.redact import redacted
 from surg.search.definition import FORMAT_VERSION, Definition
-from surg.search.outcome import Outcome
 from surg.search.space import canonical
 from surg.search.studies import studies
 from surg.search.trial import Confirmation, Rerun, Standing, Trial
@@ -73,11 +73,21 @@ class Record:
         return all(trial.state == TrialState.FAIL for trial in trials)
 
     def check_continues(self, definition: Definition) -> None:
-        if not self._is_void() and (conflicts := definition.conflicts_with(self.definition)):
+        """Raise UserError if trials of this definition could not be compared with stored ones."""
+        if self._is_void():
+            return
+        if conflicts := definition.conflicts_with(self.definition):
             raise UserError(
                 f"The sweep '{self.name}' exists with other settings, so its trials could not be "
                 "compared with new ones. Choose another --name, or restore:\n  "
                 + "\n  ".join(redacted(conflicts))
+            )
+        scored = [trial for trial in self.trials() if trial.counts]
+        if scored and (files := definition.code_changed_since(self.definition, scored)):
+            raise UserError(
+                f"The sweep '{self.name}' ran with other code, so its trials could not be "
+                "compared with new ones. Choose another --name, or restore:\n  "
+                + "\n  ".join(files)
             )
 
     def define(self, definition: Definition) -> None:

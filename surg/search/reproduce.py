@@ -10,14 +10,14 @@ from statistics import fmean
 from typing import Any, Literal
 
 from surg.data.phantom import default_preset
-from surg.data.store import dataset_by_id
+from surg.data.store.catalog import dataset_by_id
+from surg.engine.dotted_keys import Values
 from surg.errors import UserError, suggest
-from surg.pipeline.config import recipe_class
-from surg.pipeline.decode import Decode
-from surg.pipeline.keys import Values
+from surg.pipeline.loading import recipe_class
 from surg.pipeline.runner import Runner
 from surg.pipeline.stage import Node
 from surg.progress import Progress, console
+from surg.recipes.decode import Decode
 from surg.search.define import define_sweep
 from surg.search.definition import Definition
 from surg.search.driver import Budget, run_sweep

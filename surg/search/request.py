@@ -2,8 +2,8 @@
 
 from pydantic import Field
 
-from surg.pipeline.config import validate
-from surg.pipeline.keys import Values
+from surg.engine.dotted_keys import Values
+from surg.engine.validation import validate
 from surg.search.define import define_sweep, read_space, space_file
 from surg.search.definition import Definition
 from surg.search.driver import Budget

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, Self
 from optuna import distributions
 from pydantic import Field, field_validator, model_validator
 
-from surg.pipeline.keys import Values
-from surg.search.outcome import LATENCY
+from surg.engine.dotted_keys import Values
+from surg.execution.task import LATENCY
 from surg.settings import Settings
 
 # In a wheel the spaces are package data; in a checkout they are a top-level folder.

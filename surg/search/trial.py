@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from statistics import fmean
 
-from surg.pipeline.keys import Values
-from surg.search.outcome import Outcome
+from surg.engine.dotted_keys import Values
+from surg.execution.task import Outcome
 from surg.settings import Settings
 
 FOLD = "data.fold"

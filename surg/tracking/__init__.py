@@ -1,0 +1,1 @@
+"""Writes runs to MLflow, and serves its UI."""

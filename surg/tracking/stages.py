@@ -9,15 +9,15 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from surg.engine.dotted_keys import flatten
+from surg.engine.entry import VIEWS, CacheEntry, DamagedEntryError
 from surg.home import state_folder
-from surg.pipeline.entry import VIEWS, DamagedEntryError, Entry
-from surg.pipeline.keys import flatten
 from surg.tracking.runs import Experiment, Run
 
 STAGES_EXPERIMENT = "surg stages"
 
 
-def _files(entry: Entry) -> dict[str, Path | str]:
+def _files(entry: CacheEntry) -> dict[str, Path | str]:
     names = {f"checkpoint/{name}": name for name in entry.manifest.checkpoints}
     names |= {
         n.removeprefix(f"{VIEWS}/"): n for n in entry.manifest.files if n not in entry.outputs
@@ -33,7 +33,7 @@ class StageRuns:
     def __init__(self) -> None:
         self._experiment = Experiment(STAGES_EXPERIMENT)
 
-    def attach(self, run: Run, entries: Mapping[str, Entry]) -> None:
+    def attach(self, run: Run, entries: Mapping[str, CacheEntry]) -> None:
         """Give the run its own stages' files, and links to the shared ones."""
         links = []
         for name, entry in entries.items():
@@ -47,7 +47,7 @@ class StageRuns:
                 f"Shared stages, with their weights: {' → '.join(links)}"
             )
 
-    def _run_of(self, entry: Entry) -> str:
+    def _run_of(self, entry: CacheEntry) -> str:
         identity, manifest = f"stage/{entry.key}/{entry.digest[:16]}", entry.manifest
         if not self._experiment.has(identity, "FINISHED"):
             with FileLock(state_folder("mlflow") / "stages.lock"):  # sweeps share stages

@@ -9,8 +9,8 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from filelock import FileLock
 
+from surg.engine.storage import shared_storage
 from surg.home import state_folder
-from surg.storage import shared_storage
 from surg.tracking.relocation import update_artifact_uris
 
 if TYPE_CHECKING:

@@ -11,9 +11,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from surg.digests import json_digest
-from surg.training.weights import Weights, read_facts, save_weights
-
-Curves = dict[str, list[tuple[int, float]]]  # name → (update, value)
+from surg.engine.entry import Curves
+from surg.models.weights import Weights, read_metadata, save_weights
 
 
 @dataclass
@@ -49,7 +48,7 @@ def _checksum(tensors: Weights, facts: dict[str, Any]) -> str:
 def load_checkpoint(path: Path, learner: nn.Module, optimizer: torch.optim.Optimizer) -> History:
     """A missing or damaged checkpoint gives a new history: it only costs the time to get there."""
     try:
-        tensors, facts = load_file(path), read_facts(path)
+        tensors, facts = load_file(path), read_metadata(path)
         if facts.pop("checksum") != _checksum(tensors, facts):
             return History()
     except (FileNotFoundError, SafetensorError, ValueError, KeyError, TypeError):

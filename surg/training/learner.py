@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from surg.progress import Report, ignore_progress
+from surg.engine.pruner import Pruner
+from surg.progress import ReportProgress, ignore_progress
 from surg.training.device import Precision
-from surg.training.judge import Judge
 
 Batch = dict[str, Tensor]
 
@@ -25,17 +25,17 @@ class ParameterGroup:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Session:
+class TrainingContext:
     """Where a training runs, as opposed to what it trains."""
 
     seed: int
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     precision: Precision = "float32"
     label: str = "training"
-    report: Report = ignore_progress
+    report: ReportProgress = ignore_progress
     checkpoint: Path | None = None  # written now and then, and resumed from if it exists
     checkpoint_saved: Callable[[], None] = lambda: None
-    judge: Judge | None = None
+    pruner: Pruner | None = None
 
 
 class Learner(nn.Module, ABC):

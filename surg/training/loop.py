@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from surg.digests import derive_seed
-from surg.training.checkpoint import Curves, History, load_checkpoint, save_checkpoint
-from surg.training.learner import Batch, Learner, Session
+from surg.engine.entry import Curves
+from surg.training.checkpoint import History, load_checkpoint, save_checkpoint
+from surg.training.learner import Batch, Learner, TrainingContext
 from surg.training.ranks import (
+    broadcast_object,
     copy_leader_state,
-    from_leader,
-    is_leader,
+    is_rank_zero,
     rank_mean,
     shared_batch_norm,
 )
@@ -32,7 +33,7 @@ class DivergedError(FloatingPointError):
     """The loss is no longer a finite number."""
 
 
-def fit(learner: Learner, schedule: Schedule, session: Session) -> Curves:
+def fit(learner: Learner, schedule: Schedule, session: TrainingContext) -> Curves:
     """Train in place, and return the curves. An update's randomness depends on its number alone."""
     learner.to(session.device)
     copy_leader_state(learner)
@@ -45,7 +46,7 @@ def fit(learner: Learner, schedule: Schedule, session: Session) -> Curves:
     return history.curves
 
 
-def _train(learner: Learner, schedule: Schedule, session: Session) -> History:
+def _train(learner: Learner, schedule: Schedule, session: TrainingContext) -> History:
     step = Stepper(learner, schedule, session)
     history = History()
     if session.checkpoint:
@@ -68,14 +69,18 @@ def _train(learner: Learner, schedule: Schedule, session: Session) -> History:
         last = history.update == updates
         if learner.keep_best and (last or history.update % per_validation == 0):
             _keep_if_best(learner, history)
-        judge = session.judge
-        if judge and judge.due(history.update, updates) and (score := _score(learner)) is not None:
-            judge.hear(history.update, updates, score)
+        pruner = session.pruner
+        if (
+            pruner
+            and pruner.due(history.update, updates)
+            and (score := _score(learner)) is not None
+        ):
+            pruner.check(history.update, updates, score)
         if last or history.update % per_point == 0:
             means = rank_mean(torch.stack(recent).mean(0)).tolist()  # the only wait for the device
             _record(history, dict(zip(losses, means, strict=True)), session.label)
             recent.clear()
-            if session.checkpoint and is_leader() and time.monotonic() > saved_at + pause:
+            if session.checkpoint and is_rank_zero() and time.monotonic() > saved_at + pause:
                 began = time.monotonic()
                 save_checkpoint(session.checkpoint, learner, step.optimizer, history)
                 session.checkpoint_saved()
@@ -85,7 +90,9 @@ def _train(learner: Learner, schedule: Schedule, session: Session) -> History:
     return history
 
 
-def _draw_batch(learner: Learner, schedule: Schedule, session: Session, update: int) -> Batch:
+def _draw_batch(
+    learner: Learner, schedule: Schedule, session: TrainingContext, update: int
+) -> Batch:
     seed = derive_seed(session.seed, update)
     # `torch.manual_seed` would also record a stack trace for each backend not yet started.
     torch.default_generator.manual_seed(seed)
@@ -116,7 +123,7 @@ def _score(learner: Learner) -> float | None:
     learner.eval()
     score = learner.validate()
     learner.train()
-    return from_leader(score)  # every rank must decide alike
+    return broadcast_object(score)  # every rank must decide alike
 
 
 def _keep_if_best(learner: Learner, history: History) -> None:

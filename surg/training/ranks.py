@@ -21,11 +21,11 @@ class RankLostError(ConnectionError):
     """Another rank has gone. The fault is not this one's, and the stage can be tried again."""
 
 
-def rank_count() -> int:
+def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def is_leader() -> bool:
+def is_rank_zero() -> bool:
     return not dist.is_initialized() or dist.get_rank() == 0
 
 
@@ -39,8 +39,8 @@ def _together() -> Iterator[None]:
         raise RankLostError(str(error)) from error
 
 
-def from_leader(value: T) -> T:
-    if rank_count() == 1:
+def broadcast_object(value: T) -> T:
+    if world_size() == 1:
         return value
     box = [value]
     with _together():
@@ -49,7 +49,7 @@ def from_leader(value: T) -> T:
 
 
 def own_rows(batch: dict[str, Tensor]) -> dict[str, Tensor]:
-    if (ranks := rank_count()) == 1:
+    if (ranks := world_size()) == 1:
         return batch
     if uneven := [len(tensor) for tensor in batch.values() if len(tensor) % ranks]:
         raise UserError(
@@ -61,17 +61,17 @@ def own_rows(batch: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def rank_mean(value: Tensor) -> Tensor:
     """The mean over ranks, without a gradient."""
-    if rank_count() == 1:
+    if world_size() == 1:
         return value
     total = value.detach().to(torch.promote_types(value.dtype, torch.float32), copy=True)
     with _together():
         dist.all_reduce(total)
-    return total / rank_count()
+    return total / world_size()
 
 
 def copy_leader_state(module: nn.Module) -> None:
     """Ranks that prepared alike can still differ, by a GPU's rounding."""
-    if rank_count() > 1:
+    if world_size() > 1:
         with _together():
             for tensor in module.state_dict().values():
                 dist.broadcast(dense := tensor.contiguous(), 0)
@@ -80,7 +80,7 @@ def copy_leader_state(module: nn.Module) -> None:
 
 def average_gradients(parameters: Iterable[Tensor]) -> None:
     """Every rank must have gradients for the same parameters."""
-    if rank_count() == 1:
+    if world_size() == 1:
         return
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
     means = rank_mean(torch.cat([gradient.flatten() for gradient in gradients]))
@@ -104,7 +104,7 @@ def _shared_batch_norm(layer: nn.BatchNorm2d, maps: Tensor) -> Tensor:
     exact = maps.to(torch.promote_types(maps.dtype, torch.float32))
     mean = _SharedMean.apply(exact.mean((0, 2, 3), keepdim=True))
     variance = _SharedMean.apply((exact - mean).square().mean((0, 2, 3), keepdim=True))
-    count = rank_count() * maps.numel() // maps.shape[1]
+    count = world_size() * maps.numel() // maps.shape[1]
     assert layer.running_mean is not None and layer.running_var is not None
     assert layer.num_batches_tracked is not None and layer.momentum is not None
     layer.running_mean.lerp_(mean.detach().flatten(), layer.momentum)
@@ -121,7 +121,7 @@ def _shared_batch_norm(layer: nn.BatchNorm2d, maps: Tensor) -> Tensor:
 def shared_batch_norm(module: nn.Module) -> Iterator[None]:
     """Normalise over the global batch. torch's SyncBatchNorm has no CPU form."""
     layers = [layer for layer in module.modules() if isinstance(layer, nn.BatchNorm2d)]
-    shared = layers if rank_count() > 1 else []
+    shared = layers if world_size() > 1 else []
     for layer in shared:
         layer.forward = partial(_shared_batch_norm, layer)  # type: ignore[method-assign]
     try:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from surg.training.ranks import rank_count, rank_mean
+from surg.training.ranks import rank_mean, world_size
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
@@ -11,4 +11,4 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
 
     Each rank divides by the ranks' mean count, so that their results average to the global mean.
     """
-    return torch.where(mask, values, 0).sum() / rank_mean(mask.sum()).clamp(min=1 / rank_count())
+    return torch.where(mask, values, 0).sum() / rank_mean(mask.sum()).clamp(min=1 / world_size())

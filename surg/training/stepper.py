@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from surg.training.device import autocast
-from surg.training.learner import Batch, Learner, Session
-from surg.training.ranks import average_gradients, own_rows, rank_count
+from surg.training.learner import Batch, Learner, TrainingContext
+from surg.training.ranks import average_gradients, own_rows, world_size
 from surg.training.schedule import Schedule
 
 # Capture needs the optimiser's state, and cuDNN's choice of kernels, to exist already.
@@ -13,7 +13,7 @@ EAGER_STEPS_BEFORE_CAPTURE = 3
 
 
 class Stepper:
-    def __init__(self, learner: Learner, schedule: Schedule, session: Session) -> None:
+    def __init__(self, learner: Learner, schedule: Schedule, session: TrainingContext) -> None:
         self._learner, self._session = learner, session
         self._on_gpu = session.device.type == "cuda"
         groups = [
@@ -46,7 +46,7 @@ class Stepper:
             else:
                 group["lr"] = rate * group["lr_scale"]
         batch = {name: self._to_device(tensor) for name, tensor in own_rows(batch).items()}
-        if self._stream is None or not self._learner.replayable or rank_count() > 1:
+        if self._stream is None or not self._learner.replayable or world_size() > 1:
             return self._step(batch)
         if self._eager_steps < EAGER_STEPS_BEFORE_CAPTURE:
             return self._warm_up(batch, self._stream)

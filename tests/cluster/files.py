@@ -2,8 +2,8 @@
 
 import yaml
 
+from surg.execution.local import LOOPBACK_ONLY
 from surg.quiet import QUIET_ENVIRONMENT
-from surg.search.execution.local import LOOPBACK_ONLY
 from tests.support import ROOT
 
 CLUSTER = ROOT / "cluster"

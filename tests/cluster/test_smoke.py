@@ -9,7 +9,7 @@ from surg.doctor import smoke
 from surg.doctor.installation import examine
 from surg.doctor.smoke import Reduction, judge_all_reduce, node_checks, plan_gang
 from surg.errors import UserError
-from surg.search.execution.shape import Shape
+from surg.execution.resources import WorkerResources
 
 HEAD, GPU_NODE = {"CPU": 0}, {"CPU": 16, "GPU": 4}
 GOOD = Reduction("a", "nccl", True, 0.01)
@@ -23,11 +23,11 @@ def check(topic, gpus=0, **versions):
 @pytest.mark.parametrize(
     ("alive", "possible", "workers", "expected"),
     [
-        ([HEAD, GPU_NODE, GPU_NODE], [GPU_NODE] * 8, None, (8, Shape(4, 1))),
-        ([HEAD], [GPU_NODE] * 8, None, (2, Shape(4, 1))),
-        ([HEAD], [GPU_NODE] * 8, 12, (12, Shape(4, 1))),
-        ([{"CPU": 4}], [{"CPU": 4}], None, (2, Shape(2, 0))),
-        ([{"CPU": 4, "GPU": 1}], [{"CPU": 4, "GPU": 1}], None, (1, Shape(4, 1))),
+        ([HEAD, GPU_NODE, GPU_NODE], [GPU_NODE] * 8, None, (8, WorkerResources(4, 1))),
+        ([HEAD], [GPU_NODE] * 8, None, (2, WorkerResources(4, 1))),
+        ([HEAD], [GPU_NODE] * 8, 12, (12, WorkerResources(4, 1))),
+        ([{"CPU": 4}], [{"CPU": 4}], None, (2, WorkerResources(2, 0))),
+        ([{"CPU": 4, "GPU": 1}], [{"CPU": 4, "GPU": 1}], None, (1, WorkerResources(4, 1))),
     ],
 )
 def test_the_gang_fills_the_nodes_or_wakes_the_autoscaler(alive, possible, workers, expected):

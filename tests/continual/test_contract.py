@@ -9,9 +9,9 @@ from pydantic import ValidationError
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from surg.continual.methods import find_method, method_names
-from surg.continual.model import BACKBONE_FILE, HEAD_FILE, load_model, save_model
-from surg.continual.trainer import learn
-from surg.data.store import IGNORE
+from surg.continual.trainer import train_step
+from surg.data.store.dataset import IGNORE
+from surg.models.build import BACKBONE_FILE, HEAD_FILE, load_model, save_model
 from surg.training import loop
 from surg.training.device import autocast
 from tests.continual.toys import SIZE, random_images, toy_plan, untrained, weights_of
@@ -140,8 +140,8 @@ def test_a_resumed_training_ends_where_an_unbroken_one_does(school, plan, tmp_pa
         seen.extend([done] * (label == "training"))
 
     with pytest.raises(KeyboardInterrupt):
-        learn(school.learner(plan, checkpoint=checkpoint, report=interrupt))
-    resumed = learn(school.learner(plan, checkpoint=checkpoint, report=watch))
+        train_step(school.learner(plan, checkpoint=checkpoint, report=interrupt))
+    resumed = train_step(school.learner(plan, checkpoint=checkpoint, report=watch))
     unbroken = school.learned(plan)
     assert seen == [2, 3]
     assert torch.equal(weights_of(resumed.model), weights_of(unbroken.model))

@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from scipy.special import expit, softmax
 from scipy.stats import entropy
 
-from surg.continual import deeplab
-from surg.continual.deeplab import Output
 from surg.continual.methods.mbs import row_overlap
 from surg.continual.methods.plop import histogram_medians, pseudo_label_loss
 from surg.continual.pod import HALVES, QUARTERS, strips
+from surg.models import deeplab
+from surg.models.deeplab import Output
 from tests.continual.toys import toy_plan, wave
 
 # Task 2-2: three old channels, and two new ones.

@@ -13,9 +13,9 @@ from torch import nn
 from surg.continual.branches import Branching, TwoBranches
 from surg.continual.exemplars import paste_exemplars
 from surg.continual.methods.nest import RowTuner, channel_importance
-from surg.continual.model import Architecture, new_model
 from surg.continual.pod import PreActivations
-from surg.continual.trainer import learn
+from surg.continual.trainer import train_step
+from surg.models.build import Architecture, new_model
 from surg.training.loop import fit
 from tests.continual.toys import random_images, toy_plan, wave, weights_of
 
@@ -233,7 +233,7 @@ def test_nest_copes_with_a_class_without_any_positive_evidence(school):
 
 
 def test_replay_keeps_instruments_alone_and_pastes_them_behind_labels(school):
-    kept = learn(school.learner(toy_plan("cat_sd", {"replay": 2})[:2])).carried
+    kept = train_step(school.learner(toy_plan("cat_sd", {"replay": 2})[:2])).carried
     assert sorted(kept["labels"].amax((1, 2)).tolist()) == [1, 1, 2, 2, 3, 3]
     assert torch.equal(kept["images"].any(3).bool(), kept["labels"] > 0)
     images, labels = random_images(32, 48), torch.zeros(2, 32, 48, dtype=torch.long)

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from surg.continual.methods import method_names
 from surg.continual.protocol import Step, plan_steps
-from surg.continual.trainer import learn
-from surg.data.store import IGNORE
+from surg.continual.trainer import train_step
+from surg.data.store.dataset import IGNORE
 from surg.errors import UserError
 from tests.continual.toys import CLASSES, School, toy_plan, weights_of
 
@@ -105,6 +105,6 @@ def test_training_sees_no_other_label_and_no_other_frame(school, monkeypatch, me
         usual = school.learned(stages)
         with monkeypatch.context() as patch:
             patch.setattr(school, "frames", censored(school.frames, stages[-1].stage.step))
-            blind = learn(school.learner(stages))
+            blind = train_step(school.learner(stages))
         assert torch.equal(weights_of(blind.model), weights_of(usual.model))
         torch.testing.assert_close(blind.carried, usual.carried, rtol=0, atol=0)

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from surg.continual.losses import cross_entropy, excuse_unlabelled, one_hot
+from surg.continual.losses import cross_entropy, merge_unlabelled_into_background, one_hot
 from surg.continual.methods import method_names
 from surg.continual.methods.nest import RowTuner
-from surg.continual.scoring import score
+from surg.continual.scoring import score_split
 from tests.continual.toys import toy_plan, wave
 
 
@@ -26,12 +26,14 @@ def test_an_unlabelled_classs_probability_goes_to_background():
     expected = logits.softmax(1)
     expected[0, 0] += expected[0, 1] + expected[0, 3]
     expected[0, [1, 3]] = 0
-    torch.testing.assert_close(excuse_unlabelled(logits, unlabelled).softmax(1), expected)
+    torch.testing.assert_close(
+        merge_unlabelled_into_background(logits, unlabelled).softmax(1), expected
+    )
 
 
 def test_predicting_an_unlabelled_class_on_background_costs_nothing():
     logits, labels = torch.tensor([0.0, 30, 0]).view(1, 3, 1, 1), torch.zeros(1, 1, 1).long()
-    excused = excuse_unlabelled(logits, torch.tensor([[False, True, False]]))
+    excused = merge_unlabelled_into_background(logits, torch.tensor([[False, True, False]]))
     assert cross_entropy(logits, labels) == pytest.approx(30)
     assert cross_entropy(excused, labels) == pytest.approx(0, abs=1e-6)
 
@@ -81,7 +83,7 @@ def predicting(frames, channel_of_class):
 
 
 def test_future_classes_score_as_background_and_channels_follow_the_order(frames):
-    metrics = score(predicting(frames, [0, 2, 0, 1, 0]), frames, "val", (0, 3, 1), 1).metrics
+    metrics = score_split(predicting(frames, [0, 2, 0, 1, 0]), frames, "val", (0, 3, 1), 1).metrics
     ious = {name: value for name, value in metrics.items() if "/iou/" in name}
     assert ious == {f"val/iou/{name}": 100 for name in ("background", "clipper", "grasper")}
 
@@ -92,7 +94,7 @@ def test_an_unlabelled_class_is_neither_right_nor_wrong_in_that_video(frames):
     all_clippers = predicting(frames, [0, 3, 2, 3, 4])
 
     def scored(frames):
-        return score(all_clippers, frames, "val", range(5), 2)
+        return score_split(all_clippers, frames, "val", range(5), 2)
 
     assert scored(frames).metrics["val/iou/clipper"] == 50
     assert scored(leaving_out(frames, second, 1)).metrics["val/iou/clipper"] == 50

@@ -10,24 +10,25 @@ import numpy as np
 import torch
 from PIL import Image
 
-from surg.continual.deeplab import DeepLab
 from surg.continual.methods import find_method
-from surg.continual.model import ModelSettings, new_model
 from surg.continual.protocol import plan_steps
 from surg.continual.schedule import StepSchedule
-from surg.continual.trainer import Learned, StepLearner, learn
-from surg.data.frames import Frames
-from surg.data.store import IGNORE, Frame, write_dataset
-from surg.pipeline.config import build_recipe
+from surg.continual.trainer import Learned, StepLearner, train_step
+from surg.data.store.catalog import LabelledFrame, write_dataset
+from surg.data.store.dataset import IGNORE
+from surg.data.store.frames import Frames
+from surg.models.build import DeepLabSettings, new_model
+from surg.models.deeplab import DeepLab
+from surg.pipeline.loading import build_recipe
 from surg.pipeline.runner import Runner
-from surg.pipeline.stage import Workspace
-from surg.pipeline.surgcss.learn import IncrementalSettings, learning_plan
-from surg.pipeline.surgcss.recipe import SurgCSS
-from surg.training.learner import Session
+from surg.pipeline.workspace import Workspace
+from surg.recipes.surgcss.incremental import IncrementalSettings, learning_plan
+from surg.recipes.surgcss.recipe import SurgCSS
+from surg.training.learner import TrainingContext
 
 CLASSES = ["background", "grasper", "hook", "clipper", "bipolar"]
 SIZE = (32, 48)
-MODEL = ModelSettings(backbone="test_resnet", weights="random", channels=8, aspp_rates=(1, 2))
+MODEL = DeepLabSettings(backbone="test_resnet", weights="random", channels=8, aspp_rates=(1, 2))
 SCHEDULE = {"batch_size": 2, "epochs": 0, "min_updates": 3, "decay": "constant", "lr": 0.01}
 SPLITS = ["train"] * 8 + ["val"] * 2 + ["test"] * 2
 COLOURS = np.array([(150, 60, 60), (0, 255, 0), (0, 0, 255), (255, 255, 0), (0, 255, 255)])
@@ -52,7 +53,9 @@ def store_toy(name, images, masks):
         return buffer.getvalue()
 
     frames = [
-        Frame(name=f"{n}", video=f"v{n}", source="toy", split=split, image=png(i), mask=png(m))
+        LabelledFrame(
+            name=f"{n}", video=f"v{n}", source="toy", split=split, image=png(i), mask=png(m)
+        )
         for n, (split, i, m) in enumerate(zip(SPLITS, images, masks, strict=True))
     ]
     return write_dataset(name, CLASSES, frames)
@@ -104,13 +107,13 @@ class School:
             step=stage.step,
             frames=self.frames,
             schedule=stage.schedule,
-            session=replace(Session(seed=stage.seed), **session),
+            session=replace(TrainingContext(seed=stage.seed), **session),
         )
 
     def learned(self, plan) -> Learned:
         key = tuple(node.stage.model_dump_json() for node in plan)
         if key not in self._learned:
-            self._learned[key] = learn(self.learner(plan))
+            self._learned[key] = train_step(self.learner(plan))
         return self._learned[key]
 
 

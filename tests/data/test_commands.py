@@ -8,7 +8,7 @@ from PIL import Image
 from surg.cli.main import app, run_reporting_mistakes
 from surg.data import decoding
 from surg.data.importing import import_dataset
-from surg.data.overlay import PALETTE
+from surg.data.store.overlay import PALETTE
 from tests.data.downloads import frames_csv
 
 

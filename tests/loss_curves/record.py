@@ -19,10 +19,11 @@ from safetensors.torch import load_file
 
 from surg.continual.methods import find_method, method_names
 from surg.data.phantom import make_phantom
-from surg.pipeline.cache import StageCache
-from surg.pipeline.config import build_recipe, resolve_recipe
+from surg.engine.cache import StageCache
+from surg.engine.stage import with_ancestors
+from surg.pipeline.loading import build_recipe, resolve_recipe
 from surg.pipeline.runner import Runner
-from surg.pipeline.stage import Workspace, needed_for
+from surg.pipeline.workspace import Workspace
 from surg.rosis.architecture import Family
 
 COMMAND = "make loss-curves"
@@ -139,7 +140,7 @@ class Recorder:
         )
         plan = build_recipe(*resolved).plan(self.dataset, "float32")
         if pipeline == "rosis":
-            plan = needed_for(plan, ["train"])
+            plan = with_ancestors(plan, ["train"])
         entries = self.runner.run(plan).entries
 
         stages = {}
@@ -173,7 +174,7 @@ def head_distance(start, end):
 def stage_versions(plan, name):
     """List the versions of a stage, of the stages that it depends on, and of their methods."""
     versions = []
-    for node in needed_for(plan, [name]):
+    for node in with_ancestors(plan, [name]):
         version = f"{node.name} {node.stage.version}"
         if hasattr(node.stage, "method_version"):
             version += f" ({node.stage.method} {node.stage.method_version})"

@@ -1,24 +1,24 @@
 import numpy as np
 import pytest
 
-from surg.data.runs import Runs
+from surg.data.run_length import RunLengthMask
 from surg.metrics.confusion import iou_metrics
 from surg.metrics.counts import VideoCounts, ratio_score
-from surg.metrics.tally import Tally
+from surg.metrics.tally import MetricAccumulator
 
 NAMES = ["background", "hook", "a/b", "never true", "never seen"]
 VIDEOS = np.array([2, 5, 9])
 
 
 def tally_of(videos):
-    tally = Tally(NAMES, VIDEOS)
+    tally = MetricAccumulator(NAMES, VIDEOS)
     for video in videos:
         rng = np.random.default_rng(video)
         for _ in range(3):
             truth, predicted = (
                 rng.integers(0, top, (6, 8), np.uint8) for top in (video // 5 + 2, 4)
             )
-            tally.add(video, Runs.of(truth), Runs.of(predicted))
+            tally.add(video, RunLengthMask.of(truth), RunLengthMask.of(predicted))
     return tally
 
 

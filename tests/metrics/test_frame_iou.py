@@ -7,11 +7,11 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from surg.cli.main import app
-from surg.data.runs import Runs
+from surg.data.run_length import RunLengthMask
 from surg.errors import UserError
+from surg.inference.score_folders import score_folders
 from surg.metrics.confusion import confusion_matrix
-from surg.metrics.folders import score_folders
-from surg.metrics.tally import Tally, run_confusion
+from surg.metrics.tally import MetricAccumulator, run_confusion
 
 NAMES = ["background", "a", "b", "c"]
 THREE = ("challenge_iou", "isi_iou", "mc_iou")
@@ -31,9 +31,9 @@ WORKED_EXAMPLE = [
 
 def tally_of(frames, rules="isinet", videos=None, unlabelled=None):
     videos = np.zeros(len(frames), int) if videos is None else np.array(videos)
-    tally = Tally(NAMES, videos, rules)
+    tally = MetricAccumulator(NAMES, videos, rules)
     for video, (truth, predicted) in zip(videos, frames, strict=True):
-        tally.add(video, Runs.of(truth), Runs.of(predicted), unlabelled)
+        tally.add(video, RunLengthMask.of(truth), RunLengthMask.of(predicted), unlabelled)
     return tally
 
 
@@ -91,7 +91,7 @@ def test_agrees_with_sets_of_pixels(seed):
         challenge += [mean(true_scores)] if true_scores else []
         isi += [mean(scores)] if scores else []
         assert np.array_equal(
-            run_confusion(Runs.of(truth), Runs.of(predicted), 4),
+            run_confusion(RunLengthMask.of(truth), RunLengthMask.of(predicted), 4),
             confusion_matrix(truth, predicted, 4),
         )
     metrics = tally_of(frames, videos=[7, 3, 9] * 3).frame_metrics()

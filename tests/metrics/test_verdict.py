@@ -4,8 +4,8 @@ from scipy import stats
 
 from benchmarks.verdict import COMMON, World, simulate
 from surg.metrics.counts import ratio_score
-from surg.metrics.judgement import Judgement, signed
 from surg.metrics.verdict import Reruns, cross_fitted_verdict, gain_by_video, paired_verdict
+from surg.search.verdicts.comparison import Comparison, signed
 
 
 def ratios(scores, sizes=1000.0):
@@ -129,9 +129,9 @@ def test_a_planted_gain_is_found_unless_the_videos_are_too_few():
 
 def text_for(ours, theirs):
     verdict = paired_verdict(one_class([ours]), one_class([theirs]))
-    judgement = Judgement(metric="test/miou", split="test", trial=7, scored_gain=verdict.gain)
+    judgement = Comparison(metric="test/miou", split="test", trial=7, scored_gain=verdict.gain)
     stored = judgement.with_verdict(verdict).model_dump_json()
-    return Judgement.model_validate_json(stored).as_json()["text"]
+    return Comparison.model_validate_json(stored).as_json()["text"]
 
 
 def test_the_words():

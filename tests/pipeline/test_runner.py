@@ -8,20 +8,21 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from surg.continual.deeplab import Backbone
-from surg.continual.model import BACKBONE_FILE, HEAD_FILE, load_model
-from surg.continual.scoring import score, whole_model
-from surg.data.frames import Frames
-from surg.data.store import open_dataset
+from surg.continual.scoring import full_model_predictor, score_split
+from surg.data.store.catalog import open_dataset
+from surg.data.store.frames import Frames
+from surg.engine import maintenance
+from surg.engine.cache import MANIFEST, StageCache
+from surg.engine.pruner import PrunedError, Pruner
+from surg.engine.runner import PlanState
 from surg.errors import BusyError, UserError
-from surg.pipeline import tidy
-from surg.pipeline.cache import MANIFEST, StageCache
-from surg.pipeline.config import build_recipe, resolve_recipe
-from surg.pipeline.decode import FRAMES_FILE
-from surg.pipeline.runner import Runner, Walk
+from surg.models.build import BACKBONE_FILE, HEAD_FILE, load_model
+from surg.models.deeplab import Backbone
+from surg.pipeline.loading import build_recipe, resolve_recipe
+from surg.pipeline.runner import Runner
 from surg.pipeline.stage import Node
-from surg.search.results.upkeep import cache_status, prune_cache
-from surg.training.judge import Judge, PrunedError
+from surg.recipes.decode import FRAMES_FILE
+from surg.search.cache_maintenance import cache_status, prune_cache
 from tests.standin import LOG_VARIABLE, Train, Work
 from tests.support import TINY, make_tiny
 
@@ -74,7 +75,10 @@ def test_a_fusion_trial_runs_the_head_alone_and_equals_a_recomputation(
         load_model(*files, torch.device("cpu")),
         Frames(cached["data"].path(FRAMES_FILE)),
     )
-    assert score(whole_model(model, frames), frames, "val", range(7), 5).metrics == metrics
+    assert (
+        score_split(full_model_predictor(model, frames), frames, "val", range(7), 5).metrics
+        == metrics
+    )
 
 
 def flip_a_bit(path):
@@ -102,16 +106,16 @@ def test_an_entry_of_a_newer_format_is_refused(cached):
 
 def test_a_pruned_stage_leaves_nothing_that_looks_finished(cached):
     changed = plan({"incremental.lr": 0.01})
-    walk = Walk(judges={"incremental-1": (judge := Judge([(0.25, None), (0.5, 101.0)]))})
+    walk = PlanState(pruners={"incremental-1": (pruner := Pruner([(0.25, None), (0.5, 101.0)]))})
     with pytest.raises(PrunedError):
         Runner().advance(changed, walk)
-    assert [share for share, _ in judge.checks] == [0.25, 0.5]
+    assert [share for share, _ in pruner.checks] == [0.25, 0.5]
     assert Runner().run(changed).computed[0] == "incremental-1"
 
 
 def test_checking_a_training_does_not_change_it(cached):
     StageCache().discard(cached["base"])
-    Runner().advance(plan(), walk := Walk(judges={"base": Judge([(0.5, None)])}))
+    Runner().advance(plan(), walk := PlanState(pruners={"base": Pruner([(0.5, None)])}))
     assert walk.computed == ["base"]
     assert walk.entries["base"].digest == cached["base"].digest
 
@@ -141,9 +145,9 @@ def test_racing_runners_compute_a_stage_once(tmp_path, monkeypatch, shared):
 
 def test_a_lease_ends_with_its_holder(tmp_path, monkeypatch):
     monkeypatch.setenv("SURG_STORAGE", str(tmp_path / "storage"))
-    monkeypatch.setattr("surg.storage.LEASE_SECONDS", 1.0)
+    monkeypatch.setattr("surg.engine.storage.LEASE_SECONDS", 1.0)
     holding = (
-        "from surg.pipeline.cache import StageCache\n"
+        "from surg.engine.cache import StageCache\n"
         "with StageCache().lease('key'): print(flush=True); input()"
     )
     cache, pipe = StageCache(), subprocess.PIPE
@@ -164,7 +168,7 @@ def test_a_lease_ends_with_its_holder(tmp_path, monkeypatch):
 
 
 def test_prune_frees_only_what_no_result_needs(cached):
-    tidy.keep_result("latest", [entry.key for entry in cached.values()])
+    maintenance.protect_stages("latest", [entry.key for entry in cached.values()])
     extra = Runner().run(plan(FUSED)).entries
     freeable = cache_status(shared=False)["freeable_bytes"]
     with StageCache().lease(extra["evaluate"].key):
@@ -182,6 +186,6 @@ def test_a_run_survives_pruning_between_its_stages(cached):
         if not pruned:
             pruned.append(prune_cache(shared=False, everything=True))
 
-    walk = Runner(computed=prune_once).run(plan({"fuse.top_k": 0.1, "rebalance.lr": 0.02}))
+    walk = Runner(on_computed=prune_once).run(plan({"fuse.top_k": 0.1, "rebalance.lr": 0.02}))
     assert "base" in walk.computed
     assert walk.entries["base"].digest == cached["base"].digest

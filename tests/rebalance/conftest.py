@@ -1,6 +1,6 @@
 import pytest
 
-from surg.data.frames import Frames, decode_dataset
+from surg.data.store.frames import Frames, decode_dataset
 from tests.continual.toys import SIZE, store_toy
 
 

@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from surg.continual.deeplab import Block
+from surg.models.deeplab import Block
 from surg.rebalance.depthwise import speed_up_depthwise
 
 

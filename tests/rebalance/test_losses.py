@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from scipy.optimize import minimize
 from torch import nn
 
-from surg.continual.deeplab import Head
-from surg.data.store import IGNORE
+from surg.data.store.dataset import IGNORE
+from surg.models.deeplab import Head
 from surg.rebalance.calibration import fit_offsets, fold_offsets
 from surg.rebalance.cdl import binary_cross_entropy, contrastive, soft_dice
 from surg.rebalance.trainer import RebalanceLearner, RebalanceSchedule, pixel_per_cell

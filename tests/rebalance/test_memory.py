@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from surg.continual.protocol import plan_steps
-from surg.data.store import IGNORE
+from surg.data.store.dataset import IGNORE
 from surg.errors import UserError
 from surg.rebalance.memory import (
     Cutouts,

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from surg.data import phantom
-from surg.search.results import gallery
+from surg.report import gallery
 from tests.report.sweeps import FUSIONS, HOSTILE, run_trials
 
 

@@ -1,12 +1,12 @@
 """Sweeps for the report's tests: real ones, run in this process, and invented contents."""
 
 from benchmarks.report_speed import finish
-from surg.metrics.judgement import Judgement
 from surg.pipeline.runner import Runner
-from surg.report.contents import TrialRow, Trials
+from surg.report.contents import TrialRow, TrialTable
 from surg.search.define import define_sweep, read_space, space_file
 from surg.search.record import drive_sweep, open_sweep
 from surg.search.strategy.confirm import plan_confirmation
+from surg.search.verdicts.comparison import Comparison
 from tests.support import TINY
 
 # What would be markup, mathematics, a formula or a command, were it not kept as text.
@@ -53,5 +53,5 @@ def invented(trials, metric="val/miou", sign=1, **more):
     winner = max(rows, key=lambda row: sign * row.metrics[metric]).number
     usual = {"sweep": "a_sweep", "objectives": {metric: sign}, "rows": rows, "winner": winner}
     usual["dataset"] = "some_data"
-    usual["judgements"] = [Judgement(metric=metric, obstacle=f"Nothing gives {metric}.")]
-    return Trials(**usual | more)
+    usual["judgements"] = [Comparison(metric=metric, obstacle=f"Nothing gives {metric}.")]
+    return TrialTable(**usual | more)

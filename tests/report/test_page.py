@@ -8,9 +8,9 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import surg
+from surg.execution.task import Outcome
 from surg.report.contents import Contents
 from surg.report.page import as_html
-from surg.search.outcome import Outcome
 from surg.search.record import drive_sweep, open_sweep
 from tests.report.sweeps import FUSIONS, HOSTILE, definition_of, invented, run_trials
 

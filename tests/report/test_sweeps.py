@@ -10,15 +10,16 @@ import pytest
 
 import surg
 from surg.data import phantom
+from surg.engine.cache import StageCache
+from surg.engine.dotted_keys import parse_assignments
 from surg.errors import UserError
 from surg.metrics.counts import COUNTS_FILE, VideoCounts, ratio_score
-from surg.pipeline.cache import StageCache
-from surg.pipeline.config import build_recipe, parse_assignments, recipe_values, resolve_recipe
+from surg.pipeline.loading import build_recipe, recipe_values, resolve_recipe
+from surg.report.gather import gather_contents
+from surg.report.rebuild_command import rebuild_command
 from surg.search.record import drive_sweep, open_sweep
-from surg.search.results.gather import gather_contents
-from surg.search.results.judging import counts_of, ratios_for
-from surg.search.results.rebuild import rebuild_command
 from surg.search.strategy.confirm import Confirm, plan_confirmation
+from surg.search.verdicts.on_validation import counts_of, ratios_for
 from surg.tracking.store import connect
 from tests.report.sweeps import FUSIONS, HOSTILE, definition_of, run_trials
 from tests.support import command

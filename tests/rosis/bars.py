@@ -3,9 +3,9 @@
 import numpy as np
 from PIL import Image
 
-from surg.data.pictures import encode
-from surg.data.store import Frame, write_dataset
-from surg.pipeline.config import build_recipe, resolve_recipe
+from surg.data.readers.pictures import encode
+from surg.data.store.catalog import LabelledFrame, write_dataset
+from surg.pipeline.loading import build_recipe, resolve_recipe
 
 COLOURS = {
     "hook": (40, 220, 40),
@@ -35,7 +35,7 @@ def make_bars(name="bars", classes=("hook", "grasper", "Odd_Tool"), held_out=8, 
             top, left = rng.integers(2, 30), 64 * side + rng.integers(2, 14)
             image[top : top + 32, left : left + 48] = COLOURS[classes[kind]]
             mask[top : top + 32, left : left + 48] = kind + 1
-        return Frame(
+        return LabelledFrame(
             name=f"{split}{number}",
             video=f"{split}{number % 2}",
             source=name,

@@ -13,7 +13,7 @@ from surg.rosis.model.combine import (
     label_map,
     quadrant_of,
 )
-from surg.rosis.model.network import Answer
+from surg.rosis.model.network import PromptOutput
 
 SIZE = (2, 2)
 NAME = torch.tensor([[0.1, 0.9], [0.1, 0.1]])
@@ -23,7 +23,7 @@ LOCATION = torch.tensor([[0.8, 0.2], [0.4, 0.1]])
 
 def answer(masks, existence):
     existence = torch.tensor(existence)
-    return Answer(torch.stack(masks).logit(), existence.logit(), torch.zeros_like(existence))
+    return PromptOutput(torch.stack(masks).logit(), existence.logit(), torch.zeros_like(existence))
 
 
 def combined(p1, p2, p3, masks=(NAME, DESCRIPTION), rule=None, refine=True):

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import BertConfig, BertForMaskedLM, BertTokenizer, CLIPConfig, CLIPModel
 
+from surg.engine.stage import Node
 from surg.errors import UserError
 from surg.rosis.model.text import PromptError, token_ids
 from surg.rosis.start import new_prompter
@@ -114,12 +115,16 @@ def test_swin_loads_into_another_window_and_never_in_part(stage, tmp_path):
         start(stage({"model.weights": str(path), "model.swin_depths": [1, 1, 2, 1]}))
 
 
+def key_of(stage):
+    return Node("train", stage).key({})
+
+
 def test_keys_follow_the_files_and_not_their_place(bert, stage, tmp_path):
     copy = shutil.copytree(bert[1], tmp_path / "copy")
     planned = stage({"model.bert": str(copy)})
-    assert planned.key({}) == stage({"model.bert": str(bert[1])}).key({})
+    assert key_of(planned) == key_of(stage({"model.bert": str(bert[1])}))
     (copy / "vocab.txt").write_text("\n".join([*WORDS[:5], *reversed(WORDS[5:])]))
-    assert planned.key({}) != stage({"model.bert": str(copy)}).key({})
+    assert key_of(planned) != key_of(stage({"model.bert": str(copy)}))
     with pytest.raises(UserError, match="changed after this run was planned"):
         start(planned)
 

@@ -5,12 +5,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from surg.data.frames import Frames
-from surg.pipeline.decode import FRAMES_FILE
+from surg.data.store.frames import Frames
 from surg.pipeline.runner import Runner
+from surg.recipes.decode import FRAMES_FILE
 from surg.rosis.model.prompter import NETWORK_FILE, TOKENIZER_FILE, Prompter, build_network
 from surg.rosis.model.text import tokenise
-from surg.training.learner import Session
+from surg.training.learner import TrainingContext
 from surg.training.loop import fit
 from tests.rosis.bars import recipe_with
 
@@ -49,7 +49,7 @@ def first_batch(learner, count=4):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_contract(prepare, variant, tmp_path):
     prompter, learner, schedule = prepare({f"model.{k}": v for k, v in VARIANTS[variant].items()})
-    fit(learner, schedule, Session(seed=0, precision="bfloat16"))
+    fit(learner, schedule, TrainingContext(seed=0, precision="bfloat16"))
 
     # Whatever trains has a gradient, which data-parallel training needs; ignored pixels are safe.
     batch = first_batch(learner.train())

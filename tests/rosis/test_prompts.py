@@ -7,14 +7,14 @@ import pytest
 from typer.testing import CliRunner
 
 from surg.cli.main import app
-from surg.data import endovis, phantom
+from surg.data import phantom
 from surg.data.class_map import class_map_path, read_class_map
-from surg.data.frames import Frames, decode_dataset
-from surg.data.importers import cholecseg8k, endovis2018, sar_rarp50
+from surg.data.importers import _endovis, cholecseg8k, endovis2018, sar_rarp50
 from surg.data.names import word_key
+from surg.data.store.frames import Frames, decode_dataset
 from surg.errors import UserError
 from surg.rosis.pairs import Pairs, Sampling
-from surg.rosis.prompts import Wording, customary
+from surg.rosis.prompts import PromptSet, default_prompts
 from tests.rosis.bars import recipe_with
 
 
@@ -34,20 +34,20 @@ def with_file(bars, tmp_path):
 
 def test_every_built_in_class_has_a_description_of_its_own():
     benchmark = read_class_map(class_map_path("benchmark18")).classes
-    public = (*endovis.JOINT_TYPES, *endovis2018.SCENE, *cholecseg8k.CLASSES, *sar_rarp50.CLASSES)
+    public = (*_endovis.JOINT_TYPES, *endovis2018.SCENE, *cholecseg8k.CLASSES, *sar_rarp50.CLASSES)
     names = {word_key(name) for name in (*benchmark, *public, *phantom.CLASSES)}
-    descriptions = {Wording().description(name) for name in names}
+    descriptions = {PromptSet().description(name) for name in names}
     assert None not in descriptions
     assert len(descriptions) == len(names)
 
 
 def test_other_is_the_probe_in_endovis_2017_alone():
-    old, new, own = endovis.TYPES[2017], endovis.TYPES[2018], ["background", "other"]
+    old, new, own = _endovis.TYPES[2017], _endovis.TYPES[2018], ["background", "other"]
     for datasets in ([old], [old, new], [new, old]):
-        wording = Wording(customary(*datasets))
+        wording = PromptSet(default_prompts(*datasets))
         assert len({*map(wording.called, old[1:])} & {*map(wording.called, new[1:])}) == 5
         assert wording.description("Other") == wording.description("Ultrasound Probe")
-    assert Wording(customary(own, old)).called("other") == "other instrument"
+    assert PromptSet(default_prompts(own, old)).called("other") == "other instrument"
 
 
 def test_unknown_classes_work_from_their_names(bars):
@@ -65,7 +65,7 @@ def test_an_untrained_encoder_reads_kinds_that_it_is_not_trained_on(bars):
 def test_a_file_changes_what_it_names(bars, with_file):
     texts = with_file("name: A {name}\nclasses:\n  HOOK: Green\n  odd tool: {name: scissors}\n")
     assert texts["name"] == ["A hook", "A grasper", "A scissors"]
-    built_in = [Wording().description(name) for name in ("grasper", "scissors")]
+    built_in = [PromptSet().description(name) for name in ("grasper", "scissors")]
     assert texts["description"] == ["Green", *built_in]
 
 
@@ -104,7 +104,7 @@ def draw(bars, tmp_path):
 
     def draw(kinds, ratio=1.0, unlabelled=(), **settings):
         frames.unlabelled[:, list(unlabelled)] = True
-        texts = {kind: Wording().texts(bars.classes[1:], kind) for kind in kinds}
+        texts = {kind: PromptSet().texts(bars.classes[1:], kind) for kind in kinds}
         pairs = Pairs(frames, [1, 2, 3], texts, Sampling(**settings), negative_ratio=ratio)
         rng = np.random.default_rng(0)
         examples = [pairs.example(at, rng) for at in list(range(len(pairs.samples))) * 6]

@@ -2,8 +2,7 @@ import shutil
 
 import pytest
 
-from surg.pipeline.config import PIPELINES
-from tests.support import make_tiny
+from tests.support import make_tiny, write_entry_points
 
 
 @pytest.fixture(scope="session")
@@ -14,6 +13,8 @@ def tiny_store(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def tiny_and_toy(home, tiny_store, monkeypatch):
+def tiny_and_toy(home, tiny_store, tmp_path_factory, monkeypatch):
     shutil.copytree(tiny_store, home / "datasets")
-    monkeypatch.setitem(PIPELINES, "toy", "tests.search.toy")
+    site = tmp_path_factory.mktemp("site")
+    write_entry_points(site, "toy", "[surg.pipelines]\ntoy = tests.search.toy:RECIPE\n")
+    monkeypatch.syspath_prepend(site)

@@ -1,8 +1,8 @@
 import yaml
 
-from surg.pipeline.cache import StageCache
+from surg.engine.cache import StageCache
 from surg.search.record import open_sweep
-from tests.jobs.watching import mlflow_differences
+from tests.execution.watching import mlflow_differences
 from tests.support import TINY, TINY_OPTIONS, command, surg, surg_json
 
 

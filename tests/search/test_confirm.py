@@ -3,15 +3,15 @@ from unittest.mock import patch
 import pytest
 
 from surg.cli.summaries import print_sweep
-from surg.data.dataset import Dataset
-from surg.data.store import open_dataset
+from surg.data.store.catalog import open_dataset
+from surg.data.store.dataset import Dataset
 from surg.errors import UserError
+from surg.execution.task import Outcome
 from surg.search.definition import Definition
-from surg.search.mirror import catch_up
-from surg.search.outcome import Outcome
-from surg.search.results.summary import summarise
-from surg.search.results.winner import choose_trial
+from surg.search.mlflow_sync import sync_to_mlflow
 from surg.search.strategy.confirm import confirm_request
+from surg.search.summary import summarise
+from surg.search.winner import choose_trial
 from surg.tracking.store import connect
 from tests.search.toy import define, drive, imagined, performed
 
@@ -79,7 +79,7 @@ def test_a_trial_with_a_failed_rerun_ranks_last(depths):
 
 
 def test_reruns_are_in_mlflow_apart_from_the_trials_scores(depths):
-    catch_up(confirmed(depths, 1, 1, trials=2))
+    sync_to_mlflow(confirmed(depths, 1, 1, trials=2))
     client = connect()
     runs = client.search_runs([client.get_experiment_by_name("s").experiment_id])
     metrics = {run.info.run_name: run.data.metrics for run in runs}
@@ -90,7 +90,7 @@ def test_reruns_are_in_mlflow_apart_from_the_trials_scores(depths):
 
 
 def test_mlflow_names_the_confirmed_winner_and_not_the_luckiest_trial(depths):
-    catch_up(record := confirmed(depths, 2, 1))
+    sync_to_mlflow(record := confirmed(depths, 2, 1))
     tags = connect().get_run(record.note("mlflow/sweep")).data.tags
     assert (record.best().number, tags["best.trial"]) == (2, "1")
 

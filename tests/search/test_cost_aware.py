@@ -2,8 +2,8 @@ from statistics import median
 
 import pytest
 
+from surg.execution.task import Outcome
 from surg.search.define import define_sweep, read_space, space_file
-from surg.search.outcome import Outcome
 from surg.search.space import Parameter
 from surg.search.strategy.cost_aware import levels_of
 from surg.search.strategy.sampling import MOST_READ, Observation, Sampler

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 import pytest
 from torch import nn
 
+from surg.engine import runner
+from surg.engine.cache import StageCache
 from surg.errors import UserError
-from surg.pipeline import runner
-from surg.pipeline.cache import StageCache
-from surg.search import rehearsal
+from surg.search import cost_estimate
 from surg.search.driver import Budget
 from surg.search.forecast import forecast
 from surg.search.record import sweep_names
@@ -61,7 +61,7 @@ def clock_of_convolutions(monkeypatch):
 
     clock = SimpleNamespace(perf_counter=lambda: computed[0] / 1e6)
     clock.time = clock.monotonic = clock.perf_counter
-    for module in (rehearsal, runner):
+    for module in (cost_estimate, runner):
         monkeypatch.setattr(module, "time", clock)
     with nn.modules.module.register_module_forward_hook(count):
         yield

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
+from surg.execution.task import Outcome
 from surg.metrics.counts import VideoCounts
-from surg.search.outcome import Outcome
-from surg.search.results.judging import judge
 from surg.search.strategy.confirm import confirm_request
 from surg.search.strategy.reach import signatures
+from surg.search.verdicts.on_validation import compare_on_validation
 from tests.search.toy import define, drive
 from tests.support import TINY
 
@@ -38,7 +38,7 @@ def sweep(*gains, repeats=None, top=3, **space):
 
 def verdict_of(*gains, **options):
     record = sweep(*gains, objective="val/miou_old", **options)
-    return judge(record, record.trials()).as_json()
+    return compare_on_validation(record, record.trials()).as_json()
 
 
 def test_one_seed_is_enough_for_a_gain_on_the_same_trained_model():
@@ -75,5 +75,5 @@ def test_the_advised_confirmation_reaches_the_leader_of_a_further_objective(top,
     gains = [({"rebalance.alpha": alpha}, gain) for alpha, gain in ((2, 1), (3, -10), (4, -20))]
     against = {"metric": "val/miou_instruments", "direction": "minimize"}
     record = sweep(*gains, objective="val/miou_old", against=against, repeats=2, top=top)
-    judgement = judge(record, record.trials(), record.definition.space.against[0])
+    judgement = compare_on_validation(record, record.trials(), record.definition.space.against[0])
     assert (judgement.trial, judgement.confirm, judgement.word) == (3, 4, word)

@@ -3,9 +3,9 @@ from types import SimpleNamespace
 from torch import nn
 
 from surg.cli.summaries import print_sweep
-from surg.search.execution import latency
-from surg.search.outcome import Outcome
-from surg.search.results.summary import summarise
+from surg.execution import latency
+from surg.execution.task import Outcome
+from surg.search.summary import summarise
 from tests.search.toy import define, drive, imagined, performed
 from tests.support import TINY
 

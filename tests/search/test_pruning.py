@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from surg.search.outcome import Outcome
+from surg.engine.pruner import PrunedError, Pruner
+from surg.execution.task import Outcome
 from surg.search.strategy.confirm import confirm_request
-from surg.training.judge import Judge, PrunedError
 from tests.search.toy import SECONDS, define, drive, imagined
 
 PARAMS = {"knobs.a": {"low": 0, "high": 1}}
@@ -14,14 +14,14 @@ def training(tasks):
 
     def work(task):
         tasks.append(task)
-        judge = Judge(task.bars.get("slow", []))
+        pruner = Pruner(task.bars.get("slow", []))
         try:
             for update in range(1, 101):
-                judge.hear(update, 100, task.values["knobs.a"])
+                pruner.check(update, 100, task.values["knobs.a"])
             outcome = imagined(task)
         except PrunedError:
             outcome = Outcome(pruned=True)
-        return outcome.model_copy(update={"checks": {"slow": judge.checks}})
+        return outcome.model_copy(update={"checks": {"slow": pruner.checks}})
 
     return work
 

@@ -10,10 +10,10 @@ import yaml
 
 from surg.cli.reproduce import reproduce as reproduce_command
 from surg.data.phantom import make_phantom
-from surg.data.store import open_dataset
+from surg.data.store.catalog import open_dataset
 from surg.errors import UserError
-from surg.pipeline.config import build_recipe
-from surg.pipeline.loader import load_segmenter
+from surg.inference.loader import load_segmenter
+from surg.pipeline.loading import build_recipe
 from surg.pipeline.runner import Runner
 from surg.search.paper import BUILT_IN_PAPERS, read_paper
 from surg.search.record import open_sweep, sweep_names
@@ -154,7 +154,9 @@ def promotions_score(recipe):
     entries = Runner().run(recipe.plan(dataset, "float32")).entries
     with TemporaryDirectory() as folder:
         recipe.package(entries, dataset, Path(folder))
-        return recipe.rescore(load_segmenter(Path(folder)), entries, dataset, "test")["test/miou"]
+        segmenter = load_segmenter(Path(folder))
+        metrics, _counts = recipe.score_packaged(segmenter, entries, dataset, "test")
+        return metrics["test/miou"]
 
 
 @pytest.mark.parametrize(

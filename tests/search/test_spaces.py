@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from surg.errors import UserError
+from surg.execution.task import Outcome
 from surg.search.define import define_sweep, read_space, space_file
-from surg.search.outcome import Outcome
 from surg.search.space import BUILT_IN_SPACES, Parameter, combinations
 from surg.search.strategy.sampling import Sampler
 from tests.search.toy import define, distinct, drive, imagined

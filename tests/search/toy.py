@@ -7,17 +7,17 @@ import numpy as np
 import yaml
 from safetensors.numpy import save_file
 
+from surg.execution.task import Outcome
+from surg.execution.worker import run_task
 from surg.home import state_folder
 from surg.metrics.counts import COUNTS_FILE
-from surg.pipeline.decode import DataSettings
 from surg.pipeline.recipe import Recipe
 from surg.pipeline.runner import Runner
 from surg.pipeline.stage import Node, Stage
 from surg.progress import ignore_progress
+from surg.recipes.decode import DataSettings
 from surg.search.define import define_sweep, read_space
 from surg.search.driver import Budget, Driver
-from surg.search.execution.worker import perform
-from surg.search.outcome import Outcome
 from surg.search.record import drive_sweep
 from surg.settings import Settings
 
@@ -102,7 +102,7 @@ def imagined(task):
 
 def performed(runner=None):
     runner = runner or Runner()
-    return lambda task: perform(runner, task.model_copy(update={"precision": "float32"}))
+    return lambda task: run_task(runner, task.model_copy(update={"precision": "float32"}))
 
 
 def drive(definition, trials=None, *, work=imagined, name="s", workers=1, die_after=None, **budget):

@@ -3,8 +3,8 @@
 from typing import get_args
 
 from surg.continual.methods import method_names
-from surg.data.store import open_dataset
-from surg.pipeline.config import build_recipe, recipe_values, resolve_recipe
+from surg.data.store.catalog import open_dataset
+from surg.pipeline.loading import build_recipe, recipe_values, resolve_recipe
 from surg.rosis.architecture import Family
 from tests.support import TINY
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from surg.training.features import FeatureCache
-from surg.training.learner import Learner, Session
+from surg.training.learner import Learner, TrainingContext
 from surg.training.loop import fit
 from surg.training.schedule import Schedule, batch_indices
 
@@ -41,7 +41,7 @@ def same_weights(first, second):
 
 def test_it_takes_the_steps_of_a_plain_torch_loop():
     schedule = Schedule(optimizer="sgd", decay="poly", lr=0.05, batch_size=4, epochs=2)
-    fit(ours := Regression(noise=False), schedule, Session(seed=3))
+    fit(ours := Regression(noise=False), schedule, TrainingContext(seed=3))
     plain = Regression(noise=False)
     optimizer = torch.optim.SGD(plain.parameters(), 0.05, 0.9, weight_decay=1e-4, nesterov=True)
     scheduler = torch.optim.lr_scheduler.PolynomialLR(optimizer, total_iters=10, power=0.9)
@@ -58,20 +58,22 @@ def test_it_takes_the_steps_of_a_plain_torch_loop():
 def test_a_resumed_training_ends_with_the_same_weights(tmp_path, monkeypatch, optimizer, damaged):
     monkeypatch.setenv("SURG_CHECKPOINT_SECONDS", "0.000001")
     schedule, path = Schedule(optimizer=optimizer, batch_size=4, epochs=4), tmp_path / "checkpoint"
-    curves = fit(whole := Regression(), schedule, Session(seed=1))
+    curves = fit(whole := Regression(), schedule, TrainingContext(seed=1))
 
     def interrupt(label, done, total):
         if done == 7:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        fit(Regression(), schedule, Session(seed=1, checkpoint=path, report=interrupt))
+        fit(Regression(), schedule, TrainingContext(seed=1, checkpoint=path, report=interrupt))
     if damaged:
         content = bytearray(path.read_bytes())
         content[damaged] ^= 1  # in the header, or in a tensor
         path.write_bytes(content)
     reports = []
-    session = Session(seed=1, checkpoint=path, report=lambda _, done, total: reports.append(done))
+    session = TrainingContext(
+        seed=1, checkpoint=path, report=lambda _, done, total: reports.append(done)
+    )
     assert fit(resumed := Regression(), schedule, session) == curves
     assert reports[0] == (0 if damaged else 7)
     assert same_weights(resumed.state_dict(), whole.state_dict())
@@ -86,7 +88,7 @@ def test_the_best_epoch_is_kept():
             return [1.0, 5.0, 2.0][len(seen) - 1]
 
     seen = []
-    fit(learner := Peaks(), Schedule(batch_size=4, epochs=3), Session(seed=0))
+    fit(learner := Peaks(), Schedule(batch_size=4, epochs=3), TrainingContext(seed=0))
     assert same_weights(learner.state_dict(), seen[1])
     assert not same_weights(learner.state_dict(), seen[2])
 

@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from surg.pipeline.entry import VIEWS
+from surg.engine.entry import VIEWS
+from surg.engine.stage import BaseJob
 from surg.pipeline.runner import Runner
 from tests.training.cases import CASES, plan_of, without_dropout
 
@@ -35,12 +36,18 @@ def main(folder, rank, ranks):
             plan.pop()
         entries = runner.run(plan).entries  # with two ranks, all are cached
         for node in plan:
-            parents = {role: entries[name] for role, name in node.parents.items()}
+            parents = node.parent_entries(entries)
             if node.key(parents) not in done and entries[node.name].manifest.curves:
                 done.add(node.key(parents))
                 (scratch := folder / f"{rank}-{ranks}-{len(done)}" / VIEWS).mkdir(parents=True)
                 steps.clear()
-                job = runner.job(node, parents, scratch.parent, scratch / "checkpoint", None)
+                job = BaseJob(
+                    name=node.name,
+                    parents=parents,
+                    folder=scratch.parent,
+                    checkpoint=scratch / "checkpoint",
+                    report=runner.report,
+                )
                 runner.run_stage(node, job)
                 gradients[f"{case} {node.name}"] = steps[0], steps[-1]
     torch.save(gradients, folder / f"{rank}-of-{ranks}.pt")

@@ -5,10 +5,10 @@ from typing import Literal, Self
 from pydantic import model_validator
 from torch import Tensor
 
-from surg.continual.deeplab import DeepLab, Output
-from surg.continual.method import Lesson, Method
+from surg.continual.method import Method, StepContext
 from surg.continual.methods.mib import MiB
 from surg.continual.methods.plop import PLOP
+from surg.models.deeplab import DeepLab, Output
 from surg.settings import Settings
 
 INNER_METHODS: dict[str, type[Method]] = {"mib": MiB, "plop": PLOP}
@@ -32,7 +32,7 @@ class Layered(Method):
 
     version = MiB.version + PLOP.version  # a change to either is a change here
 
-    def __init__(self, config: Config, lesson: Lesson) -> None:
+    def __init__(self, config: Config, lesson: StepContext) -> None:
         super().__init__(config, lesson)
         self.inner = INNER_METHODS[config.loss](getattr(config, config.loss), lesson)
 

@@ -6,15 +6,15 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from surg.continual.deeplab import Output
 from surg.continual.exemplars import collect_exemplars, paste_exemplars
 from surg.continual.losses import cross_entropy, distillation
-from surg.continual.method import Course, Method
+from surg.continual.method import Method, TrainingPlan
 from surg.continual.pod import HALVES, QUARTERS, Cuts, strips
 from surg.continual.protocol import Step
 from surg.continual.schedule import StepSchedule
+from surg.models.deeplab import Output
+from surg.models.weights import Weights
 from surg.settings import Settings
-from surg.training.weights import Weights
 
 SHIFTED: Cuts = (3 / 14, 11 / 14)  # published for 14×14 maps
 
@@ -35,7 +35,7 @@ class CatSD(Method):
     config: Config
 
     @classmethod
-    def course(cls, config: Config, steps: list[Step], base_schedule: StepSchedule) -> Course:
+    def course(cls, config: Config, steps: list[Step], base_schedule: StepSchedule) -> TrainingPlan:
         course = super().course(config, steps, base_schedule)
         if not config.replay:
             return course

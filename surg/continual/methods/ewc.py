@@ -6,13 +6,13 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from surg.continual.deeplab import Output
 from surg.continual.losses import cross_entropy
-from surg.continual.method import Course, Method
+from surg.continual.method import Method, TrainingPlan
 from surg.continual.protocol import Step
 from surg.continual.schedule import StepSchedule
+from surg.models.deeplab import Output
+from surg.models.weights import Weights
 from surg.settings import Settings
-from surg.training.weights import Weights
 
 
 def min_max(values: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ class EWC(Method):
     config: Config
 
     @classmethod
-    def course(cls, config: Config, steps: list[Step], base_schedule: StepSchedule) -> Course:
+    def course(cls, config: Config, steps: list[Step], base_schedule: StepSchedule) -> TrainingPlan:
         course = super().course(config, steps, base_schedule)
         return replace(course, base_options={"fisher_rate": config.fisher_rate})
 

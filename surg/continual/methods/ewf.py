@@ -7,8 +7,8 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from surg.continual.deeplab import DeepLab
 from surg.continual.methods._layered import Layered
+from surg.models.deeplab import DeepLab
 
 CLASSIFIER_TENSORS = ("weight", "bias")
 

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from surg.continual.deeplab import Output
 from surg.continual.losses import cross_entropy
 from surg.continual.method import Method
+from surg.models.deeplab import Output
 
 
 class FineTuning(Method):

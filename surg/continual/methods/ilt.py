@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from surg.continual.deeplab import Output
 from surg.continual.methods.lwf import LwF
+from surg.models.deeplab import Output
 
 
 class ILT(LwF):

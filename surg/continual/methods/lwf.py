@@ -3,9 +3,9 @@
 from pydantic import Field
 from torch import Tensor
 
-from surg.continual.deeplab import Output
 from surg.continual.losses import cross_entropy, distillation
 from surg.continual.method import Method
+from surg.models.deeplab import Output
 from surg.settings import Settings
 
 

@@ -5,10 +5,10 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from surg.continual.deeplab import Output
 from surg.continual.losses import cross_entropy, one_hot
 from surg.continual.method import Method
-from surg.data.store import IGNORE
+from surg.data.store.dataset import IGNORE
+from surg.models.deeplab import Output
 from surg.settings import Settings
 from surg.training.reductions import masked_mean
 

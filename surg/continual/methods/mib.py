@@ -6,9 +6,9 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from surg.continual.deeplab import Output
 from surg.continual.losses import unbiased_cross_entropy, unbiased_distillation
 from surg.continual.method import Method
+from surg.models.deeplab import Output
 from surg.settings import Settings
 
 

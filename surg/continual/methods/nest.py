@@ -9,18 +9,18 @@ from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor, nn
 
-from surg.continual.deeplab import upsample
-from surg.continual.losses import excuse_unlabelled, one_hot, unbiased_cross_entropy
-from surg.continual.method import Lesson
+from surg.continual.losses import merge_unlabelled_into_background, one_hot, unbiased_cross_entropy
+from surg.continual.method import StepContext
 from surg.continual.methods._layered import Layered
 from surg.digests import derive_seed
+from surg.models.deeplab import upsample
 from surg.training.learner import Batch, Learner, ParameterGroup
 from surg.training.loop import fit
 
 TINY = 1e-12
 
 
-def channel_importance(lesson: Lesson) -> Tensor:
+def channel_importance(lesson: StepContext) -> Tensor:
     """New classes × old rows × channels: how often a channel speaks for a row on a new class."""
     assert lesson.teacher is not None
     rows, new_count = lesson.teacher.head.classifier.weight.flatten(1), len(lesson.step.new)
@@ -43,7 +43,7 @@ def _rescaled(values: Tensor, size: Tensor, wanted: Tensor) -> Tensor:
 class RowTuner(Learner):
     """Learns the new rows as combinations of the old ones, on the frozen teacher's features."""
 
-    def __init__(self, lesson: Lesson, importance: Tensor) -> None:
+    def __init__(self, lesson: StepContext, importance: Tensor) -> None:
         super().__init__()
         self._lesson, self.sample_count = lesson, lesson.frame_count
         self._old_count = lesson.step.old_channel_count
@@ -79,7 +79,8 @@ class RowTuner(Learner):
             bias = torch.cat([self._old_bias, self.new_bias])
             coarse = F.conv2d(output.features.float(), rows[..., None, None], bias)
             logits = upsample(
-                excuse_unlabelled(coarse, batch["unlabelled"]).contiguous(), output.size
+                merge_unlabelled_into_background(coarse, batch["unlabelled"]).contiguous(),
+                output.size,
             )
             loss = unbiased_cross_entropy(logits, batch["labels"], self._old_count)
         return {"cross_entropy": loss}
@@ -114,7 +115,7 @@ class NeST(Layered):
         if self.config.epochs:
             seed, label = derive_seed(session.seed, "nest"), f"{session.label}: new rows"
             schedule = lesson.schedule.model_copy(update={"epochs": self.config.epochs})
-            aside = replace(session, seed=seed, label=label, checkpoint=None, judge=None)
+            aside = replace(session, seed=seed, label=label, checkpoint=None, pruner=None)
             fit(tuner, schedule, aside)
         tuner.install()
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from surg.continual.method import Course
+from surg.continual.method import TrainingPlan
 from surg.continual.methods.ft import FineTuning
 from surg.continual.protocol import Step
 from surg.continual.schedule import StepSchedule
@@ -15,7 +15,7 @@ class Offline(FineTuning):
         """Takes the place of `base.sampling`. Drawn uniformly, rare classes are hardly learned."""
 
     @classmethod
-    def course(cls, config: Config, steps: list[Step], base_schedule: StepSchedule) -> Course:
+    def course(cls, config: Config, steps: list[Step], base_schedule: StepSchedule) -> TrainingPlan:
         joint = Step(old=(), new=steps[-1].channels[1:])
         schedule = base_schedule.model_copy(update={"sampling": config.sampling})
         return super().course(config, [joint], schedule)

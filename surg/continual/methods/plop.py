@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from surg.continual.deeplab import DeepLab, Output
 from surg.continual.method import Method
 from surg.continual.methods.mib import share_background
 from surg.continual.pod import HALVES, QUARTERS, WHOLE, MapGaps, PodSettings, mean_length, strips
-from surg.data.store import IGNORE
+from surg.data.store.dataset import IGNORE
+from surg.models.deeplab import DeepLab, Output
 
 BINS = 100
 

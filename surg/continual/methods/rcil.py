@@ -6,11 +6,11 @@ from pydantic import Field
 from torch import Tensor
 
 from surg.continual.branches import Branching
-from surg.continual.deeplab import DeepLab, Output
 from surg.continual.losses import cross_entropy
 from surg.continual.methods.mib import MiB
 from surg.continual.pod import MapGaps, PodSettings, mean_length
-from surg.training.weights import Weights
+from surg.models.deeplab import DeepLab, Output
+from surg.models.weights import Weights
 
 WINDOWS = (4, 8, 12, 16, 20, 24)
 

@@ -7,10 +7,10 @@ from functools import cache
 from itertools import groupby
 from pathlib import Path
 
-from surg.data.files import Tree, check_reachable
 from surg.data.findings import BadFile
-from surg.data.own import mark_splits
+from surg.data.readers.files import Tree, check_reachable
 from surg.data.source import Importer
+from surg.data.splits.stated import mark_splits
 from surg.errors import UserError, suggest
 
 
@@ -19,6 +19,7 @@ def importers() -> dict[str, Importer]:
     modules = [
         importlib.import_module(f"{__name__}.{module.name}")
         for module in pkgutil.iter_modules(__path__)
+        if not module.name.startswith("_")  # code that several importers share
     ]
     found = sorted((module.IMPORTER for module in modules), key=lambda each: (each.rank, each.name))
     return {importer.name: importer for importer in found}

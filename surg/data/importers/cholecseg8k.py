@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from surg.data.dataset import IGNORE
-from surg.data.files import PICTURE, Tree
 from surg.data.findings import Findings
-from surg.data.masks import Legend, MaskFile, Value
-from surg.data.source import BACKGROUND, Importer, Options, Sample, Source, by_key, pair
+from surg.data.readers.files import PICTURE, Tree
+from surg.data.readers.masks import Legend, MaskFile, Value
+from surg.data.source import BACKGROUND, DataSource, Importer, Options, Sample, by_key, pair
+from surg.data.store.dataset import IGNORE
 
 # In the order of the official ids: the value in watershed masks, and the colour in colour masks.
 CLASSES: dict[str, tuple[Value, Value]] = {
@@ -32,7 +32,7 @@ def _ending(suffix: str) -> str:
     return rf"(video\d+)_(\d+)/frame_(\d+)_endo{suffix}{PICTURE}"
 
 
-def read(tree: Tree, options: Options, findings: Findings) -> list[Source]:
+def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
     def files(suffix: str) -> dict[tuple[str, str, int], Path]:
         found = tree.find(_ending(suffix))
         return by_key((((m[1].lower(), m[2], int(m[3])), path) for path, m in found), findings)
@@ -48,7 +48,9 @@ def read(tree: Tree, options: Options, findings: Findings) -> list[Source]:
         for (video, clip, frame), image, mask in pair(files(""), masks, findings)
     ]
     return [
-        Source(name="cholecseg8k", classes=list(CLASSES), samples=samples, published_videos=VIDEOS)
+        DataSource(
+            name="cholecseg8k", classes=list(CLASSES), samples=samples, published_videos=VIDEOS
+        )
     ]
 
 

@@ -3,15 +3,15 @@
 import re
 from pathlib import Path
 
-from surg.data.coco import Annotation, CocoMask, Document, Shape, read_document
-from surg.data.dataset import IGNORE
-from surg.data.files import MOST_TEXT_BYTES, Locator, Tree, read_bytes
+from surg.data.class_list import ClassList
 from surg.data.findings import BadFile, Findings, examples
-from surg.data.grouping import tell_videos
 from surg.data.names import clean
-from surg.data.own import own_source, split_in, split_named, study_of
-from surg.data.own_classes import ClassList
-from surg.data.source import Importer, Options, Sample, Source, check_class_count
+from surg.data.readers.coco import Annotation, CocoMask, CocoShape, Document, read_document
+from surg.data.readers.files import MOST_TEXT_BYTES, Locator, Tree, read_bytes
+from surg.data.source import DataSource, Importer, Options, Sample, check_class_count
+from surg.data.splits.grouping import tell_videos
+from surg.data.splits.stated import own_source, split_in, split_named, study_of
+from surg.data.store.dataset import IGNORE
 
 
 def _documents(tree: Tree) -> list[Path]:
@@ -29,7 +29,7 @@ def _export_folder(path: Path) -> Path:
     return path.parents[1] if inner else path.parent
 
 
-def read(tree: Tree, options: Options, findings: Findings) -> list[Source]:
+def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
     if not (paths := _documents(tree)):
         raise BadFile(tree.root, "holds no COCO file. Export as 'COCO 1.0', with the images.")
     exports: dict[Path, tuple[ClassList, list[Sample]]] = {}
@@ -85,9 +85,9 @@ def _samples(
 
 def _shapes(
     path: Path, document: Document, places: dict[int, int], findings: Findings
-) -> dict[str, list[Shape]]:
+) -> dict[str, list[CocoShape]]:
     """Each image's shapes, from the bottom up."""
-    shapes: dict[str, list[Shape]] = {entry.id: [] for entry in document.images}
+    shapes: dict[str, list[CocoShape]] = {entry.id: [] for entry in document.images}
     if len(shapes) < len(document.images) or len(places) < len(document.categories):
         raise BadFile(path, "gives one id to two images or categories. Export it again.")
     boxes: list[Annotation] = []
@@ -101,9 +101,9 @@ def _shapes(
                 path, f"annotation {each.id} has category {each.category_id}, which is not listed."
             )
         elif each.is_outlined:
-            shapes[each.image_id].append(Shape(each, places[each.category_id]))
+            shapes[each.image_id].append(CocoShape(each, places[each.category_id]))
         else:
-            shapes[each.image_id].append(Shape(each, IGNORE))
+            shapes[each.image_id].append(CocoShape(each, IGNORE))
             boxes.append(each)
     if boxes:
         findings.note(

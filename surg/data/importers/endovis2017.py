@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-from surg.data.endovis import TYPES, Shot, shot_2017, source_2017, type_legend
-from surg.data.files import PICTURE, Tree
-from surg.data.findings import Findings, count
-from surg.data.masks import Layers, Legend, Mask, MaskFile
+from surg.data.findings import Findings, counted
+from surg.data.importers._endovis import TYPES, Shot, shot_2017, source_2017, type_legend
 from surg.data.names import word_key
-from surg.data.source import Crop, Importer, Options, Source, by_key, pair
+from surg.data.readers.files import PICTURE, Tree
+from surg.data.readers.masks import Layers, Legend, Mask, MaskFile
+from surg.data.source import CropBox, DataSource, Importer, Options, by_key, pair
 
 SEQUENCE = r"instrument_dataset_(?P<sequence>\d+)"
 FRAME = rf"frame(?P<frame>\d+){PICTURE}"
@@ -20,7 +20,7 @@ PART_MASKS = rf"{SEQUENCE}/ground_truth/(?!\w+Segmentation)[^/]+/{FRAME}"
 TYPE_MASKS = rf"{SEQUENCE}/(?:gt/|ground_truth/)?TypeSegmentation/{FRAME}"
 TEST_FOLDER = re.compile(r"/instrument_(?:\d+_\d+_testing|2017_test)/", re.IGNORECASE)
 
-CROP = Crop(original=(1920, 1080), box=(320, 28, 1600, 1052))
+CROP = CropBox(original=(1920, 1080), box=(320, 28, 1600, 1052))
 PARTS = (10, 20, 30, 40)
 # The type of each mask folder that a training sequence was published with.
 PUBLISHED_INSTRUMENTS = {
@@ -62,7 +62,7 @@ def _check_complete(sequence: int, instruments: list[tuple[int, Path]], findings
     for type_id in published - found:
         findings.problem(
             instruments[0][1].parent,
-            f"has {count(found[type_id], 'folder')} of {TYPES[2017][type_id]} masks, but was "
+            f"has {counted(found[type_id], 'folder')} of {TYPES[2017][type_id]} masks, but was "
             f"published with {published[type_id]}. That instrument would be read as background: "
             "unpack the download again.",
         )
@@ -90,7 +90,7 @@ def _layered_masks(tree: Tree, findings: Findings) -> dict[Shot, Mask]:
     return masks
 
 
-def read(tree: Tree, options: Options, findings: Findings) -> list[Source]:
+def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
     legend = type_legend(2017, Options())
     masks: dict[Shot, Mask] = {
         shot: MaskFile(path, legend)

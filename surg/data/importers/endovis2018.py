@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from surg.data.endovis import (
+from surg.data.findings import Findings
+from surg.data.importers import isinet, surgicalsam
+from surg.data.importers._endovis import (
     VIDEOS_2018,
     Shot,
     by_year,
@@ -14,11 +16,9 @@ from surg.data.endovis import (
     typed_source,
     year_named,
 )
-from surg.data.files import PICTURE, Tree
-from surg.data.findings import Findings
-from surg.data.importers import isinet, surgicalsam
-from surg.data.masks import Colour, Legend, MaskFile, Value
-from surg.data.source import BACKGROUND, Importer, Options, Source, by_key, pair
+from surg.data.readers.files import PICTURE, Tree
+from surg.data.readers.masks import Colour, Legend, MaskFile, Value
+from surg.data.source import BACKGROUND, DataSource, Importer, Options, by_key, pair
 
 SCENE: dict[str, Colour] = {
     BACKGROUND: (0, 0, 0),
@@ -61,7 +61,7 @@ def completed_by(tree: Tree) -> bool:
     return any(year_named(file) != 2017 for file in find_typed(tree, *endings))
 
 
-def read(tree: Tree, options: Options, findings: Findings) -> list[Source]:
+def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
     images = by_key(_shots(tree, "left_frames", findings), findings)
     years = by_year(tree, find_typed(tree, *TYPED_FILES), options, findings)
     sources = [
@@ -71,7 +71,7 @@ def read(tree: Tree, options: Options, findings: Findings) -> list[Source]:
     return sources if 2018 in years else [*sources, _scene(tree, images, findings)]
 
 
-def _scene(tree: Tree, images: dict[Shot, Path], findings: Findings) -> Source:
+def _scene(tree: Tree, images: dict[Shot, Path], findings: Findings) -> DataSource:
     classes = tuple(SCENE)
     colours: dict[Value, int] = {colour: place for place, colour in enumerate(SCENE.values())}
     legend = Legend(colours | {OTHER_THREAD_COLOUR: classes.index("Thread")})
@@ -82,7 +82,7 @@ def _scene(tree: Tree, images: dict[Shot, Path], findings: Findings) -> Source:
         "folder of ISINet's annotations as a further source."
     )
     samples = [sample_2018(*frame) for frame in pair(images, masks, findings)]
-    return Source(
+    return DataSource(
         name="endovis2018-scene", classes=classes, samples=samples, published_videos=VIDEOS_2018
     )
 

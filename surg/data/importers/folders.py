@@ -4,14 +4,14 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from surg.data.files import PICTURE, Tree
+from surg.data.class_list import find_classes
 from surg.data.findings import Findings
-from surg.data.grouping import tell_videos
-from surg.data.masks import MaskFile
-from surg.data.names import fold
-from surg.data.own import own_source, split_among, study_of
-from surg.data.own_classes import find_classes
-from surg.data.source import Importer, Options, Sample, Source, by_key, pair
+from surg.data.names import fold_case
+from surg.data.readers.files import PICTURE, Tree
+from surg.data.readers.masks import MaskFile
+from surg.data.source import DataSource, Importer, Options, Sample, by_key, pair
+from surg.data.splits.grouping import tell_videos
+from surg.data.splits.stated import own_source, split_among, study_of
 
 IMAGE_FOLDERS = ("images", "image", "imgs", "frames")
 MASK_FOLDERS = ("masks", "mask", "labels", "annotations")
@@ -31,10 +31,10 @@ def _named(tree: Tree, folder_names: Sequence[str]) -> dict[Path, str]:
 
 
 def _key(name: str) -> str:
-    return fold(name.rpartition(".")[0])
+    return fold_case(name.rpartition(".")[0])
 
 
-def read(tree: Tree, options: Options, findings: Findings) -> list[Source]:
+def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
     mask_names = _named(tree, MASK_FOLDERS)
     names = {p: name for p, name in _named(tree, IMAGE_FOLDERS).items() if p not in mask_names}
     images = by_key(((_key(name), path) for path, name in names.items()), findings)

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from surg.data.files import Locator, Tree
+from surg.data.class_list import find_classes
 from surg.data.findings import BadFile, Findings
-from surg.data.grouping import one_spelling, tell_videos
-from surg.data.masks import MaskFile
-from surg.data.own import own_source, split_named, study_of
-from surg.data.own_classes import find_classes
-from surg.data.source import Importer, Options, Sample, Source
-from surg.data.tables import read_table
+from surg.data.readers.files import Locator, Tree
+from surg.data.readers.masks import MaskFile
+from surg.data.readers.tables import read_table
+from surg.data.source import DataSource, Importer, Options, Sample
+from surg.data.splits.grouping import one_spelling, tell_videos
+from surg.data.splits.stated import own_source, split_named, study_of
 
 COLUMNS = {
     "image": ("images", "image path", "image file", "img", "frame path", "file name"),
@@ -29,7 +29,7 @@ def recognises(tree: Tree) -> bool:
     return table is not None and table.suffix.lower() in (".csv", ".tsv", ".txt")
 
 
-def read(tree: Tree, options: Options, findings: Findings) -> list[Source]:
+def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
     if (table := _table(tree)) is None:
         raise BadFile(tree.root, "holds no frames.csv. Name the table itself.")
     folder, locate = table.parent, Locator()

@@ -1,7 +1,7 @@
 """ISINet's layout of either EndoVis year, and the resized 2017 copy, which differs in names."""
 
-from surg.data.endovis import preprocessed_importer
-from surg.data.files import PICTURE
+from surg.data.importers._endovis import preprocessed_importer
+from surg.data.readers.files import PICTURE
 
 FILES = (
     r"(?P<part>[^/]+)/(?P<kind>images?|label|annotations|binary_annotations)/(?:instrument/)?"

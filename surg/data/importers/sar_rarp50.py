@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from surg.data.files import PICTURE, Tree
-from surg.data.findings import Findings, count
-from surg.data.masks import Legend, MaskFile
-from surg.data.source import BACKGROUND, Importer, Options, Sample, Source, by_key
+from surg.data.findings import Findings, counted
+from surg.data.readers.files import PICTURE, Tree
+from surg.data.readers.masks import Legend, MaskFile
+from surg.data.source import BACKGROUND, DataSource, Importer, Options, Sample, by_key
 
 CLASSES = (
     BACKGROUND,
@@ -27,7 +27,7 @@ MASKS = rf"{FOLDER}/segmentation/(\d+){PICTURE}"
 VIDEOS = rf"{FOLDER}/video_left\.(?:avi|mp4)"
 
 
-def read(tree: Tree, options: Options, findings: Findings) -> list[Source]:
+def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
     def numbered(ending: str) -> dict[tuple[str, int], Path]:
         return by_key((((m[1].lower(), int(m[2])), p) for p, m in tree.find(ending)), findings)
 
@@ -56,10 +56,11 @@ def read(tree: Tree, options: Options, findings: Findings) -> list[Source]:
         samples.append(sample)
     for path, number in frameless.items():
         findings.problem(
-            path, f"has no video_left.avi, nor frames in rgb/ for {count(number, 'mask')}. Add it."
+            path,
+            f"has no video_left.avi, nor frames in rgb/ for {counted(number, 'mask')}. Add it.",
         )
     return [
-        Source(name="sar-rarp50", classes=CLASSES, samples=samples, published_videos=OPERATIONS)
+        DataSource(name="sar-rarp50", classes=CLASSES, samples=samples, published_videos=OPERATIONS)
     ]
 
 

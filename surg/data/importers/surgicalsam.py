@@ -1,7 +1,7 @@
 """SurgicalSAM's layout of either EndoVis year: a folder per sequence."""
 
-from surg.data.endovis import preprocessed_importer
-from surg.data.files import PICTURE
+from surg.data.importers._endovis import preprocessed_importer
+from surg.data.readers.files import PICTURE
 
 # Numbered folders above 0 hold augmented copies.
 FILES = (

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from surg.data.endovis import Shot, shot_2017, source_2017, type_legend
-from surg.data.files import PICTURE, Tree
 from surg.data.findings import Findings
-from surg.data.masks import MaskFile
-from surg.data.source import Importer, Options, Source, by_key, pair
+from surg.data.importers._endovis import Shot, shot_2017, source_2017, type_legend
+from surg.data.readers.files import PICTURE, Tree
+from surg.data.readers.masks import MaskFile
+from surg.data.source import DataSource, Importer, Options, by_key, pair
 
 TYPE_SCALE = 32
 
@@ -15,7 +15,7 @@ def _ending(folder: str) -> str:
     return rf"instrument_dataset_(\d+)/{folder}/frame(\d+){PICTURE}"
 
 
-def read(tree: Tree, options: Options, findings: Findings) -> list[Source]:
+def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
     def files(folder: str) -> dict[Shot, Path]:
         found = tree.find(_ending(folder))
         return by_key(((shot_2017(int(m[1]), int(m[2])), path) for path, m in found), findings)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from surg.data.frames import Pixels
+from surg.data.store.frames import Pixels
 from surg.rebalance.backgrounds.source import UntrainedSource
-from surg.rebalance.scenes import Holes
+from surg.rebalance.base_frames import Holes
 
 TELEA_RADIUS = 3
 

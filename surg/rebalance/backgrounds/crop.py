@@ -4,9 +4,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from surg.data.frames import Pixels, resize_image
+from surg.data.store.frames import Pixels, resize_image
 from surg.rebalance.backgrounds.source import UntrainedSource
-from surg.rebalance.scenes import Holes
+from surg.rebalance.base_frames import Holes
 
 PATCH_SCALES = (0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2)
 

@@ -9,7 +9,7 @@ from PIL import Image
 from pydantic import Field
 from torch import Tensor
 
-from surg.data.frames import Pixels, resize_image
+from surg.data.store.frames import Pixels, resize_image
 from surg.errors import UserError
 from surg.extras import require_extra
 from surg.rebalance.backgrounds.crop import free_patch, free_windows
@@ -23,9 +23,9 @@ from surg.rebalance.backgrounds.source import (
     Trained,
     Training,
 )
-from surg.rebalance.scenes import Holes, Scenes
+from surg.rebalance.base_frames import BaseFrames, Holes
 from surg.training.device import autocast
-from surg.training.learner import Batch, Learner, Session
+from surg.training.learner import Batch, Learner, TrainingContext
 from surg.training.loop import fit
 from surg.training.schedule import Schedule
 
@@ -37,7 +37,7 @@ def _shrunk(size: tuple[int, ...], shrink: int) -> tuple[int, int]:
 
 
 class PatchLearner(Learner):
-    def __init__(self, denoiser: Denoiser, scenes: Scenes, size: tuple[int, int]) -> None:
+    def __init__(self, denoiser: Denoiser, scenes: BaseFrames, size: tuple[int, int]) -> None:
         super().__init__()
         self.denoiser, self._scenes, self._size = denoiser, scenes, size
         rows = scenes.training_rows
@@ -66,7 +66,7 @@ class PatchTraining(Training):
     shrink: int
     schedule: Schedule
 
-    def train(self, scenes: Scenes, earlier: Files, session: Session) -> Trained:
+    def train(self, scenes: BaseFrames, earlier: Files, session: TrainingContext) -> Trained:
         denoiser = Denoiser.from_scratch(COLOUR_PLANES, 0, self.channels, clip=True)
         learner = PatchLearner(denoiser, scenes, _shrunk(scenes.frames.size, self.shrink))
         return denoiser.trained(fit(learner, self.schedule, session))
@@ -78,7 +78,7 @@ class NoisePainter(Painter):
     shrink: int
     steps: int
 
-    def load(self, trained: Files, session: Session) -> Paint:
+    def load(self, trained: Files, session: TrainingContext) -> Paint:
         denoiser = Denoiser.load(trained["ddpm"], session.device)
 
         def paint(images: Pixels, holes: Holes, rng: np.random.Generator) -> list[Pixels]:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor
 
-from surg.data.frames import Pixels
+from surg.data.store.frames import Pixels
 from surg.extras import require_extra
 from surg.rebalance.backgrounds.diffusion.autoencoder import (
     Autoencoder,
@@ -25,10 +25,10 @@ from surg.rebalance.backgrounds.source import (
     Trained,
     Training,
 )
-from surg.rebalance.scenes import Holes, Scenes, tissue_holes
-from surg.settings import Source
+from surg.rebalance.base_frames import BaseFrames, Holes, tissue_holes
+from surg.settings import ExternalInput
 from surg.training.device import autocast
-from surg.training.learner import Batch, Learner, Session
+from surg.training.learner import Batch, Learner, TrainingContext
 from surg.training.loop import fit
 from surg.training.reductions import masked_mean
 from surg.training.schedule import Schedule
@@ -43,7 +43,7 @@ def guide_for(coder: Autoencoder, planes: Tensor, holes: Tensor) -> Tensor:
 
 
 class HoleLearner(Learner):
-    def __init__(self, coder: Autoencoder, denoiser: Denoiser, scenes: Scenes) -> None:
+    def __init__(self, coder: Autoencoder, denoiser: Denoiser, scenes: BaseFrames) -> None:
         super().__init__()
         self.coder, self.denoiser, self._scenes = coder, denoiser, scenes
         self._rows = scenes.training_rows
@@ -72,13 +72,13 @@ class HoleLearner(Learner):
 class HoleTraining(Training):
     name = "unet"
 
-    start: Source | int  # a pretrained pipeline's U-Net, or the width of a new one
+    start: ExternalInput | int  # a pretrained pipeline's U-Net, or the width of a new one
     prompt: str
     schedule: Schedule
 
-    def train(self, scenes: Scenes, earlier: Files, session: Session) -> Trained:
+    def train(self, scenes: BaseFrames, earlier: Files, session: TrainingContext) -> Trained:
         coder = Autoencoder.load(earlier["vae"], session.device)
-        if isinstance(self.start, Source):
+        if isinstance(self.start, ExternalInput):
             denoiser = load_denoiser(self.start, self.prompt)
         else:
             denoiser = Denoiser.from_scratch(coder.planes, 1 + coder.planes, self.start, clip=False)
@@ -90,7 +90,7 @@ class LatentPainter(Painter):
 
     steps: int
 
-    def load(self, trained: Files, session: Session) -> Paint:
+    def load(self, trained: Files, session: TrainingContext) -> Paint:
         device = session.device
         coder = Autoencoder.load(trained["vae"], device)
         denoiser = Denoiser.load(trained["unet"], device)

@@ -7,12 +7,12 @@ from itertools import islice
 import numpy as np
 from PIL import Image
 
-from surg.data.frames import Pixels, Rows
-from surg.data.overlay import overlay, sheet
+from surg.data.store.frames import Pixels, Rows
+from surg.data.store.overlay import overlay, sheet
 from surg.errors import UserError
-from surg.progress import Report, ignore_progress
+from surg.progress import ReportProgress, ignore_progress
 from surg.rebalance.backgrounds.source import Paint
-from surg.rebalance.scenes import Holes, Scenes
+from surg.rebalance.base_frames import BaseFrames, Holes
 
 # Frames are painted in whole batches, so that a larger set starts with a smaller one.
 PAINTING_BATCH = 8
@@ -43,10 +43,10 @@ def paint_rows(
 
 def make_backgrounds(
     paint: Paint,
-    scenes: Scenes,
+    scenes: BaseFrames,
     count: int,
     rng: np.random.Generator,
-    report: Report = ignore_progress,
+    report: ReportProgress = ignore_progress,
 ) -> Iterator[Painted]:
     """Up to `count` backgrounds, at most one from each frame."""
     rows, made = scenes.rows(rng), 0

@@ -12,19 +12,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from surg.data.decoding import BLANK_RANGE
-from surg.data.frames import Frames, Pixels, Rows
+from surg.data.store.frames import Frames, Pixels, Rows
 from surg.errors import UserError
 from surg.rebalance.backgrounds.making import Painted, paint_rows
 from surg.rebalance.backgrounds.source import Paint
+from surg.rebalance.base_frames import Holes, dilate, tissue_holes
 from surg.rebalance.memory import across_videos
-from surg.rebalance.scenes import Holes, dilate, tissue_holes
 from surg.training.device import exact_inference
 
 NETWORK_BATCH = 16
 LEAST_ERROR = 1 / 12  # that of rounding to 8 bits, which keeps an exact fill's PSNR finite
 
 
-class Judge:
+class FeatureExtractor:
     """A classifier's view of frames, at the size and normalisation that it was trained with."""
 
     def __init__(self, name: str, weights: Path, device: torch.device) -> None:

@@ -9,12 +9,12 @@ from typing import Any, ClassVar
 import numpy as np
 from PIL import Image
 
-from surg.data.frames import Pixels
-from surg.rebalance.scenes import Holes, Scenes
+from surg.data.store.frames import Pixels
+from surg.engine.entry import Curves
+from surg.models.weights import Weights
+from surg.rebalance.base_frames import BaseFrames, Holes
 from surg.settings import Settings
-from surg.training.checkpoint import Curves
-from surg.training.learner import Session
-from surg.training.weights import Weights
+from surg.training.learner import TrainingContext
 
 Files = Mapping[str, Path]  # a training's name → the safetensors file of its result
 
@@ -38,7 +38,7 @@ class Training(Settings):
     reads_holes: ClassVar[bool] = True  # otherwise every `inpaint.margin` shares it
 
     @abstractmethod
-    def train(self, scenes: Scenes, earlier: Files, session: Session) -> Trained: ...
+    def train(self, scenes: BaseFrames, earlier: Files, session: TrainingContext) -> Trained: ...
 
 
 class Painter(Settings):
@@ -48,7 +48,7 @@ class Painter(Settings):
     needs_precision: ClassVar[bool] = False  # whether it runs a network
 
     @abstractmethod
-    def load(self, trained: Files, session: Session) -> Paint: ...
+    def load(self, trained: Files, session: TrainingContext) -> Paint: ...
 
 
 class BackgroundSource(Settings):
@@ -74,7 +74,7 @@ class UntrainedSource(BackgroundSource, Painter):
     def painter(self) -> Painter:
         return self
 
-    def load(self, trained: Files, session: Session) -> Paint:
+    def load(self, trained: Files, session: TrainingContext) -> Paint:
         return lambda images, holes, rng: [
             self.paint(image, hole, rng) for image, hole in zip(images, holes, strict=True)
         ]

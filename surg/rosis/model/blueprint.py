@@ -12,7 +12,7 @@ DecoderInput = Literal["fused", "message"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class FusedBlueprint:
+class FusedConfig:
     """RoSIS, LAVT or RefSegformer. `ModelSettings` explains the switches."""
 
     size: tuple[int, int]
@@ -36,7 +36,7 @@ class FusedBlueprint:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClipBlueprint:
+class ClipConfig:
     """TP-SIS."""
 
     size: tuple[int, int]
@@ -48,4 +48,4 @@ class ClipBlueprint:
     existence: ClassVar[Existence] = "none"
 
 
-Blueprint = FusedBlueprint | ClipBlueprint
+NetworkConfig = FusedConfig | ClipConfig

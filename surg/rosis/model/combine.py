@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .layers import resize
-from .network import Answer
+from .network import PromptOutput
 
 QUADRANTS = (("left", "top"), ("right", "top"), ("left", "bottom"), ("right", "bottom"))
 NOWHERE = -1
 
 # Classes (as rows of the first pass) and a quadrant for each → the answers to their prompts.
-Locate = Callable[[Tensor, Tensor], Answer]
+Locate = Callable[[Tensor, Tensor], PromptOutput]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,13 +51,15 @@ def probabilities(logits: Tensor, size: tuple[int, ...]) -> Tensor:
     return resize(logits.float(), size).sigmoid()
 
 
-def mixed_maps(first: Answer, size: tuple[int, ...]) -> Tensor:
+def mixed_maps(first: PromptOutput, size: tuple[int, ...]) -> Tensor:
     """The mean over each class's prompts, weighted only if the network has learned to."""
     weights = first.trust.softmax(1)[..., None, None]
     return (probabilities(first.mask, size) * weights).sum(1)
 
 
-def decide(first: Answer, locate: Locate | None, rule: Rule, size: tuple[int, ...]) -> Decision:
+def decide(
+    first: PromptOutput, locate: Locate | None, rule: Rule, size: tuple[int, ...]
+) -> Decision:
     """`first` is classes × prompts. Without `locate`, there is no second pass."""
     found = first.existence.sigmoid().mean(1) >= rule.threshold
     quadrant = torch.full(found.shape, NOWHERE)
@@ -72,7 +74,7 @@ def decide(first: Answer, locate: Locate | None, rule: Rule, size: tuple[int, ..
     return Decision(found, quadrant, located)
 
 
-def class_maps(first: Answer, decision: Decision, size: tuple[int, ...]) -> Tensor:
+def class_maps(first: PromptOutput, decision: Decision, size: tuple[int, ...]) -> Tensor:
     """Classes × height × width: each class's foreground probability."""
     maps, prompts = mixed_maps(first, size), first.mask.shape[1]
     if (refined := decision.quadrant != NOWHERE).any():

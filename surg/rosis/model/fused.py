@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from transformers import BertConfig, BertModel
 
-from .blueprint import FusedBlueprint
+from .blueprint import FusedConfig
 from .decoders import HEADS, ConvolutionalDecoder, DeformableDecoder
 from .fusion import MMFB, PWAM, VLTF, FusionBlock, Gate
 from .layers import Attention, Standardise, as_sequence, unit_linear
-from .network import CERTAIN, Answer, Network, Parts
+from .network import CERTAIN, Network, Parts, PromptOutput
 
 STAGES = 4
 
@@ -28,7 +28,7 @@ class ExistenceHead(nn.Module):
         return logits[:, 0]
 
 
-def _fusion_block(plan: FusedBlueprint, width: int, word_width: int) -> FusionBlock:
+def _fusion_block(plan: FusedConfig, width: int, word_width: int) -> FusionBlock:
     if plan.fusion == "pwam":
         return PWAM(width, word_width)
     if plan.fusion == "vltf":
@@ -37,9 +37,9 @@ def _fusion_block(plan: FusedBlueprint, width: int, word_width: int) -> FusionBl
 
 
 class FusedNetwork(Network):
-    blueprint: FusedBlueprint
+    blueprint: FusedConfig
 
-    def __init__(self, plan: FusedBlueprint) -> None:
+    def __init__(self, plan: FusedConfig) -> None:
         super().__init__()
         self.blueprint = plan
         swin: Any = timm.create_model(
@@ -89,7 +89,7 @@ class FusedNetwork(Network):
             maps = seen[str(at)] = self.image_encoder.layers[at](maps)
         return seen
 
-    def answer(self, seen: Parts, text: Parts) -> Answer:
+    def answer(self, seen: Parts, text: Parts) -> PromptOutput:
         stages = [seen[str(at)] for at in range(self._first)]
         maps, tokens = seen[str(self._first)], {}
         for at in range(self._first, STAGES):
@@ -105,7 +105,7 @@ class FusedNetwork(Network):
         fine, coarse = self.decoder([stage.permute(0, 3, 1, 2) for stage in stages])
         background, foreground = self.classifier(fine).float().unbind(1)
         existence = self._existence(fine, coarse, tokens[self._asked], text)
-        return Answer(foreground - background, existence, torch.zeros_like(existence))
+        return PromptOutput(foreground - background, existence, torch.zeros_like(existence))
 
     def _existence(self, fine: Tensor, coarse: Tensor, tokens: Tensor, text: Parts) -> Tensor:
         kind, real = self.blueprint.existence, text.get(f"{self._asked}/real")

@@ -6,22 +6,22 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .blueprint import Blueprint
+from .blueprint import NetworkConfig
 
 Parts = dict[str, Tensor]  # each with a row per text, frame or pair
 
 CERTAIN = 30.0  # the existence logit of a network that cannot say "absent"
 
 
-class Answer(NamedTuple):
+class PromptOutput(NamedTuple):
     """Logits for (frame, prompt) pairs, over any leading axes."""
 
     mask: Tensor  # … × height/4 × width/4: foreground against background
     existence: Tensor
     trust: Tensor  # the prompt's weight when its mask is mixed with others; 0 unless learned
 
-    def each(self, change: Callable[[Tensor], Tensor]) -> "Answer":
-        return Answer(*map(change, self))
+    def each(self, change: Callable[[Tensor], Tensor]) -> "PromptOutput":
+        return PromptOutput(*map(change, self))
 
 
 def select(parts: Parts, rows: Tensor | slice) -> Parts:
@@ -29,7 +29,7 @@ def select(parts: Parts, rows: Tensor | slice) -> Parts:
 
 
 class Network(nn.Module, ABC):
-    blueprint: Blueprint
+    blueprint: NetworkConfig
     image_encoder: Any
     text_encoder: Any
 
@@ -42,10 +42,10 @@ class Network(nn.Module, ABC):
         """All that depends on the frame alone. Frames are uint8, batch × height × width × RGB."""
 
     @abstractmethod
-    def answer(self, seen: Parts, text: Parts) -> Answer:
+    def answer(self, seen: Parts, text: Parts) -> PromptOutput:
         """Row i of `seen` is asked row i of `text`."""
 
-    def forward(self, images: Tensor, tokens: Tensor, real: Tensor) -> Answer:
+    def forward(self, images: Tensor, tokens: Tensor, real: Tensor) -> PromptOutput:
         """Each frame with its own prompts: `tokens` and `real` are frames × prompts × length."""
         frames, prompts, _ = tokens.shape
         seen = {

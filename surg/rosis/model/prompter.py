@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from .blueprint import Blueprint, ClipBlueprint, FusedBlueprint
+from .blueprint import ClipConfig, FusedConfig, NetworkConfig
 from .layers import with_fast_linear_layers
-from .network import Answer, Network, Parts, select
+from .network import Network, Parts, PromptOutput, select
 from .text import tokenise
 
 NETWORK_FILE = "network.safetensors"
@@ -31,9 +31,9 @@ def _exactly() -> Iterator[None]:
         yield
 
 
-def build_network(blueprint: Blueprint) -> Network:
+def build_network(blueprint: NetworkConfig) -> Network:
     # timm and transformers take seconds to import, and combining saved answers needs neither.
-    if isinstance(blueprint, ClipBlueprint):
+    if isinstance(blueprint, ClipConfig):
         from .tpsis import ClipNetwork
 
         return with_fast_linear_layers(ClipNetwork(blueprint))
@@ -61,7 +61,7 @@ class Prompter:
 
     def save(self, folder: Path) -> None:
         blueprint = self.network.blueprint
-        facts = {"clip": isinstance(blueprint, ClipBlueprint), "blueprint": asdict(blueprint)}
+        facts = {"clip": isinstance(blueprint, ClipConfig), "blueprint": asdict(blueprint)}
         weights = {k: v.cpu().contiguous() for k, v in self.network.state_dict().items()}
         save_file(weights, folder / NETWORK_FILE, {"surg": json.dumps(facts, sort_keys=True)})
         self.tokenizer.save(str(folder / TOKENIZER_FILE), pretty=False)
@@ -70,7 +70,7 @@ class Prompter:
     def load(cls, network_file: Path, tokenizer_file: Path, device: torch.device) -> "Prompter":
         with safe_open(network_file, "pt") as file:
             facts = json.loads(file.metadata()["surg"])
-        kind = ClipBlueprint if facts["clip"] else FusedBlueprint
+        kind = ClipConfig if facts["clip"] else FusedConfig
         with torch.random.fork_rng([]):  # loading must not move the caller's random state
             network = build_network(kind(**facts["blueprint"]))
         network.load_state_dict(load_file(network_file))
@@ -86,7 +86,7 @@ class Prompter:
         return self.network.look(images.to(self.device))
 
     @_exactly()
-    def ask(self, seen: Parts, text: Parts, frames: Tensor, prompts: Tensor) -> Answer:
+    def ask(self, seen: Parts, text: Parts, frames: Tensor, prompts: Tensor) -> PromptOutput:
         """Answers on the CPU for rows of `seen` and of `text`, whose indices broadcast.
 
         Masks are float16, as they are cached, so that live and cached answers agree.
@@ -98,12 +98,12 @@ class Prompter:
             for some_frames, some_prompts in pairs.split(self.pairs_per_batch, 1)
         ]
         mask, existence, trust = (torch.cat(parts) for parts in zip(*batches, strict=True))
-        answer = Answer(mask.half(), existence, trust)
+        answer = PromptOutput(mask.half(), existence, trust)
         if not all(part.isfinite().all() for part in answer):
             raise FloatingPointError("The model's output is not a number.")
         return answer.each(lambda part: part.cpu().unflatten(0, frames.shape))
 
-    def ask_all(self, seen: Parts, text: Parts) -> Answer:
+    def ask_all(self, seen: Parts, text: Parts) -> PromptOutput:
         """Frames × prompts."""
         frames, prompts = (torch.arange(len(next(iter(parts.values())))) for parts in (seen, text))
         return self.ask(seen, text, frames[:, None], prompts)

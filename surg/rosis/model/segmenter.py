@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from .combine import QUADRANTS, Rule, class_maps, decide, label_map, mixed_maps
-from .network import Answer, Parts
+from .network import Parts, PromptOutput
 from .prompter import NETWORK_FILE, TOKENIZER_FILE, Prompter
 
 Pixels = NDArray[np.uint8]
@@ -21,7 +21,7 @@ Pixels = NDArray[np.uint8]
 FREE_TEXT_THRESHOLD = 0.5  # for networks whose classes compete with a background prompt instead
 
 
-class Finding(NamedTuple):
+class PromptResult(NamedTuple):
     present: bool
     existence: float | None  # a probability; None if the network has no existence head
     mask: NDArray[np.bool_]  # at the frame's size; empty unless present
@@ -46,7 +46,7 @@ class Segmenter:
         resized = Image.fromarray(image).resize(self.size[::-1], Image.Resampling.BILINEAR)
         return self.prompter.look(torch.from_numpy(np.array(resized))[None])
 
-    def _locate(self, seen: Parts, classes: Tensor, quadrants: Tensor) -> Answer:
+    def _locate(self, seen: Parts, classes: Tensor, quadrants: Tensor) -> PromptOutput:
         prompts = classes * len(QUADRANTS) + quadrants
         return self.prompter.ask(seen, self._locations, torch.zeros_like(prompts), prompts)
 
@@ -67,7 +67,7 @@ class Segmenter:
             for image, (maps, _) in zip(images, self.assess(images), strict=True)
         ]
 
-    def find(self, images: Sequence[Pixels], prompt: str) -> list[Finding]:
+    def find(self, images: Sequence[Pixels], prompt: str) -> list[PromptResult]:
         """Answer free text, in one pass. Raises ValueError for a prompt that cannot be read."""
         text = self.prompter.read([prompt])
         can_refuse = self.prompter.network.blueprint.existence != "none"
@@ -80,5 +80,5 @@ class Segmenter:
             maps = mixed_maps(answer, self.size) * accepted
             mask = label_map(maps, [1], threshold, image.shape[:2]).astype(bool)
             present = accepted if can_refuse else bool(mask.any())
-            findings.append(Finding(present, existence if can_refuse else None, mask))
+            findings.append(PromptResult(present, existence if can_refuse else None, mask))
         return findings

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import CLIPConfig, CLIPTextModel, CLIPVisionModel
 
-from .blueprint import ClipBlueprint
+from .blueprint import ClipConfig
 from .decoders import FEED_FORWARD_SCALE, HEADS
 from .layers import (
     Standardise,
@@ -19,7 +19,7 @@ from .layers import (
     resize,
     sine_positions,
 )
-from .network import CERTAIN, Answer, Network, Parts
+from .network import CERTAIN, Network, Parts, PromptOutput
 
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
@@ -29,9 +29,9 @@ HIDDEN_SHARE = 0.25  # of the patches, for reconstruction
 
 
 class ClipNetwork(Network):
-    blueprint: ClipBlueprint
+    blueprint: ClipConfig
 
-    def __init__(self, plan: ClipBlueprint) -> None:
+    def __init__(self, plan: ClipConfig) -> None:
         super().__init__()
         self.blueprint, width = plan, plan.width
         config: Any = CLIPConfig.from_dict(plan.config)
@@ -90,7 +90,7 @@ class ClipNetwork(Network):
             for stride, level, state in levels
         }
 
-    def answer(self, seen: Parts, text: Parts) -> Answer:
+    def answer(self, seen: Parts, text: Parts) -> PromptOutput:
         *finer, top = (seen[str(stride)] for stride in STRIDES)
         pyramid = [top * text["modulation"][..., None, None]]
         for merge, fine in zip(self.merges, reversed(finer), strict=True):
@@ -112,7 +112,7 @@ class ClipNetwork(Network):
         trust = mask.new_zeros(len(mask))
         if self.blueprint.mix_prompts:
             trust = self.trust(pixels.mean(1))[:, 0].float()
-        return Answer(mask, torch.full_like(trust, CERTAIN), trust)
+        return PromptOutput(mask, torch.full_like(trust, CERTAIN), trust)
 
     def reconstruction_error(self, images: Tensor, wrong: Tensor) -> Tensor:
         """Hide the patches with the most `wrong` pixels, and score each frame's repainting."""

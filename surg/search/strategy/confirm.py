@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from surg.engine.dotted_keys import Values
 from surg.errors import UserError
-from surg.pipeline.keys import Values
 from surg.search.definition import Definition
 from surg.search.record import Record
 from surg.search.trial import FOLD, Confirmation, Trial

@@ -20,7 +20,7 @@ from itertools import islice, pairwise
 from statistics import fmean, median
 
 from surg.digests import derive_seed
-from surg.pipeline.keys import Values
+from surg.engine.dotted_keys import Values
 from surg.search.definition import Definition
 from surg.search.space import Parameter, canonical, combinations
 from surg.search.strategy.sampling import Observation, Sampler

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 from surg.digests import derive_seed
-from surg.pipeline.keys import Values
+from surg.engine.dotted_keys import Values
 from surg.search.definition import Definition
 from surg.search.space import combinations
 from surg.search.strategy.cost_aware import PrefixSearch

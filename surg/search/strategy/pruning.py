@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from surg.pipeline.keys import Values
+from surg.engine.dotted_keys import Values
 from surg.search.definition import Definition
 from surg.search.trial import Trial
 
@@ -18,7 +18,7 @@ SCORES_KEPT = 100
 Bars = dict[str, list[tuple[float, float | None]]]  # as `Task.bars`
 
 
-class Pruner:
+class PruningThresholds:
     def __init__(self, definition: Definition, earlier: Iterable[Trial]) -> None:
         space = definition.space
         self._definition, self._settings = definition, space.pruning

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from surg.digests import json_digest
+from surg.engine.dotted_keys import Values
+from surg.engine.stage import Plan
 from surg.errors import UserError
-from surg.pipeline.keys import Values
-from surg.pipeline.stage import Plan
 from surg.search.space import Parameter
 
 

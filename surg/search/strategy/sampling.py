@@ -11,7 +11,7 @@ import optuna
 from optuna import distributions, samplers
 from optuna.trial import TrialState
 
-from surg.pipeline.keys import Values
+from surg.engine.dotted_keys import Values
 from surg.search.space import Parameter, canonical
 
 GUIDED = {"tpe": samplers.TPESampler, "gp": samplers.GPSampler}

@@ -13,8 +13,10 @@ from pydantic import Field
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from surg.continual.deeplab import upsample
-from surg.data.overlay import sheet
+from surg.data.store.overlay import sheet
+from surg.engine.entry import Curves
+from surg.models.deeplab import upsample
+from surg.models.weights import read_metadata
 from surg.rebalance.backgrounds.diffusion.networks import build, describe, rebuild
 from surg.rebalance.backgrounds.diffusion.planes import (
     gaussian_noise,
@@ -25,14 +27,12 @@ from surg.rebalance.backgrounds.diffusion.planes import (
 )
 from surg.rebalance.backgrounds.diffusion.pretrained import load_vae
 from surg.rebalance.backgrounds.source import Files, Trained, Training
-from surg.rebalance.scenes import Scenes
-from surg.settings import Source
-from surg.training.checkpoint import Curves
+from surg.rebalance.base_frames import BaseFrames
+from surg.settings import ExternalInput
 from surg.training.device import exact_inference
-from surg.training.learner import Batch, Learner, Session
+from surg.training.learner import Batch, Learner, TrainingContext
 from surg.training.loop import fit
 from surg.training.schedule import Schedule
-from surg.training.weights import read_facts
 
 CALIBRATION_FRAMES = 32
 FRAMES_SHOWN = 6
@@ -81,7 +81,7 @@ class Autoencoder(nn.Module):
 
     @classmethod
     def load(cls, path: Path, device: torch.device) -> Self:
-        facts = read_facts(path)
+        facts = read_metadata(path)
         coder = cls(rebuild(facts, load_file(path)), shortcut=facts["shortcut"])
         return coder.to(device).requires_grad_(False)
 
@@ -125,7 +125,9 @@ def _from_opponent_colours(planes: Tensor) -> Tensor:
 
 
 class AutoencoderLearner(Learner):
-    def __init__(self, coder: Autoencoder, scenes: Scenes, schedule: AutoencoderSchedule) -> None:
+    def __init__(
+        self, coder: Autoencoder, scenes: BaseFrames, schedule: AutoencoderSchedule
+    ) -> None:
         super().__init__()
         self.coder, self._frames, self._schedule = coder, scenes.frames, schedule
         self._rows = scenes.training_rows
@@ -160,11 +162,11 @@ class AutoencoderTraining(Training):
     version = 2
     reads_holes = False
 
-    start: Source | int  # a pretrained pipeline's VAE, or the width of a new one
+    start: ExternalInput | int  # a pretrained pipeline's VAE, or the width of a new one
     schedule: AutoencoderSchedule
 
-    def train(self, scenes: Scenes, earlier: Files, session: Session) -> Trained:
-        if isinstance(self.start, Source):
+    def train(self, scenes: BaseFrames, earlier: Files, session: TrainingContext) -> Trained:
+        if isinstance(self.start, ExternalInput):
             coder = Autoencoder(load_vae(self.start))
         else:
             coder = Autoencoder.from_scratch(self.start)
@@ -175,6 +177,6 @@ class AutoencoderTraining(Training):
             batches = to_planes(torch.from_numpy(images).to(session.device)).split(FRAMES_SHOWN)
             latents = torch.cat([coder.encode(batch) for batch in batches])
             restored = to_pixels(coder.decode(latents[:FRAMES_SHOWN], scenes.frames.size))
-        if not isinstance(self.start, Source):  # a pretrained U-Net expects its own scale
+        if not isinstance(self.start, ExternalInput):  # a pretrained U-Net expects its own scale
             coder.vae.register_to_config(scaling_factor=float(latents.square().mean().rsqrt()))
         return coder.trained(curves, sheet([images[:FRAMES_SHOWN], restored]))

@@ -8,12 +8,12 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from surg.engine.entry import Curves
+from surg.models.weights import read_metadata
 from surg.rebalance.backgrounds.diffusion.networks import build, describe, rebuild
 from surg.rebalance.backgrounds.diffusion.planes import gaussian_noise, pad_to_multiple
 from surg.rebalance.backgrounds.source import Trained
-from surg.training.checkpoint import Curves
 from surg.training.learner import Batch
-from surg.training.weights import read_facts
 
 PROMPT_KEY = "prompt"
 PREDICTION_TYPES = ("epsilon", "v_prediction")
@@ -58,7 +58,7 @@ class Denoiser(nn.Module):
 
     @classmethod
     def load(cls, path: Path, device: torch.device) -> Self:
-        facts, weights = read_facts(path), load_file(path)
+        facts, weights = read_metadata(path), load_file(path)
         prompt = weights.pop(PROMPT_KEY, None)
         return cls(rebuild(facts["unet"], weights), build(facts["scheduler"]), prompt).to(device)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from surg.extras import require_extra
-from surg.training.weights import Weights
+from surg.models.weights import Weights
 
 
 def public_config(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surg.data.frames import Pixels
+from surg.data.store.frames import Pixels
 
 
 def to_planes(images: Tensor) -> Tensor:

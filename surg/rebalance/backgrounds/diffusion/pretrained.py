@@ -12,9 +12,9 @@ from torch import Tensor
 from surg.digests import json_digest
 from surg.errors import UserError
 from surg.extras import require_extra
+from surg.models.weights import downloading, pretrained_source
 from surg.rebalance.backgrounds.diffusion.denoiser import PREDICTION_TYPES, Denoiser, noise_schedule
-from surg.settings import Source
-from surg.training.weights import downloading, pretrained_source
+from surg.settings import ExternalInput
 
 KEY = "inpaint.ldm.pretrained"
 WEIGHT_STEMS = {
@@ -40,23 +40,23 @@ SMALL_FILES = [*(f"{part}/config.json" for part in WEIGHT_STEMS), SCHEDULER_FILE
 PARTS = {"vae": ("vae",), "unet": ("unet", "text_encoder", "tokenizer", "scheduler")}
 
 
-def pipeline_source(name: str, training: str) -> Source:
+def pipeline_source(name: str, training: str) -> ExternalInput:
     """The digest of all that a training reads of the pipeline."""
     folder = _pipeline_folder(name)
     _check_kind(name, folder)
     files = [file for file in _files(folder) if file.split("/")[0] in PARTS[training]]
     digests = {file: pretrained_source(str(folder / file)).digest for file in files}
-    return Source(digest=json_digest(digests), location=name)
+    return ExternalInput(digest=json_digest(digests), location=name)
 
 
-def load_vae(source: Source) -> Any:
+def load_vae(source: ExternalInput) -> Any:
     require_extra("backgrounds", "A diffusion model", "diffusers")  # a worker's node may lack it
     from diffusers import AutoencoderKL
 
     return _load(AutoencoderKL, _planned_folder(source, "vae"), "vae", low_cpu_mem_usage=False)
 
 
-def load_denoiser(source: Source, prompt: str) -> Denoiser:
+def load_denoiser(source: ExternalInput, prompt: str) -> Denoiser:
     from diffusers import UNet2DConditionModel
 
     folder = _planned_folder(source, "unet")
@@ -104,7 +104,7 @@ def _load(kind: Any, folder: Path, part: str, **options: Any) -> Any:
     return network.float()
 
 
-def _planned_folder(source: Source, training: str) -> Path:
+def _planned_folder(source: ExternalInput, training: str) -> Path:
     if pipeline_source(source.location, training).digest != source.digest:
         raise UserError(f"{KEY}: '{source.location}' changed after this run was planned.")
     return _pipeline_folder(source.location)

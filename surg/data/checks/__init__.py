@@ -1,0 +1,1 @@
+"""Checks of imported frames: mask values, duplicates, and leaks between splits."""

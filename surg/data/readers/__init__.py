@@ -1,0 +1,1 @@
+"""Reads users' files: pictures, masks, tables, COCO documents and video."""

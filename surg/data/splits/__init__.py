@@ -1,0 +1,1 @@
+"""Groups frames by video, and assigns the videos to splits and folds."""

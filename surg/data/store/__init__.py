@@ -1,0 +1,1 @@
+"""The Arrow store of imported datasets, their decoded frames, and previews."""

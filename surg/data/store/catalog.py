@@ -1,0 +1,200 @@
+"""The store of datasets. A name points to an id, and an id to a folder that never changes."""
+
+import io
+import json
+import re
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock, Timeout
+from PIL import Image
+
+from surg.data.readers.pictures import read_picture
+from surg.data.run_length import RunLengthMask
+from surg.data.store.dataset import MANIFEST, DamagedDataset, Dataset
+from surg.data.store.draft import Draft
+from surg.data.store.sharing import fetch_dataset, fetch_names, share_dataset, unshare_dataset
+from surg.errors import UserError, suggest
+from surg.home import check_name, state_folder, surg_home, write_atomically
+
+ID_PATTERN = re.compile(r"[0-9a-f]{32}")
+DRAFT_PREFIX = ".draft-"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelledFrame:
+    name: str
+    video: str
+    source: str
+    split: str
+    image: bytes  # an encoded picture
+    mask: bytes  # a PNG of class ids
+
+
+def _root() -> Path:
+    return state_folder("datasets")
+
+
+def _store_lock() -> FileLock:
+    return FileLock(_root() / ".lock")
+
+
+def _draft_lock(folder: Path) -> FileLock:
+    """Held while a draft is written. The system frees it if the writer is killed."""
+    return FileLock(folder / ".lock", timeout=0)
+
+
+def _new_draft_path() -> Path:
+    return _root() / f"{DRAFT_PREFIX}{uuid.uuid4().hex}"
+
+
+@contextmanager
+def open_draft(classes: Sequence[str]) -> Iterator[Draft]:
+    """A draft, of which nothing stays unless it is published."""
+    with ExitStack() as cleanup:
+        with _store_lock():
+            _free_unused()
+            folder = _new_draft_path()
+            (folder / "dataset").mkdir(parents=True)
+            cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+            cleanup.enter_context(_draft_lock(folder))
+        yield cleanup.enter_context(closing(Draft(folder / "dataset", classes)))
+
+
+def publish(name: str, draft: Draft, dataset_id: str) -> Dataset:
+    """Point the name at a finished draft, in one step."""
+    folder = _root() / dataset_id
+    with _store_lock():
+        if folder.exists() and not _is_whole(folder):
+            _delete(folder)
+        if folder.exists():  # the same dataset again, of which only the notes can differ
+            (draft.folder / MANIFEST).replace(folder / MANIFEST)
+        else:
+            draft.folder.rename(folder)
+        write_atomically(_pointer(name), json.dumps({"id": dataset_id}))
+        _free_unused()
+        share_dataset(folder, _pointer(name))
+        return Dataset(folder)
+
+
+def write_dataset(
+    name: str,
+    classes: Sequence[str],
+    frames: Iterable[LabelledFrame],
+    *,
+    default_task: str | None = None,
+) -> Dataset:
+    """Store frames that a program made. Users' files go through `import_dataset`'s checks."""
+    check_name(name, "dataset")
+    entries, splits = [], []
+    with open_draft(classes) as draft:
+        for frame in frames:
+            picture = read_picture(Path(frame.name), frame.image)
+            entry = draft.add(
+                name=frame.name,
+                video=frame.video,
+                source=frame.source,
+                encoded=picture.encoded,
+                pixels=picture.pixels,
+                mask=RunLengthMask.of(np.asarray(Image.open(io.BytesIO(frame.mask)))),
+            )
+            entries.append(entry)
+            splits.append(frame.split)
+        tasks = [default_task] if default_task else []
+        return publish(name, draft, draft.finish(entries, splits, tasks=tasks))
+
+
+def dataset_names() -> list[str]:
+    fetch_names(_root())
+    return sorted(path.stem for path in _root().glob("[!.]*.json"))
+
+
+def open_dataset(name: str) -> Dataset:
+    _check_exists(name)
+    if (dataset_id := _id_of(name)) is None:
+        raise UserError(f"{_pointer(name)} is damaged. Import '{name}' again.")
+    return dataset_by_id(dataset_id)
+
+
+def dataset_by_id(dataset_id: str) -> Dataset:
+    """Sweeps keep the id, so that a later import under the same name changes nothing for them."""
+    folder = _root() / dataset_id
+    if not (ID_PATTERN.fullmatch(dataset_id) and (folder.is_dir() or fetch_dataset(folder))):
+        raise UserError(
+            f"The dataset with id {dataset_id} is no longer in {_root()}. "
+            "Importing the same files with the same options brings it back."
+        )
+    return Dataset(_root() / dataset_id)
+
+
+def sweeps_by_dataset() -> dict[str, list[str]]:
+    """Dataset id → the sweeps that run on it."""
+    sweeps: dict[str, list[str]] = {}
+    for path in sorted(surg_home().glob("sweeps/*/dataset")):
+        sweeps.setdefault(path.read_text("utf-8").strip(), []).append(path.parent.name)
+    return sweeps
+
+
+def remove_dataset(name: str, *, force: bool = False) -> None:
+    with _store_lock():
+        _check_exists(name)
+        dataset_id = _id_of(name) or ""
+        shared = any(_id_of(other) == dataset_id for other in dataset_names() if other != name)
+        if (sweeps := sweeps_by_dataset().get(dataset_id)) and not force:
+            raise UserError(
+                f"'{name}' is the data of these sweeps: {', '.join(sweeps)}. Without it they can "
+                "be neither continued nor promoted. To remove it all the same, add --force."
+            )
+        _pointer(name).unlink()
+        unshare_dataset(_pointer(name), None if shared else dataset_id)
+        if dataset_id and not shared and (_root() / dataset_id).exists():
+            _delete(_root() / dataset_id)
+        _free_unused()
+
+
+def _pointer(name: str) -> Path:
+    return _root() / f"{name}.json"
+
+
+def _check_exists(name: str) -> None:
+    if name not in (names := dataset_names()):
+        raise UserError(
+            f"No dataset is named '{name}'. {suggest(name, names)} "
+            f"To add one: surg data import SOURCE --name {name}"
+        )
+
+
+def _id_of(name: str) -> str | None:
+    with suppress(ValueError, KeyError, TypeError):
+        dataset_id: str = json.loads(_pointer(name).read_text("utf-8"))["id"]
+        if ID_PATTERN.fullmatch(dataset_id):
+            return dataset_id
+    return None
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return Dataset(folder).is_whole()
+    except DamagedDataset:
+        return False
+
+
+def _delete(folder: Path) -> None:
+    # Moved aside first, so that a kill leaves no half of a dataset under its id.
+    shutil.rmtree(folder.rename(_new_draft_path()))
+
+
+def _free_unused() -> None:
+    """Delete the drafts of killed imports, and versions that neither a name nor a sweep keeps."""
+    kept = {_id_of(name) for name in dataset_names()} | set(sweeps_by_dataset())
+    for folder in list(_root().iterdir()):
+        if ID_PATTERN.fullmatch(folder.name) and folder.name not in kept:
+            _delete(folder)
+        elif folder.name.startswith(DRAFT_PREFIX):
+            with suppress(Timeout, FileNotFoundError), _draft_lock(folder):
+                shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,127 @@
+"""One stored dataset: a manifest, an index of frames, and their pixels."""
+
+import io
+import json
+import threading
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from PIL import Image
+
+from surg.data.run_length import RunLengthMask
+from surg.errors import UserError
+
+FORMAT_VERSION = 1
+IGNORE = 255
+SPLITS = ("train", "val", "test")
+UNUSED = "unused"  # in place of a split, for frames that a published fold leaves out
+
+MANIFEST, INDEX, PIXELS = "manifest.json", "index.arrow", "pixels.arrow"
+# A batch per frame. Images keep their original encoding, and are cropped when read.
+PIXELS_SCHEMA = pa.schema([("image", pa.large_binary()), ("mask", pa.large_binary())])
+
+
+class DamagedDataset(UserError):
+    def __init__(self, folder: Path, cause: Exception) -> None:
+        super().__init__(f"The dataset in {folder} is damaged ({cause}). Import it again.")
+
+
+class Dataset:
+    """A stored dataset. It never changes: importing other data under its name makes a new one."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.id: str = folder.name
+        try:
+            manifest = json.loads((folder / MANIFEST).read_text("utf-8"))
+            if manifest["format"] > FORMAT_VERSION:
+                raise UserError(
+                    f"The dataset in {folder} has format {manifest['format']}, and this surg reads "
+                    f"up to format {FORMAT_VERSION}. Upgrade surg, or import the data again."
+                )
+            self.digest: str = manifest["digest"]  # of the content, whatever it is called
+            self.classes: list[str] = manifest["classes"]  # in id order, background first
+            self.tasks: list[str] = manifest["tasks"]
+            self.fold_count: int = manifest["folds"]
+            # Source → the classes that its masks leave out, though its frames may show them.
+            self.unlabelled: dict[str, list[str]] = manifest["unlabelled"]
+            self.notes: list[str] = manifest["notes"]  # what the import had to say
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise DamagedDataset(folder, error) from error
+        self.default_task: str | None = next(iter(self.tasks), None)
+        self._reading = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Dataset, (self.folder,)
+
+    def _open(self, name: str) -> pa.ipc.RecordBatchFileReader:
+        try:
+            return pa.ipc.open_file(pa.OSFile(str(self.folder / name)))
+        except (OSError, pa.ArrowInvalid) as error:
+            raise DamagedDataset(self.folder, error) from error
+
+    @cached_property
+    def index(self) -> pa.Table:
+        """A row per frame, with its name, video, source, split, height and width, among others."""
+        return self._open(INDEX).read_all()
+
+    @cached_property
+    def _pixels(self) -> pa.ipc.RecordBatchFileReader:
+        return self._open(PIXELS)
+
+    def __len__(self) -> int:
+        return int(self.index.num_rows)
+
+    def is_whole(self) -> bool:
+        try:
+            return bool(self._pixels.num_record_batches == len(self))
+        except DamagedDataset:
+            return False
+
+    def splits(self, fold: int | None = None) -> list[str]:
+        """Each frame's split: the stored one, or that in one of the stored folds."""
+        if fold is None:
+            return list(self.index["split"].to_pylist())
+        if not self.fold_count:
+            raise UserError(
+                "data.fold is set, but this dataset has no folds. Import it again with --folds K."
+            )
+        if not 0 <= fold < self.fold_count:
+            raise UserError(
+                f"data.fold is {fold}, but this dataset's folds are 0 to {self.fold_count - 1}."
+            )
+        return list(self.index[f"fold{fold}"].to_pylist())
+
+    def class_pixels(self) -> NDArray[np.int64]:
+        """Frames × classes, at annotation resolution."""
+        counts = self.index["class_pixels"].combine_chunks().flatten().to_numpy()
+        return np.array(counts, dtype=np.int64).reshape(len(self), len(self.classes))
+
+    def _cells(self, row: int, *columns: str) -> list[int]:
+        return [self.index[column][row].as_py() for column in columns]
+
+    def _stored(self, row: int, column: str) -> bytes:
+        with self._reading:
+            batch = self._pixels.get_batch(*self._cells(row, "slot"))
+        return bytes(batch[column][0].as_py())
+
+    def image(self, row: int) -> Image.Image:
+        image = Image.open(io.BytesIO(self._stored(row, "image"))).convert("RGB")
+        left, top, width, height = self._cells(row, "left", "top", "width", "height")
+        if image.size == (width, height):
+            return image
+        return image.crop((left, top, left + width, top + height))
+
+    def encoded(self, row: int) -> tuple[bytes, tuple[int, int]]:
+        """The stored picture, and the frame's left and top within it."""
+        left, top = self._cells(row, "left", "top")
+        return self._stored(row, "image"), (left, top)
+
+    def mask(self, row: int) -> Image.Image:
+        height, width = self._cells(row, "height", "width")
+        runs = RunLengthMask.from_bytes((height, width), self._stored(row, "mask"))
+        return Image.fromarray(runs.to_array())

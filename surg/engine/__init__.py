@@ -1,0 +1,1 @@
+"""Runs plans of stages through a cache. It knows nothing about surgery, and needs no torch."""

@@ -1,0 +1,162 @@
+"""The head of `surg cluster up`: one process that owns Ray's, so that `down` stops no other."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import psutil
+from filelock import FileLock
+
+from surg.digests import json_digest
+from surg.errors import UserError
+from surg.execution.local import start_local_head
+from surg.home import state_folder, surg_home, write_atomically
+
+RAY_USUAL_PORT = 8265
+START_SECONDS = 120
+STOP_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class RayHead:
+    pid: int
+    started: float  # tells the process from a later one with its number
+    address: str
+    jobs_url: str
+    folder: str  # where jobs run
+    ray_folder: str  # Ray's logs and sockets
+
+    def process(self) -> psutil.Process | None:
+        with suppress(psutil.Error):
+            process = psutil.Process(self.pid)
+            if abs(process.create_time() - self.started) < 2 and process.status() != "zombie":
+                return process
+        return None
+
+
+def _state_file() -> Path:
+    return state_folder("cluster") / "head.json"
+
+
+def _log_file() -> Path:
+    return state_folder("cluster") / "head.log"
+
+
+def _ray_folder_name() -> str:
+    return f"ray-{json_digest(str(surg_home()))[:8]}"
+
+
+def _recorded_head() -> RayHead | None:
+    if not _state_file().exists():
+        return None
+    head = RayHead(**json.loads(_state_file().read_text()))
+    return head if head.process() else None
+
+
+def running_head() -> RayHead | None:
+    """Return the head that was started for this home, if it still runs.
+
+    A copied or moved home also records a head, but its workers write to the earlier location.
+    """
+    head = _recorded_head()
+    return head if head and Path(head.ray_folder).name == _ray_folder_name() else None
+
+
+def _head_from_before_a_move() -> RayHead | None:
+    """Return the recorded head if its open log is in this home, which is never true of a copy."""
+    head = _recorded_head()
+    with suppress(psutil.Error):
+        process = head.process() if head else None
+        if process and str(_log_file()) in [file.path for file in process.open_files()]:
+            return head
+    return None
+
+
+def free_port(preferred: int) -> int:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", preferred))
+        except OSError:
+            probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def start_head() -> RayHead:
+    log = _log_file()
+    with FileLock(log.with_suffix(".lock")):
+        if head := running_head():
+            return head
+        # A sweep script's first line looks for `python`, which must be the one that has surg.
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+        environment = os.environ | {"PATH": path, "SURG_HOME": str(surg_home())}
+        environment.pop("RAY_ADDRESS", None)
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                [sys.executable, "-m", __name__],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        deadline = time.monotonic() + START_SECONDS
+        while process.poll() is None and time.monotonic() < deadline:
+            if head := running_head():
+                return head
+            time.sleep(0.1)
+        process.terminate()
+    raise UserError(f"Ray did not start. Its log is {log}.")
+
+
+def stop_head() -> bool:
+    """Whether there was one to stop."""
+    head = running_head() or _head_from_before_a_move()
+    if head is None or (process := head.process()) is None:
+        return False
+    family = [process, *process.children(recursive=True)]
+    process.terminate()
+    deadline = time.monotonic() + STOP_SECONDS
+    while head.process() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    for member in family:
+        with suppress(psutil.NoSuchProcess):
+            member.kill()
+            while member.status() != "zombie" and time.monotonic() < deadline + STOP_SECONDS:
+                time.sleep(0.02)
+    _state_file().unlink()
+    return True
+
+
+def _keep_head() -> None:
+    # Ray tells a job the address that is noted in the head's temporary folder. Without a note it
+    # picks any Ray on this machine, such as another sweep's. Sockets need that path to be short.
+    folder = f"{os.environ.get('RAY_TMPDIR', '/tmp')}/{_ray_folder_name()}"
+    context = start_local_head(
+        include_dashboard=True, dashboard_port=free_port(RAY_USUAL_PORT), _temp_dir=folder
+    )
+    from ray._private.utils import write_ray_address
+
+    write_ray_address(address := context.address_info["gcs_address"], folder)
+    head = RayHead(
+        pid=os.getpid(),
+        started=psutil.Process().create_time(),
+        address=address,
+        jobs_url=f"http://{context.dashboard_url}",
+        folder=str(Path.cwd()),
+        ray_folder=folder,
+    )
+    write_atomically(_state_file(), json.dumps(asdict(head)))
+    while True:
+        signal.pause()  # Ray's handler for SIGTERM stops its processes, and exits
+
+
+if __name__ == "__main__":
+    _keep_head()

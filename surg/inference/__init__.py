@@ -1,0 +1,1 @@
+"""Saves and loads standalone models, and runs them on pictures and videos."""

@@ -1,0 +1,140 @@
+"""Scoring a folder of label maps against another, whatever tool made them."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from surg.data.class_list import read_classes
+from surg.data.findings import BadFile, Findings, counted, examples
+from surg.data.names import fold_case
+from surg.data.readers.files import PICTURE, Tree
+from surg.data.readers.masks import Legend, MaskFile
+from surg.data.readers.pictures import describe
+from surg.data.store.dataset import IGNORE
+from surg.errors import UserError
+from surg.metrics.confusion import Counts, class_iou
+from surg.metrics.frame_iou import Rules, frame_metrics, frame_terms, overlaps
+from surg.metrics.tally import run_confusion
+from surg.progress import ReportProgress, ignore_progress
+
+MOST_PROBLEMS_SHOWN = 10
+PLAIN_IDS = Legend(
+    {value: value for value in range(IGNORE + 1)},
+    "Say what the values mean with --classes, a table of 'id,name' or 'colour,name'.",
+)
+
+
+def score_folders(
+    truth: Path,
+    predicted: Path,
+    *,
+    classes: Path | None = None,
+    rules: Rules = "isinet",
+    only_predicted: bool = False,
+    report: ReportProgress = ignore_progress,
+) -> dict[str, Any]:
+    """Files are matched by their path within the folder, without the extension."""
+    names, legend = _read_classes(classes) if classes else (None, PLAIN_IDS)
+    pairs = _pair_files(truth, predicted, only_predicted)
+    class_count = len(names) if names else IGNORE
+
+    def compare(pair: tuple[Path, Path]) -> Counts | BadFile:
+        try:
+            return _confusion(*(MaskFile(path, legend) for path in pair), class_count=class_count)
+        except BadFile as problem:
+            return problem
+
+    pooled = np.zeros((class_count, class_count), np.int64)
+    per_frame, problems = [], []
+    with ThreadPoolExecutor() as pool:
+        for done, result in enumerate(pool.map(compare, pairs), 1):
+            if isinstance(result, BadFile):
+                problems.append(str(result))
+            else:
+                pooled += result
+                per_frame.append(overlaps(result))
+            report("score", done, len(pairs))
+    _stop_on(problems)
+    if not pooled[1:].any():
+        raise UserError(
+            f"No label map in {truth} shows an instrument: they hold only 0 (background) and "
+            f"{IGNORE} (ignored). If {IGNORE} is a class, name it in a table given with --classes."
+        )
+    if names is None:
+        highest = np.flatnonzero(pooled.sum(0) + pooled.sum(1)).max()
+        names = ["background", *map(str, range(1, highest + 1))]
+    terms = frame_terms(np.stack(per_frame)[..., : len(names)], rules).sum(0)
+    iou = class_iou(pooled)[: len(names)]
+    return {
+        "frames": len(pairs),
+        **frame_metrics(terms, names),
+        "miou": float(np.nanmean(iou)),
+        **{f"iou/{n}": float(x) for n, x in zip(names, iou, strict=True) if not np.isnan(x)},
+    }
+
+
+def _read_classes(path: Path) -> tuple[list[str], Legend]:
+    findings = Findings()
+    with findings.collecting():
+        names_and_legend = read_classes(path, findings)
+    _stop_on(findings.problems)
+    return names_and_legend
+
+
+def _stop_on(problems: list[str]) -> None:
+    if problems:
+        heading = f"Nothing was scored, because of {counted(len(problems), 'problem')}"
+        cut = f"; the first {MOST_PROBLEMS_SHOWN}" * (len(problems) > MOST_PROBLEMS_SHOWN)
+        raise UserError("\n  ".join([f"{heading}{cut}:", *problems[:MOST_PROBLEMS_SHOWN]]))
+
+
+def _label_maps(folder: Path) -> dict[str, Path]:
+    tree = Tree([folder])
+    if not tree.root.is_dir():
+        raise UserError(f"{folder} is not a folder. Give a folder of label maps.")
+    files: dict[str, Path] = {}
+    for path, _ in tree.find(f"[^/]*{PICTURE}"):
+        name = fold_case(path.relative_to(tree.root).with_suffix("").as_posix())
+        if files.setdefault(name, path) != path:
+            raise UserError(f"{files[name]} and {path} name the same frame. Remove one of them.")
+    if not files:
+        raise UserError(f"{folder} holds no label maps. Give a folder of PNG files.")
+    return files
+
+
+def _pair_files(truth: Path, predicted: Path, only_predicted: bool) -> list[tuple[Path, Path]]:
+    true_files, predicted_files = _label_maps(truth), _label_maps(predicted)
+    problems = []
+    if extra := [path for name, path in predicted_files.items() if name not in true_files]:
+        problems.append(
+            f"{truth} has no file for {counted(len(extra), 'prediction')}: {examples(extra)}. "
+            "Files are matched by name and subfolder; rename or remove them."
+        )
+    missing = [path for name, path in true_files.items() if name not in predicted_files]
+    if missing and not only_predicted:
+        problems.append(
+            f"{predicted} has no file for {counted(len(missing), 'true label map')}: "
+            f"{examples(missing)}. Predict them too, or leave them out with --only-predicted."
+        )
+    _stop_on(problems)
+    return [(true_files[name], path) for name, path in predicted_files.items()]
+
+
+def _confusion(truth: MaskFile, predicted: MaskFile, *, class_count: int) -> Counts:
+    true_runs, predicted_runs = truth.read(), predicted.read()
+    if true_runs.shape != predicted_runs.shape:
+        sizes = describe(predicted_runs.shape[::-1]), describe(true_runs.shape[::-1])
+        raise BadFile(
+            predicted.path,
+            f"is {sizes[0]}, but {truth.path} is {sizes[1]}. Predict at the annotation's size.",
+        )
+    confusion = run_confusion(true_runs, predicted_runs)[:class_count]
+    if confusion[:, IGNORE].any():
+        raise BadFile(
+            predicted.path,
+            f"leaves out pixels that the truth labels ({IGNORE} means ignored). Give each pixel a "
+            f"class or, if {IGNORE} is one, name it in a table given with --classes.",
+        )
+    return confusion[:, :class_count]

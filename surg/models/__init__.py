@@ -1,0 +1,1 @@
+"""The segmentation network: building it, and saving and loading its weights."""

@@ -1,0 +1,99 @@
+"""Builds a recipe from a pipeline's name or a YAML file, a preset, and `--set` values."""
+
+import pkgutil
+from collections.abc import Mapping
+from functools import cache
+from importlib import import_module, metadata
+from pathlib import Path
+from typing import Any
+
+from surg.engine.dotted_keys import Values, flatten, nest
+from surg.engine.validation import validate
+from surg.engine.yaml_files import read_yaml
+from surg.errors import UserError, suggest
+from surg.pipeline.recipe import Recipe
+
+BUILT_IN_PACKAGE = "surg.recipes"
+ENTRY_POINT_GROUP = "surg.pipelines"  # other packages add a Recipe through it
+DEFAULT_PIPELINE = "surgcss"  # for a recipe file that names none
+
+
+def built_in_pipelines() -> list[str]:
+    """Return the names of the folders in `surg/recipes`."""
+    modules = pkgutil.iter_modules(import_module(BUILT_IN_PACKAGE).__path__)
+    return [module.name for module in modules if module.ispkg]
+
+
+@cache
+def recipe_class(pipeline: str) -> type[Recipe]:
+    """Return the recipe class of a built-in or plug-in pipeline."""
+    built_in = built_in_pipelines()
+    if pipeline in built_in:
+        return import_module(f"{BUILT_IN_PACKAGE}.{pipeline}.recipe").RECIPE
+    plug_ins = metadata.entry_points(group=ENTRY_POINT_GROUP)
+    if pipeline in plug_ins.names:
+        return plug_ins[pipeline].load()
+    hint = suggest(pipeline, [*built_in, *plug_ins.names])
+    raise UserError(f"'{pipeline}' is neither a pipeline nor a YAML file. {hint}")
+
+
+def build_recipe(pipeline: str, values: Mapping[str, Any]) -> Recipe:
+    """Validate values, by dotted key, on top of the pipeline's defaults."""
+    config = recipe_class(pipeline)
+    return validate(config, nest(_default_values(config) | dict(values)))
+
+
+@cache
+def _default_values(config: type[Recipe]) -> Values:
+    # A recipe's defaults for a section can differ from those of the section's class.
+    return flatten(config().model_dump())
+
+
+def recipe_values(recipe: Recipe) -> Values:
+    """Return every setting of a recipe, by dotted key."""
+    return flatten(recipe.model_dump(mode="json"))
+
+
+def resolve_recipe(
+    source: str, *, preset: str | None, default_preset: str, overrides: Mapping[str, Any]
+) -> tuple[str, Values]:
+    """Return the pipeline and the values for `build_recipe`.
+
+    `source` is a pipeline's name or a YAML file. Overrides beat the file, which beats the preset.
+    """
+    file_values = flatten(read_yaml(Path(source))) if is_file_name(source) else {"pipeline": source}
+    stated_pipeline = file_values.pop("pipeline", None)
+    file_preset = str(file_values.pop("preset", default_preset))
+    overrides = dict(overrides)
+
+    written_for = str(stated_pipeline or DEFAULT_PIPELINE)
+    pipeline = str(overrides.pop("pipeline", written_for))  # `--from` switches to `teach`
+    if not issubclass(recipe_class(pipeline), recipe_class(written_for)):
+        raise UserError(
+            f"'{pipeline}' does not build on {written_for}. --from needs a SurgCSS recipe."
+        )
+    if not stated_pipeline:
+        _check_sections_fit(pipeline, file_values, source)
+
+    presets = recipe_class(pipeline).presets
+    preset = preset or file_preset
+    if preset not in presets:
+        raise UserError(f"There is no preset '{preset}'. {suggest(preset, presets)}")
+    return pipeline, presets[preset] | file_values | overrides
+
+
+def _check_sections_fit(pipeline: str, file_values: Values, source: str) -> None:
+    """Refuse a file that names no pipeline, but has the sections of another than the default."""
+    sections = {key.partition(".")[0] for key in file_values}
+    for candidate in (pipeline, DEFAULT_PIPELINE, *built_in_pipelines()):
+        if not sections <= recipe_class(candidate).model_fields.keys():
+            continue
+        if candidate == pipeline:
+            return
+        raise UserError(
+            f"{source} has the settings of {candidate}. Add the line 'pipeline: {candidate}'."
+        )
+
+
+def is_file_name(source: str) -> bool:
+    return bool(Path(source).suffix) or len(Path(source).parts) > 1

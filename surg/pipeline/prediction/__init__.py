@@ -1,1 +1,0 @@
-"""Segmenting pictures and videos with a packaged model."""

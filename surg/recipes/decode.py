@@ -1,0 +1,53 @@
+"""The `data` stage, with which every pipeline starts."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from surg.data.store.catalog import dataset_by_id
+from surg.data.store.dataset import Dataset
+from surg.data.store.frames import Frames, decode_dataset
+from surg.errors import UserError
+from surg.pipeline.stage import Node, Stage, StageJob
+from surg.settings import ExternalInput, Settings
+
+FRAMES_FILE = "frames.arrow"
+
+Side = Annotated[int, Field(ge=32, le=2048)]
+
+
+class DataSettings(Settings):
+    size: tuple[Side, Side] = (128, 224)
+    """Height and width at which models train and sweeps score."""
+    fold: int | None = Field(None, ge=0)
+    """One of the dataset's stored folds, instead of its stored split."""
+
+
+class Decode(Stage):
+    version = 1
+
+    dataset: ExternalInput
+    size: tuple[int, int]
+    fold: int | None
+
+    def run(self, job: StageJob) -> None:
+        dataset = dataset_by_id(self.dataset.location)
+        decode_dataset(dataset, self.size, self.fold, job.folder / FRAMES_FILE, job.report)
+
+
+def decode_node(dataset: Dataset, settings: DataSettings) -> Node:
+    splits = set(dataset.splits(settings.fold))
+    if missing := [split for split in ("train", "val") if split not in splits]:
+        raise UserError(
+            f"The dataset has no {' and no '.join(missing)} frames. Training needs both, from "
+            "different videos: import it again with more videos, or with another split."
+        )
+    source = ExternalInput(digest=dataset.digest, location=dataset.id)
+    return Node("data", Decode(dataset=source, size=settings.size, fold=settings.fold))
+
+
+def load_frames(job: StageJob) -> Frames:
+    """The frames of the parent whose role is `data`."""
+    entry = job.parents["data"]
+    path = entry.path(FRAMES_FILE)
+    return job.workspace.get_or_load(("frames", path), lambda: Frames(path))

@@ -1,1 +1,0 @@
-"""Running trials on Ray: Tune, the pool of Train workers, and the cluster under them."""

@@ -1,1 +1,0 @@
-"""Reading a sweep's record: summaries, verdicts, reports and the winner."""

@@ -1,0 +1,89 @@
+"""From a sweep's record to a promoted model."""
+
+from dataclasses import replace
+from functools import partial
+from typing import cast
+
+from surg.errors import UserError
+from surg.home import check_name
+from surg.pipeline.inputs import changed_input
+from surg.pipeline.runner import Runner
+from surg.progress import ReportProgress, ignore_progress
+from surg.registry.promotion import Candidate, Promoted, promote
+from surg.registry.trial_stages import TrialStages
+from surg.registry.versions import CHAMPION, Registry, check_alias
+from surg.search.mlflow_sync import sync_to_mlflow
+from surg.search.record import Record, open_sweep
+from surg.search.trial import Trial
+from surg.search.verdicts.on_test import compare_on_test
+from surg.training.device import Precision
+
+
+def promote_sweep(
+    sweep: str,
+    *,
+    trial: int | None = None,
+    model: str | None = None,
+    alias: str = CHAMPION,
+    force: bool = False,
+    report: ReportProgress = ignore_progress,
+) -> Promoted:
+    """By default the best trial, as `models:/<sweep>@champion`."""
+    record = open_sweep(sweep)
+    model, alias = check_name(sweep if model is None else model, "model"), check_alias(alias)
+    chosen = choose_trial(record, trial)
+    Registry()  # says so plainly if MLflow is down
+    sync_to_mlflow(record)
+    candidate = partial(candidate_of, record, report=report)
+    promoted = promote(candidate(chosen), model, alias, force=force, report=report)
+    return replace(promoted, verdict=compare_on_test(record, chosen, candidate).as_json())
+
+
+def choose_trial(record: Record, number: int | None) -> Trial:
+    if number is None:
+        if (best := record.winner()) is None:
+            raise UserError(
+                f"The sweep '{record.name}' has no complete trial to promote. "
+                f"See: surg status {record.name}"
+            )
+        return best
+    trial = next((trial for trial in record.trials() if trial.number == number), None)
+    if trial is None or trial.state != "COMPLETE":
+        problem = f"is {trial.state}, not COMPLETE" if trial else "does not exist"
+        raise UserError(
+            f"Trial {number} of '{record.name}' {problem}. "
+            f"Choose another --trial from: surg status {record.name}"
+        )
+    return trial
+
+
+def candidate_of(
+    record: Record, trial: Trial, report: ReportProgress = ignore_progress
+) -> Candidate:
+    """It costs little: a stage is fetched when `entries` is asked for it."""
+    definition, run_id = record.definition, record.note(f"mlflow/{trial.label}")
+    recipe = definition.recipe(trial.params)
+    dataset, objective = definition.dataset(), definition.space.objective
+    precision = recipe.resolve_precision(cast(Precision, trial.outcome.precision))
+    plan = recipe.full_plan(dataset, precision, diagnose=False)
+    if location := changed_input(plan, definition.trial_values(trial.params), definition.inputs):
+        raise UserError(
+            f"'{location}' is not what it was when the sweep '{record.name}' ran, so the model "
+            "would not be the one that was scored. Restore it."
+        )
+    return Candidate(
+        identity=f"{record.note('id')}/{trial.label}",
+        sweep=record.name,
+        trial=trial.number,
+        trial_run_id=run_id,
+        params=trial.params,
+        recipe=recipe,
+        precision=precision,
+        data=definition.dataset_name,
+        dataset=dataset,
+        stages=trial.outcome.stages,
+        entries=TrialStages(plan, trial.outcome.stages, run_id, Runner(report=report)),
+        metric=objective.metric,
+        higher_is_better=objective.sign > 0,
+        recorded=trial.outcome.metrics,
+    )

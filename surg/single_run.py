@@ -1,0 +1,90 @@
+"""Running one recipe in this process, and logging it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from surg.data.phantom import default_preset, find_dataset
+from surg.digests import json_digest
+from surg.engine.cache import StageCache
+from surg.engine.dotted_keys import recipe_yaml
+from surg.engine.maintenance import known_keys, protect_stages
+from surg.engine.runner import PlanState
+from surg.home import state_folder
+from surg.pipeline.loading import build_recipe, recipe_values, resolve_recipe
+from surg.pipeline.runner import Runner
+from surg.pipeline.workspace import Workspace
+from surg.progress import ReportProgress, console
+from surg.redact import cause_of, redacted
+from surg.tracking.store import tracking_uri
+from surg.training.device import best_precision
+
+RUNS_EXPERIMENT = "surg runs"
+
+
+@dataclass(frozen=True)
+class RunResult:
+    metrics: dict[str, float]
+    computed: list[str]
+    reused: list[str]
+    recipe: str  # YAML, with every setting spelt out
+
+
+def run_recipe(
+    source: str,
+    data: str,
+    *,
+    preset: str | None,
+    overrides: Mapping[str, Any],
+    diagnose: bool,
+    report: ReportProgress,
+) -> RunResult:
+    pipeline, written = resolve_recipe(
+        source, preset=preset, default_preset=default_preset(data), overrides=overrides
+    )
+    recipe = build_recipe(pipeline, written)
+    recipe.check()
+    workspace, cache = Workspace(), StageCache()
+    precision = recipe.resolve_precision(best_precision(workspace.device))
+    plan, name = (
+        recipe.full_plan(find_dataset(data), precision, diagnose=diagnose),
+        f"{pipeline} on {data}",
+    )
+
+    def keep(*_: object) -> None:
+        protect_stages(name, known_keys(plan, cache))
+
+    keep()
+    walk = Runner(cache, workspace, report, on_computed=keep).run(plan)
+    values = recipe_values(recipe) | {"precision": precision}
+    metrics = recipe.metrics(walk.entries)
+    shown = redacted(values)
+    result = RunResult(metrics, walk.computed, walk.reused, recipe_yaml(pipeline, shown))
+    identity = json_digest([values, [entry.key for entry in walk.entries.values()]])
+    # Asking MLflow whether it has the run would take longer than a cached run does.
+    if not (logged := state_folder("logged") / json_digest([identity, tracking_uri()])).exists():
+        try:
+            _log(name, identity, shown, result, walk)
+            logged.touch()
+        except Exception as error:  # the result is in the cache, whatever is wrong with MLflow
+            console.print(f"This run is not in MLflow: {cause_of(error)}")
+    return result
+
+
+def _log(
+    name: str, identity: str, values: Mapping[str, Any], result: RunResult, walk: PlanState
+) -> None:
+    from surg.tracking.runs import Experiment, Run
+    from surg.tracking.stages import StageRuns
+
+    run = Run(
+        identity=f"run/{identity}",
+        name=name,
+        params=values,
+        metrics=result.metrics,
+        files={"recipe.yaml": result.recipe},
+    )
+    StageRuns().attach(run, walk.entries)
+    experiment = Experiment(RUNS_EXPERIMENT)
+    experiment.load(run.identity)
+    experiment.write(run)

@@ -1,0 +1,119 @@
+"""The docs, against the program."""
+
+import re
+import shlex
+
+import av
+import pytest
+import typer
+from PIL import Image
+
+from surg.cli.main import app
+from surg.data.store.catalog import open_dataset
+from surg.registry.versions import Registry
+from surg.settings_page import settings_page
+from tests.documented import blocks, commands, follow
+from tests.registry.sweeps import (
+    FUSIONS,
+    SHORT_OPTIONS,
+    fill_sweep,
+    labelling,
+    promote_parent,
+    ranked,
+    write_video,
+)
+from tests.support import ROOT, TINY_OPTIONS
+
+pytestmark = pytest.mark.usefixtures("promoted_home")
+
+PAGES = sorted(str(p.relative_to(ROOT)) for p in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+
+
+def write_study(folder, dataset):
+    """As a user would have it: files and two tables, with no split."""
+    lines = ["image,mask,video"]
+    for kind in ("frames", "masks"):
+        (folder / kind).mkdir(parents=True)
+    for row, video in enumerate(dataset.index["video"].to_pylist()):
+        dataset.image(row).save(folder / f"frames/{row}.jpg")
+        dataset.mask(row).save(folder / f"masks/{row}.png")
+        lines.append(f"frames/{row}.jpg,masks/{row}.png,{video}")
+    (folder / "frames.csv").write_text("\n".join(lines))
+    names = [f"{class_id},{name}" for class_id, name in enumerate(dataset.classes)]
+    (folder / "classes.csv").write_text("\n".join(["id,name", *names]))
+
+
+@pytest.fixture
+def desk(tmp_path, frames, monkeypatch):
+    write_study(tmp_path / "study", open_dataset("tiny"))
+    write_video(tmp_path / "case.mp4", frames)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def theatre(promoted_home):
+    """Two pages use this name for different models."""
+    yield "theatre"
+    Registry().client.delete_registered_model("theatre")
+
+
+def test_the_page_of_settings_is_current():
+    written = (ROOT / "docs/settings.md").read_text("utf-8")
+    assert written == settings_page(), "run: surg settings > docs/settings.md"
+    assert not re.findall(r"^\| (`\S+`).*\|  \|$", written, re.MULTILINE), "these need a docstring"
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_documented_command_has_its_options(page):
+    root = typer.main.get_command(app)
+    for line in commands(page, ("sh", "bash", "shell", "console", "")):
+        if line.startswith("surg "):
+            words, command = shlex.split(re.split(r" [|>&;]", line)[0])[1:], root
+            while words and hasattr(command, "commands") and not words[0].startswith("-"):
+                assert words[0] in command.commands, line
+                command = command.commands[words.pop(0)]
+            known = {"--help", *(n for p in command.params for n in p.opts + p.secondary_opts)}
+            assert {w.split("=")[0] for w in words if w.startswith("--")} <= known, line
+
+
+def test_a_first_sweep(desk, frames, cli, monkeypatch):
+    monkeypatch.setenv("SURG_HOME", str(desk / "home"))
+    quick = ["--trials", 3, *TINY_OPTIONS[2:]]
+
+    follow(
+        "docs/first-sweep.md", desk, skip=["surg ui"], append={"surg sweep": quick}, in_process=cli
+    )
+    with av.open(desk / "results/overlays/case.mp4") as video:
+        assert len(list(video.decode())) == len(frames)
+    assert Image.open(desk / "results/labels/case/000000.png").size == frames.shape[2:0:-1]
+    assert (desk / "results/tables/case.csv").exists() and (desk / "first.html").exists()
+
+
+def test_the_page_on_models(desk, cli, theatre):
+    fill_sweep("first", [FUSIONS[number] for number in ranked("main")])  # trial 0 is the best
+    skipped = ["MLFLOW_DISABLE", "OMP_NUM_THREADS", "python -m benchmarks"]
+    printed = follow("docs/models.md", desk, skip=skipped, in_process=cli)
+    assert "is version 1; it was version 2" in printed["surg models rollback theatre"]
+    (example,) = blocks("docs/models.md", ["python"])
+    exec(example, scope := {})
+    assert scope["labels"].shape == (1, 480, 854)
+
+
+def test_the_page_on_teaching(desk, cli, theatre):
+    promote_parent()
+    client = Registry().client
+    client.copy_model_version("models:/parent/1", theatre)
+    client.set_registered_model_alias(theatre, "champion", "1")
+    write_study(desk / "clipper", labelling("clipper-source", ["clipper"]))
+    # The same videos are in `kept`, so the split must be the same too.
+    table, splits = desk / "clipper/frames.csv", ["split", *open_dataset("tiny").splits()]
+    table.write_text(
+        "\n".join(map(",".join, zip(table.read_text().splitlines(), splits, strict=True)))
+    )
+
+    # test_teach.py sweeps and promotes, without the seconds that Ray takes to start.
+    quick = {"surg run": SHORT_OPTIONS, "surg sweep": ["--dry-run"]}
+    skipped = ["surg promote", "python -m benchmarks"]
+    printed = follow("docs/new-instrument.md", desk, skip=skipped, append=quick, in_process=cli)
+    assert any("val/iou/clipper" in output for output in printed.values())

@@ -1,0 +1,49 @@
+import pytest
+
+from surg.errors import UserError
+from surg.execution.resources import ResourceRequest, WorkerResources, choose_worker_resources
+from surg.search.define import define_sweep, read_space, space_file
+from surg.search.resources import prepare_resource_request
+from tests.support import make_tiny
+
+HEAD, GPU_NODE = {"CPU": 0}, {"CPU": 32, "GPU": 4}
+
+
+@pytest.mark.parametrize(
+    ("nodes", "demand", "shape", "slots"),
+    [
+        ([{"CPU": 2}], ResourceRequest(), WorkerResources(2, 0), 1),
+        ([{"CPU": 2}], ResourceRequest(gang=2), WorkerResources(1, 0), 2),
+        ([{"CPU": 64}, HEAD], ResourceRequest(), WorkerResources(8, 0), 8),
+        ([{"CPU": 8}], ResourceRequest(concurrency=4), WorkerResources(2, 0), 4),
+        ([{"CPU": 64}, GPU_NODE, GPU_NODE], ResourceRequest(), WorkerResources(4, 1), 8),
+        ([HEAD, GPU_NODE], ResourceRequest(light=True), WorkerResources(1, 0.25), 16),
+        ([HEAD, GPU_NODE], ResourceRequest(light=True, gang=2), WorkerResources(4, 1), 4),
+        ([{"CPU": 2, "GPU": 1}], ResourceRequest(light=True), WorkerResources(0, 0.25), 4),
+        ([GPU_NODE], ResourceRequest(gpu_share=0), WorkerResources(8, 0), 4),
+    ],
+)
+def test_workers_fit_the_cluster(nodes, demand, shape, slots):
+    assert choose_worker_resources(nodes, demand) == shape
+    assert shape.slots(nodes) == slots
+
+
+@pytest.mark.parametrize(
+    ("nodes", "demand", "message"),
+    [
+        ([HEAD], ResourceRequest(), "never hold more than 0"),
+        ([GPU_NODE], ResourceRequest(gang=5), "never hold more than 4"),
+        ([GPU_NODE], ResourceRequest(gang=2, gpu_share=0.5), "whole GPU"),
+        ([{"CPU": 8}], ResourceRequest(gpu_share=1), "has none"),
+    ],
+)
+def test_impossible_requests_are_refused(nodes, demand, message):
+    with pytest.raises(UserError, match=message):
+        choose_worker_resources(nodes, demand)
+
+
+@pytest.mark.parametrize(("space", "light"), [("dwf", True), ("cdl", False), ("blend", False)])
+def test_only_trials_that_train_nothing_are_packed(space, light):
+    make_tiny()
+    definition = define_sweep(read_space(space_file(space)), "tiny", "demo", {})
+    assert prepare_resource_request(definition, None, None).light is light

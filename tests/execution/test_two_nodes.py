@@ -1,0 +1,127 @@
+"""Two Ray nodes that share no folder, with real PostgreSQL and a real object store."""
+
+import json
+import os
+import random
+import socket
+import sys
+from collections import Counter
+from contextlib import ExitStack, closing
+
+import psycopg
+import pytest
+
+from benchmarks.faults import VICTIMS, audit, torment
+from surg.engine.cache import StageCache
+from surg.engine.storage import shared_storage
+from surg.errors import BusyError
+from surg.search.studies import studies
+from tests import services
+from tests.execution.watching import mlflow_differences, start, wait_for
+from tests.support import TINY_OPTIONS, command, make_tiny, surg, surg_json
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    programs = {"PostgreSQL": "initdb", "MinIO": "minio"}
+    if missing := [name for name in programs if not services.find_program(programs[name])]:
+        assert not os.environ.get("CI"), "CI must install them"
+        pytest.skip(f"not installed: {', '.join(missing)}; see .ci/run")
+    folder = tmp_path_factory.mktemp("cluster")
+    with ExitStack() as stack:
+        patch = stack.enter_context(pytest.MonkeyPatch.context())
+        patch.setenv("SURG_HOME", str(folder / "node-0"))
+        shared = {
+            "SURG_STUDY_URL": stack.enter_context(services.postgres()),
+            "SURG_STORAGE": stack.enter_context(services.object_store(folder)),
+        }
+        nodes = stack.enter_context(closing(services.TwoNodes(folder)))
+        yield nodes, shared | {"RAY_ADDRESS": nodes.address, "SURG_HOME": str(nodes.homes[0])}
+
+
+@pytest.fixture
+def nodes(cluster, home, monkeypatch):
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "MLFLOW_S3_ENDPOINT_URL"):
+        monkeypatch.setenv(name, "")  # `connect` sets them; this has them restored
+    for name, value in cluster[1].items():
+        monkeypatch.setenv(name, value)
+    make_tiny()
+    return cluster[0]
+
+
+def test_nodes_that_share_nothing_are_refused_at_the_start(nodes):
+    refused = surg("sweep", "dwf", *TINY_OPTIONS, "--name", "blind", status=2, SURG_STORAGE="")
+    assert "Set SURG_STORAGE" in refused.stderr
+
+
+def test_the_smoke_job_passes(nodes):
+    checks = json.loads(command(sys.executable, "cluster/smoke.py", "--json").stdout)["checks"]
+    assert checks["all-reduce"]["found"].startswith("gloo, 2 workers on 2 nodes")
+    sharing = [check for topic, check in checks.items() if topic.endswith(") shared storage")]
+    assert [check["found"].startswith("reads and writes") for check in sharing] == [True, True]
+    assert services.SECRET not in json.dumps(checks)
+
+
+def test_a_driver_takes_its_lock_back_after_the_connection_drops(nodes):
+    others = "select pg_terminate_backend(pid) from pg_locks where locktype = 'advisory'"
+    count = "select count(*) from pg_locks where locktype = 'advisory' and pid <> %s"
+    with studies().lock("kept", 0), psycopg.connect(os.environ["SURG_STUDY_URL"]) as connection:
+        (first,) = connection.execute(
+            "select pid from pg_locks where locktype = 'advisory'"
+        ).fetchone()
+        connection.execute(others)
+        wait_for(lambda: connection.execute(count, [first]).fetchone() == (1,), 20)
+        with pytest.raises(BusyError), studies().lock("kept", 0):
+            pass
+
+
+def test_a_two_worker_sweep_loses_a_node_finishes_and_promotes(nodes, tmp_path, monkeypatch):
+    monkeypatch.setenv("SURG_CHECKPOINT_SECONDS", "0.2")
+    (reserved := socket.socket()).bind(("127.0.0.1", 0))
+    port = reserved.getsockname()[1]
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
+    words = ["sweep", "dwf", *TINY_OPTIONS, "--name", "two", "--workers", 2, "--trials", 6]
+    words += ["--set", "base.max_updates=150", "--set", "base.min_updates=150"]
+    storage = shared_storage()
+
+    def checkpoints():
+        return [f for f in storage.list("cache", recursive=True) if "checkpoint" in f.base_name]
+
+    with (tmp_path / "log").open("w+") as log, start("surg", *words, output=log) as driver:
+        try:
+            wait_for(lambda: checkpoints() or driver.poll() is not None)
+            assert checkpoints(), "the base stage must still be training"
+            nodes.lose_node()
+            assert "already running" in surg(*words, status=2, SURG_HOME=tmp_path / "else").stderr
+            wait_for(lambda: "MLflow does not answer" in (tmp_path / "log").read_text())
+            reserved.close()
+            with services.tracking_server(tmp_path, port):  # absent until now
+                assert driver.wait(400) == 0, (tmp_path / "log").read_text()
+                assert mlflow_differences("two") == []
+                promoted = surg("promote", "two", "--json", SURG_HOME=tmp_path / "laptop")
+        finally:
+            driver.kill()
+    summary = surg_json("status", "two", SURG_HOME=tmp_path / "another")
+    assert [trial["state"] for trial in summary["trials"]] == ["COMPLETE"] * 6
+    assert json.loads(promoted.stdout)["trial"] == summary["best"]["number"]
+    computed = Counter(name for trial in summary["trials"] for name in trial["computed"])
+    assert {computed[name] for name in computed.keys() - {"fuse", "evaluate"}} == {1}
+    keys = [folder.base_name for folder in storage.list("cache")]
+    stages = {entry.manifest.stage: entry for entry in map(StageCache().find, keys) if entry}
+    assert stages["base"].manifest.settings["workers"] == 2
+    assert len(storage.list(f"cache/{stages['base'].key}")) == 2, "one manifest, one attempt"
+    written = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert [path for path in written if services.SECRET.encode() in path.read_bytes()] == []
+
+
+def test_kills_lose_nothing(nodes):
+    words = ["sweep", "dwf", *TINY_OPTIONS, "--name", "kills"]
+    seen, _ = torment(nodes, words, "kills", VICTIMS[::-1], random.Random(1), longest_pause=1)
+    found = audit(words, "kills", seen)
+    assert len(seen) > 0
+    assert (found["lost"], found["duplicates"]) == (0, 0)
+    assert found["not_complete"] == found["mlflow_differences"] == []
+    assert shared_storage().list("artifacts", recursive=True), "artifacts lie in the bucket"
+    freed = surg_json("cache", "prune", "--shared")
+    assert freed["removed"] > 0
+    assert surg_json("cache", "status", "--shared")["freeable_bytes"] == 0

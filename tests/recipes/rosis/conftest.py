@@ -1,0 +1,1 @@
+from tests.rosis.conftest import bars, run  # noqa: F401 (fixtures)

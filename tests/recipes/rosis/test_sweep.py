@@ -1,0 +1,48 @@
+"""The prompt sweep on Ray, through to a promoted model that answers free text."""
+
+import json
+
+import yaml
+from PIL import Image
+from typer.testing import CliRunner
+
+from surg.cli.main import app
+from surg.engine.yaml_files import read_yaml
+from surg.search.define import space_file
+from tests.rosis.bars import TINY
+from tests.support import surg_json
+
+ANSWERS = {"predict-name", "predict-description", "predict-location"}
+
+
+def in_process(*words):
+    result = CliRunner().invoke(app, [*map(str, words), "--json"], catch_exceptions=False)
+    return json.loads(result.stdout)
+
+
+def test_a_retrained_trial_is_promoted_and_answers_a_prompt(bars, tmp_path):
+    listed = [
+        {"train.kinds": ["name", "location"]},
+        {"predict.name": "The {name} in the picture"},
+        {"combine.threshold": 0.3},
+    ]
+    space = read_yaml(space_file("prompt")) | {"set": TINY, "configurations": listed}
+    (file := tmp_path / "prompt.yaml").write_text(yaml.safe_dump(space, sort_keys=False))
+    options = ["--data", "bars", "--preset", "demo", "--name", "words", "--concurrency", 1]
+    trials = surg_json("sweep", file, *options, "--trials", 4)["trials"]
+    assert [trial["state"] for trial in trials] == ["COMPLETE"] * 4
+    baseline, retrained, reworded, combined = (set(trial["computed"]) for trial in trials)
+    assert baseline == {"data", "train", *ANSWERS, "combine", "evaluate"}
+    assert retrained == baseline - {"data", "predict-description"}
+    assert reworded == baseline - {"data", "train", "predict-location"}
+    assert combined - {"evaluate"} == {"combine"}
+
+    promoted = in_process("promote", "words", "--trial", 1)
+    assert promoted["metrics"]["val/isi_iou"] == trials[1]["value"]
+    bars.image(0).save(frame := tmp_path / "frame.jpg")
+    out, prompt = tmp_path / "found", "the hook on the left top"
+    found = in_process("predict", promoted["uri"], frame, "--prompt", prompt, "--out", out)
+    assert list(found["seen"]) == [prompt]
+    assert 0 < found["existence"] < 1
+    with Image.open(out / "labels" / "frame.png") as mask:
+        assert mask.size == (128, 64)

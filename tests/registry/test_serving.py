@@ -1,0 +1,123 @@
+"""A promoted model in a process that cannot import surg."""
+
+import json
+import re
+import subprocess
+import sys
+import urllib.request
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from surg.inference.bundle import open_bundle
+from surg.registry.versions import BUNDLE_PATH
+from surg.tracking.store import tracking_uri
+from tests.services import kill_family
+from tests.support import ROOT, TOOLS, command, environment
+
+pytestmark = pytest.mark.usefixtures("promoted_home")
+
+SHAPES = [(1, 128, 224), (11, 37, 53), (2, 301, 1)]
+PROMPT = "the hook"
+LOAD_AND_PREDICT = f"""
+import sys, mlflow, numpy as np
+try:
+    import surg
+    sys.exit("surg can be imported")
+except ImportError:
+    pass
+batches = np.load("batches.npz")
+models = {{n: mlflow.pyfunc.load_model(f"models:/{{n}}@champion") for n in ("main", "text")}}
+results = {{name + key: models[name].predict(batches[key]) for name in models for key in batches}}
+results["found"] = models["text"].predict(batches["1"], params={{"prompt": "{PROMPT}"}})
+np.savez("results.npz", **results)
+"""
+
+
+@pytest.fixture
+def without_surg(tmp_path):
+    (folder := tmp_path / "shadow").mkdir()
+    (folder / "surg.py").write_text("raise ImportError('surg is not installed')")
+    return {"PYTHONPATH": folder, "MLFLOW_TRACKING_URI": tracking_uri()}
+
+
+@pytest.fixture
+def batches(frames):
+    return [
+        np.stack([Image.fromarray(frame).resize((width, height)) for frame in frames[:count]])
+        for count, height, width in SHAPES
+    ]
+
+
+def test_both_families_load_and_predict(text_model, segmenter, batches, without_surg, tmp_path):
+    np.savez(tmp_path / "batches.npz", **{str(at): batch for at, batch in enumerate(batches)})
+    command(sys.executable, "-c", LOAD_AND_PREDICT, cwd=tmp_path, **without_surg)
+    results, reader = np.load(tmp_path / "results.npz"), open_bundle(text_model / BUNDLE_PATH)
+    assert results["main0"].any()
+    for name, own in (("main", segmenter), ("text", reader)):
+        for at, batch in enumerate(batches):
+            assert results[f"{name}{at}"].shape == SHAPES[at]
+            assert (results[f"{name}{at}"] == own.segment(batch)).mean() > 0.9999
+    masks = [finding.mask for finding in reader.find(batches[1], PROMPT)]
+    assert np.array_equal(results["found"], masks)
+
+
+@contextmanager
+def served(uri, folder, changes):
+    """The server picks its own port, which nothing else can then take first."""
+    words = ["models", "serve", "-m", uri, "--env-manager", "local", "-h", "127.0.0.1", "-p", "0"]
+    with subprocess.Popen(
+        [TOOLS / "mlflow", *words, "--timeout", "600"],
+        cwd=folder,
+        env=environment(**changes, UVICORN_PORT=0),  # MLflow does not pass on a 0
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as server:
+        try:
+            yield partial(post, announced_address(server))
+        finally:
+            kill_family(server.pid)
+
+
+def announced_address(server):
+    log = ""
+    for line in server.stderr:
+        log += line
+        if found := re.search(r"running on (http://127\.0\.0\.1:\d+)", line):
+            return found[1]
+    pytest.fail(log)
+
+
+def post(address, content):
+    body, kind = json.dumps(content).encode(), {"Content-Type": "application/json"}
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(urllib.request.Request(f"{address}/invocations", body, kind)) as answer:
+        return np.array(json.load(answer)["predictions"])
+
+
+@pytest.mark.parametrize(("name", "fixture"), [("main", "model"), ("text", "text_model")])
+def test_mlflow_serves_it(name, fixture, request, batches, without_surg, tmp_path):
+    own = open_bundle(request.getfixturevalue(fixture) / BUNDLE_PATH)
+    with served(f"models:/{name}@champion", tmp_path, without_surg) as ask:
+        for batch in batches:
+            labels = ask({"inputs": batch.tolist()})
+            assert labels.shape == batch.shape[:3]
+            assert (labels == own.segment(batch)).mean() > 0.9999
+        if name == "text":
+            (mask,) = ask({"inputs": batches[0].tolist(), "params": {"prompt": PROMPT}})
+            assert np.array_equal(mask, own.find(batches[0], PROMPT)[0].mask)
+
+
+def test_a_model_needs_no_surg_and_holds_no_pixels(model, text_model):
+    for folder in (model, text_model):
+        for name in ("requirements.txt", "conda.yaml", "python_env.yaml"):
+            assert "surg" not in (folder / name).read_text()
+        assert "torch==" in (folder / "requirements.txt").read_text()
+        assert str(ROOT / "surg") not in (folder / "MLmodel").read_text()
+    weights = {path.name for path in model.rglob("*.safetensors")}
+    assert weights == {"backbone.safetensors", "head.safetensors"}
+    assert not [path for path in model.rglob("*") if path.suffix in (".jpg", ".png", ".arrow")]
