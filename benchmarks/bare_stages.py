@@ -15,11 +15,13 @@ from surg.pipeline.runner import Runner
 
 def main(job_file):
     job = json.loads(Path(job_file).read_text())
-    runner, dataset, values, ends = Runner(), dataset_by_id(job["dataset_id"]), [], []
+    runner = Runner()
+    dataset = dataset_by_id(job["dataset_id"])
+    values, ends = [], []
     for params in job["configurations"]:
         recipe = build_recipe(job["pipeline"], job["values"] | params)
-        walk = runner.run(recipe.plan(dataset, job["precision"]))
-        values.append(recipe.metrics(walk.entries)[job["metric"]])
+        state = runner.run(recipe.plan(dataset, job["precision"]))
+        values.append(recipe.metrics(state.entries)[job["metric"]])
         ends.append(time.time())
     print(json.dumps({"values": values, "ends": ends}))
 

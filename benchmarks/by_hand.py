@@ -23,7 +23,8 @@ def bench_for(job):
 
 def main(job_file):
     job = json.loads(Path(job_file).read_text())
-    bench, ends = bench_for(job), []
+    bench = bench_for(job)
+    ends = []
 
     def objective(trial):
         for key, (low, high) in job["ranges"].items():  # the sampler's cost, as in a real search

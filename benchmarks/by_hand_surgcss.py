@@ -45,7 +45,8 @@ class BackboneEveryBatch(RebalanceLearner):
 
 class SurgCSSBench:
     def __init__(self, job):
-        self.job, self.saved = job, {name: Path(path) for name, path in job["saved"].items()}
+        self.job = job
+        self.saved = {name: Path(path) for name, path in job["saved"].items()}
         frames = Frames(self.saved["data"] / FRAMES_FILE)
         rows = frames.rows("val")
         self.images = torch.from_numpy(frames.images(rows))
@@ -93,7 +94,8 @@ class SurgCSSBench:
         plan = recipe.plan(dataset_by_id(self.job["dataset_id"]), self.job["precision"])
         stages = {node.name: node.stage for node in plan}
         self.model.head.load_state_dict(self.original)
-        if (blend := stages["blend"]) not in self.blended:
+        blend = stages["blend"]
+        if blend not in self.blended:
             self.blended = {blend: self.blend(blend)}
         stage = stages["rebalance"]
         learner = BackboneEveryBatch(self.model, *self.blended[blend], stage)

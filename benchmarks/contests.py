@@ -11,8 +11,8 @@ INPUTS = {"dwf": surgcss_input, "cdl": surgcss_input, "blend": surgcss_input, "p
 EXACT, RETRAINED = 0.01, 1.0
 
 
-def _ours(given, small, large):
-    """Long trials go through one interface alone: they differ only in how a sweep starts."""
+def _our_trial_counts(given, small, large):
+    """Return the trials per interface. Large inputs use one, since only their start differs."""
     return dict.fromkeys(INTERFACES, small) if given.scale == 1 else {INTERFACES[0]: large}
 
 
@@ -37,12 +37,12 @@ def cdl(given):
         settings=given.settings,
         last_shared="blend",
         tolerance=RETRAINED,
-        trials=_ours(given, 6, 3) | {"by hand": by_hand, "stock": 2},
+        trials=_our_trial_counts(given, 6, 3) | {"by hand": by_hand, "stock": 2},
     )
 
 
 def blend(given):
-    """After the recipe's own set: a smaller one, a larger one, and another blend number."""
+    """Time the recipe's blended set, a smaller and a larger one, and another blend number."""
     samples = given.settings["blend.samples"]
     sets = [(samples, 1), (samples // 2, 1), (2 * samples, 1), (samples, 2)]
     listed = [{"blend.samples": count, "blend.number": number} for count, number in sets]
@@ -65,5 +65,5 @@ def prompt(given):
         settings=given.settings,
         last_shared="predict-location",
         tolerance=EXACT,
-        trials=_ours(given, 30, 30) | {"by hand": 6 if given.scale == 1 else 3},
+        trials=_our_trial_counts(given, 30, 30) | {"by hand": 6 if given.scale == 1 else 3},
     )

@@ -42,7 +42,7 @@ def surgcss_input(label):
 
 
 def rosis_input(label):
-    """Fewer frames, since each is asked 36 prompts."""
+    """Return an input with fewer frames, since each frame gets 36 prompts."""
     scale = SCALES[label]
     data = _generated(f"{label}-prompts", 6 * scale, scale)
     return Input(label, data, BRIEF_ROSIS | ONE_ROSIS_MODEL, scale)

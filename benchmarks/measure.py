@@ -1,4 +1,4 @@
-"""Timing whole commands, with the peak memory of all the processes behind them."""
+"""Times whole commands, with the peak memory of all the processes behind them."""
 
 import json
 import os
@@ -29,12 +29,12 @@ class Measured:
         return {"started": self.started, "seconds": self.seconds, "peak_gb": self.peak_gb}
 
     def json(self):
-        """The last JSON object that starts a line of the output."""
+        """Return the last JSON object that starts a line of the output."""
         return json.JSONDecoder().raw_decode(self.output[f"\n{self.output}".rindex("\n{") :])[0]
 
 
 def measure(*words, also: int | None = None, **variables) -> Measured:
-    """`also` is a further process whose family counts, such as a cluster's head."""
+    """Run and time a command. `also` is another process to count, such as a cluster's head."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | {"PATH": path} | {k: str(v) for k, v in variables.items()}
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
@@ -48,19 +48,21 @@ def measure(*words, also: int | None = None, **variables) -> Measured:
                 process.wait(pause)
                 break
             except subprocess.TimeoutExpired:
-                peak = max(peak, sum(family_bytes(pid) for pid in (process.pid, also) if pid))
+                peak = max(peak, sum(process_tree_bytes(pid) for pid in (process.pid, also) if pid))
                 pause = min(2 * pause, SECONDS_BETWEEN_MEMORY_SAMPLES)
         seconds = time.time() - started
-        output.seek(0), errors.seek(0)
+        output.seek(0)
+        errors.seek(0)
         if process.returncode:
             sys.exit(f"{words} failed:\n{output.read()[-3000:]}\n{errors.read()[-3000:]}")
         return Measured(started, seconds, peak / 1e9, output.read())
 
 
-def family_bytes(pid: int) -> int:
+def process_tree_bytes(pid: int) -> int:
     total = 0
     with suppress(psutil.Error):
-        for process in [parent := psutil.Process(pid), *parent.children(recursive=True)]:
+        parent = psutil.Process(pid)
+        for process in [parent, *parent.children(recursive=True)]:
             with suppress(psutil.Error):
                 total += process.memory_full_info().pss
     return total

@@ -29,14 +29,16 @@ from benchmarks.sweep_speed import (
 
 PAGE = ROOT / "docs" / "benchmarks.md"
 REPEATS = 3
-LEAST_RATIOS = {
+MIN_RATIOS = {
     "dwf": {"stock": 40, "by hand": 5},
     "cdl": {"stock": 5, "by hand": 3},
     "blend": {"by hand": 2},
     "prompt": {"by hand": 20},
     "training": {"mib": 1.5, "plop": 1.5, "rosis": 1.3, "inpainting": 1.3},
 }
-MOST_OVERHEAD_MS, MOST_START_SECONDS, MOST_COMMAND_SECONDS = 50, 8, 2
+MAX_OVERHEAD_MS = 50
+MAX_START_SECONDS = 8
+MAX_COMMAND_SECONDS = 2
 
 
 def table(rows):
@@ -65,13 +67,13 @@ def sweep_rows(kind, given):
         row = {"Input": given.label, "Arm": result.arm, "Trials": len(result.values)}
         row["s per trial"] = f"{result.per_trial:.3g}"
         if result.arm in INTERFACES:
-            for peer, target in LEAST_RATIOS[kind].items():
+            for peer, target in MIN_RATIOS[kind].items():
                 row[f"Against {peer} (≥ {target}×)"] = at_least(
                     by_arm[peer].per_trial / result.per_trial, target
                 )
             if floor := by_arm.get("stages alone"):
-                row[f"Overhead, ms (≤ {MOST_OVERHEAD_MS})"] = at_most(
-                    1000 * (result.per_trial - floor.per_trial), MOST_OVERHEAD_MS, 0
+                row[f"Overhead, ms (≤ {MAX_OVERHEAD_MS})"] = at_most(
+                    1000 * (result.per_trial - floor.per_trial), MAX_OVERHEAD_MS, 0
                 )
         yield row | {
             "Whole run, s": f"{result.seconds:.0f}",
@@ -84,7 +86,7 @@ def training_rows(label):
     words = [sys.executable, "-m", "benchmarks.training_speed", "--videos", 12 * SCALES[label]]
     for line in measure(*words).output.splitlines():
         timed = json.loads(line)
-        target = LEAST_RATIOS["training"].get(timed["trainer"])
+        target = MIN_RATIOS["training"].get(timed["trainer"])
         yield {
             "Input": label,
             "Trainer": timed["trainer"],
@@ -99,7 +101,7 @@ def training_rows(label):
 
 
 def start_rows(label):
-    """After one sweep that is not timed, which creates the MLflow store."""
+    """Time a sweep's start, after an untimed sweep has created the MLflow store."""
     contest = replace(contests.dwf(surgcss_input(label)), trials=dict.fromkeys(INTERFACES, 1))
     row = {"Input": label}
     with new_home(save_upstream(contest)[1]), running_head() as head:
@@ -107,7 +109,7 @@ def start_rows(label):
         for number, interface in enumerate(INTERFACES):
             result = run_ours(interface, contest, f"timed-{number}", head)
             seconds = result.first_began - result.started
-            row[f"{interface}, s"] = at_most(seconds, MOST_START_SECONDS)
+            row[f"{interface}, s"] = at_most(seconds, MAX_START_SECONDS)
     yield row
 
 
@@ -128,7 +130,7 @@ def command_rows(label):
             yield {
                 "Input": label,
                 "Command": f"`surg {name}`",
-                f"s (≤ {MOST_COMMAND_SECONDS})": at_most(seconds, MOST_COMMAND_SECONDS, 2),
+                f"s (≤ {MAX_COMMAND_SECONDS})": at_most(seconds, MAX_COMMAND_SECONDS, 2),
                 "Peak GB": gigabytes(max(run.peak_gb for run in runs)),
             }
 
@@ -151,7 +153,8 @@ TABLES = {
 
 
 def write(name, rows):
-    print(text := table(rows), end="\n\n", flush=True)
+    text = table(rows)
+    print(text, end="\n\n", flush=True)
     place = re.compile(rf"(<!-- {name} -->\n).*?(<!-- /{name} -->)", re.DOTALL)
     PAGE.write_text(place.sub(rf"\1{text}\n\2", PAGE.read_text("utf-8")), "utf-8")
 

@@ -36,10 +36,8 @@ def main(job_file):
     from ray.tune.integration.ray_train import TuneReportCallback
     from ray.tune.search.optuna import OptunaSearch
 
-    job, scratch = (
-        json.loads(Path(job_file).read_text()),
-        tempfile.mkdtemp(dir=Path(job_file).parent),
-    )
+    job = json.loads(Path(job_file).read_text())
+    scratch = tempfile.mkdtemp(dir=Path(job_file).parent)
     count = len(job["configurations"])
 
     def train_driver(config):

@@ -64,7 +64,7 @@ class Result:
         return (self.ends[-1] - self.ends[0]) / (len(self.ends) - 1)
 
     def difference(self, reference):
-        """A sampler that weighs measured cost may choose otherwise in each run."""
+        """Return the largest score difference, over the configurations that both arms tried."""
         return max(
             abs(value - reference.values[reference.configurations.index(params)])
             for params, value in zip(self.configurations, self.values, strict=True)
@@ -73,7 +73,7 @@ class Result:
 
 
 def save_upstream(contest):
-    """What a peer needs to know, and the cache entries that every arm starts with."""
+    """Compute the shared stages. Return the peers' job description, and the stages' folders."""
     space = read_space(space_file(contest.space))
     definition = define_sweep(space, contest.data, None, contest.settings)
     recipe = build_recipe(definition.pipeline, definition.trial_values(definition.space.baseline))
@@ -99,7 +99,7 @@ def save_upstream(contest):
 
 @contextmanager
 def new_home(upstream):
-    """It holds the data and the upstream stages, and nothing else."""
+    """Switch to a home that holds only the data and the upstream stages."""
     with tempfile.TemporaryDirectory(dir=surg_home()) as home:
         shutil.copytree(surg_home() / "datasets", Path(home, "datasets"), copy_function=os.link)
         for folder in upstream:

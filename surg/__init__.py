@@ -22,7 +22,7 @@ os.environ.setdefault("GOMP_SPINCOUNT", "20000")
 
 
 def __getattr__(name: str) -> Any:
-    """The API loads when it is first used, since every command imports this file."""
+    """Import the API when it is first used, since every command imports this file."""
     if name not in __all__:
         raise AttributeError(f"module 'surg' has no attribute '{name}'")
     from surg import api

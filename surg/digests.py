@@ -1,4 +1,4 @@
-"""Content digests, by which data, weights and stages are known."""
+"""Content digests, which identify data, weights and stages."""
 
 import hashlib
 import json
@@ -20,12 +20,13 @@ def file_digest(path: Path) -> str:
 
 
 def derive_seed(*parts: object) -> int:
-    """An independent 63-bit seed for each distinct tuple of JSON values."""
+    """Return an independent 63-bit seed for each distinct tuple of JSON values."""
     return int(json_digest(parts)[:16], 16) >> 1
 
 
 def tensor_digest(tensors: "Iterable[Tensor]") -> str:
     digest = hashlib.sha256()
     for tensor in tensors:
-        digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode() + tensor.numpy().tobytes())
+        digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+        digest.update(tensor.numpy().tobytes())
     return digest.hexdigest()

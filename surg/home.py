@@ -1,4 +1,4 @@
-"""Where state lives, and how files and names get there safely."""
+"""Locates SURG_HOME, checks names that become paths, and writes files atomically."""
 
 import os
 import re
@@ -19,6 +19,7 @@ def surg_home() -> Path:
 
 
 def state_folder(name: str) -> Path:
+    """Return a folder of SURG_HOME, which is created if it is missing."""
     folder = surg_home() / name
     try:
         # Only the owner may enter a home that we create: it holds patient frames.
@@ -32,7 +33,7 @@ def state_folder(name: str) -> Path:
 
 
 def check_name(name: str, kind: str) -> str:
-    """Names become file names and parts of model URIs."""
+    """Return the name if it is safe in a path and a model URI, or raise UserError."""
     if not NAME_PATTERN.fullmatch(name):
         raise UserError(
             f"'{name}' cannot name a {kind}. Use up to 100 letters, digits, '_', '-' and '.', "
@@ -42,7 +43,7 @@ def check_name(name: str, kind: str) -> str:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """Readers see the old file or the whole new one, even if the writer is killed."""
+    """Write a file so that readers see the old or the new text, even if the writer is killed."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     draft.write_text(text, encoding="utf-8")
     draft.replace(path)

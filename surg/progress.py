@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Self
 
-from rich import progress as bars
+import rich.progress
 from rich.console import Console
 
 # What is being done, how much of it is done, and out of how much.
@@ -17,31 +17,34 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 
 
 def ignore_progress(label: str, done: int, total: int) -> None:
-    """The `ReportProgress` of callers that show nothing."""
+    """Show nothing. This is the default `ReportProgress`."""
 
 
 def duration(seconds: float) -> str:
+    """Format a time in seconds, minutes or hours."""
     if seconds < 100:
         return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+    if seconds < 6000:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"
 
 
 class Progress:
     """A `ReportProgress` that writes to standard error. Each label is a bar of its own."""
 
     def __init__(self) -> None:
-        self._bars = bars.Progress(
-            bars.TextColumn("{task.description}", markup=False),
-            bars.BarColumn(),
-            bars.MofNCompleteColumn(),
-            bars.TimeRemainingColumn(),
+        self._bars = rich.progress.Progress(
+            rich.progress.TextColumn("{task.description}", markup=False),
+            rich.progress.BarColumn(),
+            rich.progress.MofNCompleteColumn(),
+            rich.progress.TimeRemainingColumn(),
             console=console,
             transient=True,
             redirect_stdout=False,
             disable=not console.is_terminal,
         )
-        self._tasks: dict[str, bars.TaskID] = {}
-        self._last_line = time.monotonic()
+        self._tasks: dict[str, rich.progress.TaskID] = {}
+        self._printed_at = time.monotonic()
 
     def __enter__(self) -> Self:
         if console.is_terminal:
@@ -64,8 +67,10 @@ class Progress:
         self._bars.update(task_id, completed=done, total=total)
         if done >= total:
             self._bars.remove_task(self._tasks.pop(label))
-        elif not console.is_terminal and time.monotonic() > self._last_line + SECONDS_BETWEEN_LINES:
+            return
+        is_line_due = time.monotonic() > self._printed_at + SECONDS_BETWEEN_LINES
+        if is_line_due and not console.is_terminal:
             left = next(task.time_remaining for task in self._bars.tasks if task.id == task_id)
             estimate = "" if left is None else f", about {duration(left)} left"
             console.print(f"{label}: {done}/{total}{estimate}")
-            self._last_line = time.monotonic()
+            self._printed_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""Keep the libraries from calling home: this tool handles patient video."""
+"""Turns off the libraries' telemetry, since surg handles patient video."""
 
 import os
 

@@ -1,9 +1,9 @@
-"""What is shown to people, or to MLflow, holds no credentials."""
+"""Hides credentials in text that is printed or logged to MLflow."""
 
 import re
 from typing import Any
 
-LONGEST_CAUSE = 200
+MAX_CAUSE_LENGTH = 200
 
 
 def without_credentials(text: str) -> str:
@@ -13,7 +13,7 @@ def without_credentials(text: str) -> str:
 
 
 def redacted(value: Any) -> Any:
-    """Plain data, without the credentials of any URI in it."""
+    """Return a copy of plain data, with the credentials of any URI in it hidden."""
     if isinstance(value, dict):
         return {key: redacted(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -22,5 +22,6 @@ def redacted(value: Any) -> Any:
 
 
 def cause_of(error: BaseException) -> str:
-    """One short line, to quote in a message of ours."""
-    return without_credentials(str(error)).strip().partition("\n")[0][:LONGEST_CAUSE]
+    """Return an error's first line, shortened and without credentials, to quote in a message."""
+    first_line = without_credentials(str(error)).strip().partition("\n")[0]
+    return first_line[:MAX_CAUSE_LENGTH]

@@ -1,4 +1,4 @@
-"""Running one recipe in this process, and logging it."""
+"""Runs one recipe in this process, and logs it to MLflow. This is `surg run`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class RunResult:
     metrics: dict[str, float]
     computed: list[str]
     reused: list[str]
-    recipe: str  # YAML, with every setting spelt out
+    recipe: str  # YAML, with every setting
 
 
 def run_recipe(
@@ -39,40 +39,43 @@ def run_recipe(
     diagnose: bool,
     report: ReportProgress,
 ) -> RunResult:
-    pipeline, written = resolve_recipe(
+    """Run the pipeline or recipe file `source` on a dataset, reusing cached stages."""
+    pipeline, chosen = resolve_recipe(
         source, preset=preset, default_preset=default_preset(data), overrides=overrides
     )
-    recipe = build_recipe(pipeline, written)
+    recipe = build_recipe(pipeline, chosen)
     recipe.check()
-    workspace, cache = Workspace(), StageCache()
+    workspace = Workspace()
+    cache = StageCache()
     precision = recipe.resolve_precision(best_precision(workspace.device))
-    plan, name = (
-        recipe.full_plan(find_dataset(data), precision, diagnose=diagnose),
-        f"{pipeline} on {data}",
-    )
+    plan = recipe.full_plan(find_dataset(data), precision, diagnose=diagnose)
+    name = f"{pipeline} on {data}"
 
-    def keep(*_: object) -> None:
+    def protect_from_pruning(*_: object) -> None:
         protect_stages(name, known_keys(plan, cache))
 
-    keep()
-    walk = Runner(cache, workspace, report, on_computed=keep).run(plan)
+    protect_from_pruning()
+    state = Runner(cache, workspace, report, on_computed=protect_from_pruning).run(plan)
     values = recipe_values(recipe) | {"precision": precision}
-    metrics = recipe.metrics(walk.entries)
-    shown = redacted(values)
-    result = RunResult(metrics, walk.computed, walk.reused, recipe_yaml(pipeline, shown))
-    identity = json_digest([values, [entry.key for entry in walk.entries.values()]])
+    metrics = recipe.metrics(state.entries)
+    redacted_values = redacted(values)
+    result = RunResult(
+        metrics, state.computed, state.reused, recipe_yaml(pipeline, redacted_values)
+    )
+    identity = json_digest([values, [entry.key for entry in state.entries.values()]])
     # Asking MLflow whether it has the run would take longer than a cached run does.
-    if not (logged := state_folder("logged") / json_digest([identity, tracking_uri()])).exists():
+    logged_marker = state_folder("logged") / json_digest([identity, tracking_uri()])
+    if not logged_marker.exists():
         try:
-            _log(name, identity, shown, result, walk)
-            logged.touch()
+            _log_to_mlflow(name, identity, redacted_values, result, state)
+            logged_marker.touch()
         except Exception as error:  # the result is in the cache, whatever is wrong with MLflow
             console.print(f"This run is not in MLflow: {cause_of(error)}")
     return result
 
 
-def _log(
-    name: str, identity: str, values: Mapping[str, Any], result: RunResult, walk: PlanState
+def _log_to_mlflow(
+    name: str, identity: str, values: Mapping[str, Any], result: RunResult, state: PlanState
 ) -> None:
     from surg.tracking.runs import Experiment, Run
     from surg.tracking.stages import StageRuns
@@ -84,7 +87,7 @@ def _log(
         metrics=result.metrics,
         files={"recipe.yaml": result.recipe},
     )
-    StageRuns().attach(run, walk.entries)
+    StageRuns().attach(run, state.entries)
     experiment = Experiment(RUNS_EXPERIMENT)
     experiment.load(run.identity)
     experiment.write(run)

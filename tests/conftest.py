@@ -14,7 +14,7 @@ os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, on models too sma
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup():
-    """No test or fixture sees the user's cluster or stores, nor those that MLflow left set."""
+    """Hide the user's cluster and stores from every test, and any that MLflow left set."""
     ray = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")
     for name in (
         *ray,

@@ -1,4 +1,4 @@
-"""Running the commands that a page of the docs gives, as its reader would."""
+"""Runs the commands on a page of the docs, as its reader would."""
 
 import re
 import shlex
@@ -15,7 +15,7 @@ def blocks(page, languages=("sh", "bash", "shell", "console", "")):
 
 
 def commands(page, languages=("sh", "bash", "shell", "console")):
-    """Each line of the page's shell blocks, without prompts and comments."""
+    """Return each line of the page's shell blocks, without prompts and comments."""
     lines = "".join(blocks(page, languages)).replace("\\\n", " ").splitlines()
     cleaned = (re.sub(r"^\$ |(^|\s)#.*", "", line.strip()).strip() for line in lines)
     return [line for line in cleaned if line]
@@ -27,7 +27,9 @@ def follow(page, cwd, *, skip=(), append=None, in_process=None, **variables):
     `skip` holds the starts of lines to leave out. `append` maps the start of a line to words that
     are added to it, to make it quick. `in_process(*words)` runs `surg` without a new process.
     """
-    lines, append, printed = commands(page), append or {}, {}
+    lines = commands(page)
+    append = append or {}
+    printed = {}
     for start in (*skip, *append):
         assert any(line.startswith(start) for line in lines), f"{page} has no '{start}'"
     for line in lines:

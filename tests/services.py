@@ -32,7 +32,8 @@ def find_program(name):
 
 def kill_family(pid):
     with suppress(psutil.NoSuchProcess):
-        for process in [parent := psutil.Process(pid), *parent.children(recursive=True)]:
+        parent = psutil.Process(pid)
+        for process in [parent, *parent.children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
 
@@ -51,13 +52,17 @@ def serving(port, words, stop=signal.SIGKILL, **options):
             wait_for(listens)
             yield
         finally:
-            kill_family(server.pid) if stop == signal.SIGKILL else server.send_signal(stop)
+            if stop == signal.SIGKILL:
+                kill_family(server.pid)
+            else:
+                server.send_signal(stop)
 
 
 @contextmanager
 def postgres():
-    """Gives the URL of an empty database."""
-    port, user = free_port(0), "nobody" if os.geteuid() == 0 else None  # it refuses to be root
+    """Yield the URL of an empty database."""
+    port = free_port(0)
+    user = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root
     with tempfile.TemporaryDirectory() as folder:
         if user:
             shutil.chown(folder, user)
@@ -84,10 +89,13 @@ def postgres():
 
 @contextmanager
 def object_store(folder):
-    """Gives a URI in an empty bucket."""
+    """Yield a URI in an empty bucket."""
     port = free_port(0)
     variables = {"MINIO_ROOT_USER": "surg", "MINIO_ROOT_PASSWORD": SECRET, "HOME": str(folder)}
-    variables |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}  # the first would call home
+    variables |= {
+        "MINIO_UPDATE": "off",
+        "MINIO_BROWSER": "off",
+    }  # the first would contact MinIO's server
     words = ["minio", "server", folder / "objects", "--address", f"127.0.0.1:{port}"]
     with serving(port, words, env=os.environ | variables):
         options = f"endpoint_override=127.0.0.1:{port}&scheme=http&region=us-east-1"
@@ -120,10 +128,13 @@ class TwoNodes:
         os.environ.update(LOOPBACK_ONLY | LEAN_TUNE_AND_TRAIN | LOCAL_HEAD)
         from ray.cluster_utils import Cluster
 
-        self._folder, self._cluster, self.homes = folder, Cluster(), []
+        self._folder = folder
+        self._cluster = Cluster()
+        self.homes = []
         with without_cloud_probe():
             self._add(include_dashboard=False)
-        self.address, self._second = self._cluster.address, self._add()
+        self.address = self._cluster.address
+        self._second = self._add()
 
     def _add(self, **options):
         self.homes.append(self._folder / f"node-{len(self.homes)}")
@@ -136,7 +147,7 @@ class TwoNodes:
         return [process for raylet in raylets for process in raylet.children(recursive=True)]
 
     def lose_node(self):
-        """Its processes die at once, and its disk goes too. An empty node then joins."""
+        """Kill the second node and delete its files. Then add an empty node."""
         kill_family(self._second.all_processes["raylet"][0].process.pid)
         self._cluster.remove_node(self._second, allow_graceful=False)
         shutil.rmtree(self.homes[-1], ignore_errors=True)

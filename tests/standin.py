@@ -1,4 +1,4 @@
-"""A pipeline whose stages only take time, or fail on request, for tests of the machinery.
+"""A pipeline whose stages only take time, or fail on request, for tests of sweeps and workers.
 
 `install` makes it known to other processes, the way a package's entry point would.
 """

@@ -1,4 +1,4 @@
-"""What the tests of whole commands share: a recipe that runs in seconds, and the real CLI."""
+"""Helpers for tests of commands: a recipe that runs in seconds, and the real CLI."""
 
 import json
 import os

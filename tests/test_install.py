@@ -21,30 +21,31 @@ QUICK = ["--trials", 2, *(part for k, v in TINY.items() for part in ("--set", f"
 
 
 def install(source, folder, dependencies=None):
-    """Returns a way to run the installed command, from an empty folder.
+    """Install surg, and return a function that runs its command from an empty folder.
 
     `dependencies` is a folder that then takes the place of this environment's packages.
     """
     venv.create(folder / "venv", symlinks=True)
-    python, desk = folder / "venv/bin/python", folder / "desk"
-    desk.mkdir()
+    python = folder / "venv/bin/python"
+    work = folder / "work"
+    work.mkdir()
     # A listed folder's own .pth files are not read, so the checkout stays out of reach.
     (site,) = folder.glob("venv/lib/*/site-packages")
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    command(python, *PIP[1:], "install", *OFFLINE, "--ignore-installed", source, cwd=desk)
-    where = command(python, "-c", "import surg; print(surg.__file__)", cwd=desk, PYTHONPATH="")
+    command(python, *PIP[1:], "install", *OFFLINE, "--ignore-installed", source, cwd=work)
+    where = command(python, "-c", "import surg; print(surg.__file__)", cwd=work, PYTHONPATH="")
     assert where.stdout.startswith(str(site))
     if dependencies:
         (site / "dependencies.pth").write_text(str(dependencies))
-    return lambda *words: command(python.with_name("surg"), *words, cwd=desk, PYTHONPATH="").stdout
+    return lambda *words: command(python.with_name("surg"), *words, cwd=work, PYTHONPATH="").stdout
 
 
 def test_the_wheel_runs_the_demo(tmp_path):
     command(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, ROOT)
     surg = install(next(tmp_path.glob("surg-*.whl")), tmp_path)
     assert "models:/demo@champion" in surg("demo", *QUICK)
-    assert (tmp_path / "desk/out/overlays/phantom-frame.jpg").exists()
-    assert [path.name for path in (tmp_path / "desk").iterdir()] == ["out"]
+    assert (tmp_path / "work/out/overlays/phantom-frame.jpg").exists()
+    assert [path.name for path in (tmp_path / "work").iterdir()] == ["out"]
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is no git checkout")
@@ -52,7 +53,7 @@ def test_an_install_from_git_runs_a_sweep(tmp_path):
     surg = install(f"git+{ROOT.as_uri()}", tmp_path)
     trials = json.loads(surg("sweep", "dwf", *QUICK, "--json"))["trials"]
     assert [trial["state"] for trial in trials] == ["COMPLETE"] * 2
-    assert not list((tmp_path / "desk").iterdir())
+    assert not list((tmp_path / "work").iterdir())
 
 
 def test_every_import_is_a_declared_dependency():
@@ -67,8 +68,8 @@ def test_every_import_is_a_declared_dependency():
                 imported |= {alias.name.split(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.split(".")[0])
-    owners = packages_distributions()
+    providers = packages_distributions()
     outside = imported - sys.stdlib_module_names - {"surg"}
     assert {
-        n for n in outside if not declared & set(map(canonicalize_name, owners.get(n, [n])))
+        n for n in outside if not declared & set(map(canonicalize_name, providers.get(n, [n])))
     } == set()

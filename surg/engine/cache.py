@@ -1,6 +1,6 @@
 """The stage cache: a folder per key, committed by writing its manifest last.
 
-With shared storage, that holds the cache, and this node's folder holds copies of what it has used.
+With shared storage the cache lives there, and each node's folder holds copies of what it has used.
 """
 
 import shutil
@@ -23,14 +23,17 @@ CHECKPOINT = "checkpoint.safetensors"
 
 
 class StageCache:
+    """Finds, leases and commits the results of stages, by key."""
+
     def __init__(self, root: Path | None = None) -> None:
         self.root = root or state_folder("cache")
         self.storage = shared_storage()
-        self._shared: set[str] = set()  # keys whose local entry is known to be the storage's
+        self._synced_keys: set[str] = set()  # their local entries equal those in shared storage
 
     def find(self, key: str) -> CacheEntry | None:
-        local = self._local(key)
-        if self.storage is None or (local and key in self._shared):
+        """Return the committed entry for a key, after syncing it with shared storage."""
+        local = self._find_local(key)
+        if self.storage is None or (local and key in self._synced_keys):
             return local
         shared = self._shared_manifest(key)
         if shared is None and local and self._has_all_files(local):
@@ -39,11 +42,11 @@ class StageCache:
             return None
         elif local is None or local.manifest != shared:
             (self.root / key).mkdir(exist_ok=True)
-            write_atomically(self.root / key / MANIFEST, shared.sealed())
-        self._shared.add(key)
-        return self._local(key)
+            write_atomically(self.root / key / MANIFEST, shared.to_json())
+        self._synced_keys.add(key)
+        return self._find_local(key)
 
-    def _local(self, key: str) -> CacheEntry | None:
+    def _find_local(self, key: str) -> CacheEntry | None:
         try:
             manifest = parse_manifest((self.root / key / MANIFEST).read_bytes())
         except FileNotFoundError:
@@ -60,9 +63,13 @@ class StageCache:
 
     @contextmanager
     def lease(self, key: str, *, across_nodes: bool = True) -> Iterator[None]:
-        """The right to compute or remove a stage. It ends when its holder dies.
+        """Hold the exclusive right to compute or remove a stage.
 
-        On one node that is at once, through a file lock; across nodes, when renewals stop.
+        A lease ends when its holder dies: at once on one node, through a file lock, and across
+        nodes when its renewals stop.
+
+        Raises:
+            BusyError: Another process holds it.
         """
         with ExitStack() as held:
             while True:
@@ -73,7 +80,7 @@ class StageCache:
                 except Timeout:
                     raise BusyError(key) from None
                 except FileNotFoundError:
-                    continue  # pruned just now
+                    continue  # the folder was pruned just now
             if self.storage and across_nodes:
                 held.enter_context(self.storage.lease(key))
             yield
@@ -82,17 +89,18 @@ class StageCache:
         return self.root / key / CHECKPOINT
 
     def fetch_checkpoint(self, key: str) -> None:
-        """Take up the training of a node that was lost."""
+        """Download the checkpoint that another node left, so that its training can resume here."""
         if self.storage:
             self.storage.download(f"cache/{key}/{CHECKPOINT}", self.checkpoint_path(key))
 
     def share_checkpoint(self, key: str) -> None:
+        """Upload a training's checkpoint to shared storage, if there is any."""
         if self.storage:
             self.storage.write(f"cache/{key}/{CHECKPOINT}", self.checkpoint_path(key))
 
     @contextmanager
     def attempt(self, key: str) -> Iterator[Path]:
-        """An empty folder for the lease holder's files, removed unless they are committed."""
+        """Yield an empty folder for the lease holder's outputs. An error removes it."""
         for abandoned in (self.root / key).glob("attempt-*"):
             shutil.rmtree(abandoned)
         folder = self.root / key / f"attempt-{uuid.uuid4().hex[:8]}"
@@ -103,15 +111,17 @@ class StageCache:
             shutil.rmtree(folder, ignore_errors=True)
             raise
 
-    def commit(self, attempt: Path, **facts: Any) -> CacheEntry:
+    def commit(self, attempt: Path, **fields: Any) -> CacheEntry:
+        """Make an attempt's files the key's entry. `fields` are the rest of its `Manifest`."""
         paths = sorted(path for path in attempt.rglob("*") if path.is_file())
         files = {path.relative_to(attempt).as_posix(): file_digest(path) for path in paths}
         folder = attempt.parent
-        manifest = Manifest(key=folder.name, attempt=attempt.name, files=files, **facts)
+        manifest = Manifest(key=folder.name, attempt=attempt.name, files=files, **fields)
         entry = CacheEntry(folder, manifest, self.storage)
         self._upload(entry)
-        write_atomically(folder / MANIFEST, manifest.sealed())
-        if (checkpoint := self.checkpoint_path(entry.key)).exists():
+        write_atomically(folder / MANIFEST, manifest.to_json())
+        checkpoint = self.checkpoint_path(entry.key)
+        if checkpoint.exists():
             checkpoint.unlink()
             if self.storage:
                 self.storage.remove(f"cache/{entry.key}/{CHECKPOINT}")
@@ -122,14 +132,15 @@ class StageCache:
             for name in entry.manifest.files:
                 path = self.root / entry.key / entry.manifest.attempt / name
                 self.storage.write(entry.shared_name(name), path)
-            self.storage.write(f"cache/{entry.key}/{MANIFEST}", entry.manifest.sealed().encode())
-            self._shared.add(entry.key)
+            self.storage.write(f"cache/{entry.key}/{MANIFEST}", entry.manifest.to_json().encode())
+            self._synced_keys.add(entry.key)
 
     def discard(self, damaged: CacheEntry) -> None:
-        """Make it a miss, unless someone has already computed it again."""
+        """Remove a damaged entry's manifest, unless the stage was already computed again."""
         key = damaged.key
-        self._shared.discard(key)
-        if (local := self._local(key)) and local.manifest.attempt == damaged.manifest.attempt:
+        self._synced_keys.discard(key)
+        local = self._find_local(key)
+        if local and local.manifest.attempt == damaged.manifest.attempt:
             (self.root / key / MANIFEST).unlink(missing_ok=True)
         shared = self._shared_manifest(key)
         if self.storage and shared and shared.attempt == damaged.manifest.attempt:

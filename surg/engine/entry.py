@@ -18,12 +18,16 @@ Curves = dict[str, list[tuple[int, float]]]  # name → (update, value)
 
 
 class DamagedEntryError(Exception):
+    """A file of a cache entry is missing, or does not match its digest."""
+
     def __init__(self, entry: "CacheEntry") -> None:
         super().__init__(f"The cached stage {entry.manifest.stage} ({entry.key}) is damaged.")
         self.entry = entry
 
 
 class Manifest(BaseModel):
+    """What a cache entry holds, and how it was computed."""
+
     key: str
     stage: str
     settings: dict[str, Any]
@@ -38,57 +42,69 @@ class Manifest(BaseModel):
     light: bool
     checkpoints: tuple[str, ...]
 
-    def sealed(self) -> str:
+    def to_json(self) -> str:
+        """Return the text of the manifest's file, with its format and a checksum."""
         body = self.model_dump()
         return json.dumps({"format": FORMAT_VERSION, "checksum": json_digest(body), "entry": body})
 
 
 @lru_cache(maxsize=256)
 def parse_manifest(text: bytes) -> Manifest | None:
-    """None if it is damaged."""
+    """Parse a manifest's file. Return None if it is damaged."""
     try:
-        sealed = json.loads(text)
-        if sealed["format"] > FORMAT_VERSION:
+        stored = json.loads(text)
+        if stored["format"] > FORMAT_VERSION:
             raise UserError("The stage cache was written by a newer surg. Upgrade to use it.")
-        if sealed["checksum"] == json_digest(sealed["entry"]):
-            return Manifest.model_validate(sealed["entry"])
+        if stored["checksum"] == json_digest(stored["entry"]):
+            return Manifest.model_validate(stored["entry"])
     except (ValueError, KeyError, TypeError):
         pass
     return None
 
 
 class CacheEntry:
+    """A stage's committed result. `digest` covers its outputs, and goes in its children's keys."""
+
     def __init__(self, folder: Path, manifest: Manifest, storage: Storage | None = None) -> None:
-        self.manifest, self.key, self.metrics = manifest, manifest.key, manifest.metrics
-        self._files, self._storage = folder / manifest.attempt, storage
+        self.manifest = manifest
+        self.key = manifest.key
+        self.metrics = manifest.metrics
+        self._folder = folder / manifest.attempt
+        self._storage = storage
         self.outputs = {
             name: digest for name, digest in manifest.files.items() if not name.startswith(VIEWS)
         }
         self.digest = json_digest(self.outputs)
 
     def shared_name(self, name: str) -> str:
+        """Return the name of one of the entry's files in shared storage."""
         return f"cache/{self.key}/{self.manifest.attempt}/{name}"
 
     def path(self, name: str) -> Path:
-        """A verified file of the entry, copied from shared storage if this node lacks it."""
-        path = self._files / name
-        if self._is_whole(name) or (
-            self._storage
-            and self._storage.download(self.shared_name(name), path)
-            and self._is_whole(name)
-        ):
+        """Return the path of a verified file, which is downloaded if this node lacks it.
+
+        Raises:
+            DamagedEntryError: No intact copy exists.
+        """
+        path = self._folder / name
+        if self._is_intact(name):
+            return path
+        downloaded = self._storage and self._storage.download(self.shared_name(name), path)
+        if downloaded and self._is_intact(name):
             return path
         raise DamagedEntryError(self)
 
-    def _is_whole(self, name: str) -> bool:
+    def _is_intact(self, name: str) -> bool:
+        path = self._folder / name
         try:
-            status = (path := self._files / name).stat()
-            digest = _digest_once(path, status.st_size, status.st_ctime_ns)
+            status = path.stat()
+            digest = _cached_digest(path, status.st_size, status.st_ctime_ns)
         except FileNotFoundError:
             return False
         return digest == self.manifest.files[name]
 
 
 @lru_cache(maxsize=1024)
-def _digest_once(path: Path, size: int, changed: int) -> str:
+def _cached_digest(path: Path, size: int, changed_at_ns: int) -> str:
+    """Return a file's digest. A new size or change time makes it read the file again."""
     return file_digest(path)

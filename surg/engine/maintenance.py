@@ -1,4 +1,4 @@
-"""The stage cache's disk use, and freeing it."""
+"""Measures the stage cache's disk use, and removes or protects its entries."""
 
 import json
 import shutil
@@ -16,6 +16,7 @@ from surg.errors import BusyError
 from surg.home import state_folder, write_atomically
 
 UNFINISHED = "(unfinished)"
+PROTECTED_FOLDER = "kept"
 
 
 @dataclass(frozen=True)
@@ -26,31 +27,34 @@ class DiskUse:
 
 
 def protect_stages(name: str, keys: Iterable[str]) -> None:
-    """Protect these stages from pruning, until another result is kept under the name."""
-    write_atomically(state_folder("kept") / f"{json_digest(name)[:32]}.json", json.dumps([*keys]))
+    """Protect these stages from pruning, until others are protected under the same name."""
+    path = state_folder(PROTECTED_FOLDER) / f"{json_digest(name)[:32]}.json"
+    write_atomically(path, json.dumps(list(keys)))
 
 
 def protected_keys() -> set[str]:
-    files = state_folder("kept").glob("[!.]*.json")
+    files = state_folder(PROTECTED_FOLDER).glob("[!.]*.json")
     return {key for path in files for key in json.loads(path.read_text())}
 
 
 def known_keys(plan: Plan, cache: StageCache) -> Iterator[str]:
-    """Of the cached stages, and of those that can be computed next."""
+    """Yield the keys of the plan's cached stages, and of those that can be computed next."""
     entries: dict[str, CacheEntry] = {}
     for node in plan:
         if set(node.parents.values()) <= entries.keys():
-            yield (key := node.key(node.parent_entries(entries)))
+            key = node.key(node.parent_entries(entries))
+            yield key
             if entry := cache.find(key):
                 entries[node.name] = entry
 
 
-def _stage(manifest: bytes | None) -> str:
+def _stage_name(manifest: bytes | None) -> str:
+    """Return a manifest's stage without its number, so that all increments are one group."""
     found = parse_manifest(manifest) if manifest else None
     return found.stage.rstrip("-0123456789") if found else UNFINISHED
 
 
-def _size(folder: Path) -> int:
+def _folder_size(folder: Path) -> int:
     size = 0
     for path in folder.rglob("*"):
         with suppress(FileNotFoundError):  # a running stage renames its files
@@ -59,32 +63,40 @@ def _size(folder: Path) -> int:
 
 
 def on_this_node(cache: StageCache) -> Iterator[DiskUse]:
+    """Yield the disk use of each entry in this node's cache folder."""
     for folder in filter(Path.is_dir, cache.root.iterdir()):
         manifest = None
         with suppress(FileNotFoundError):
             manifest = (folder / MANIFEST).read_bytes()
-        yield DiskUse(folder.name, _stage(manifest), _size(folder))
+        yield DiskUse(folder.name, _stage_name(manifest), _folder_size(folder))
 
 
 def in_shared_storage(cache: StageCache) -> Iterator[DiskUse]:
+    """Yield the size of each entry in shared storage."""
     assert cache.storage is not None
     sizes = Counter[str]()
     for info in cache.storage.list("cache", recursive=True):
-        sizes[info.path.rpartition("/cache/")[2].partition("/")[0]] += info.size or 0
+        path_in_cache = info.path.rpartition("/cache/")[2]
+        key = path_in_cache.partition("/")[0]
+        sizes[key] += info.size or 0
     for key, size in sizes.items():
-        yield DiskUse(key, _stage(cache.storage.read(f"cache/{key}/{MANIFEST}")), size)
+        manifest = cache.storage.read(f"cache/{key}/{MANIFEST}")
+        yield DiskUse(key, _stage_name(manifest), size)
 
 
 def remove(cache: StageCache, key: str, *, shared: bool) -> bool:
-    """False if it is being computed. Whoever was about to read it finds it gone, and recomputes."""
+    """Remove an entry, or return False if it is being computed.
+
+    A process that was about to read it finds it gone, and computes it again.
+    """
     try:
         with cache.lease(key, across_nodes=shared):
             if shared and cache.storage:
                 cache.storage.remove(f"cache/{key}/{MANIFEST}")
                 cache.storage.remove_folder(f"cache/{key}")
-            # In one step, so that the next holder of the lease starts with a new folder.
-            doomed = (cache.root / key).rename(state_folder("scratch") / f"pruned-{key}")
+            # Renaming is atomic, so the lease's next holder starts with a new folder.
+            renamed = (cache.root / key).rename(state_folder("scratch") / f"pruned-{key}")
     except BusyError:
         return False
-    shutil.rmtree(doomed)
+    shutil.rmtree(renamed)
     return True

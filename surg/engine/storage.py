@@ -21,7 +21,9 @@ RENEWALS_PER_LEASE = 5
 
 
 def shared_storage() -> "Storage | None":
-    return _open(uri) if (uri := os.environ.get(VARIABLE)) else None
+    """Return the storage that SURG_STORAGE names, or None if that is not set."""
+    uri = os.environ.get(VARIABLE)
+    return _open(uri) if uri else None
 
 
 @lru_cache(maxsize=4)
@@ -35,10 +37,12 @@ def _open(uri: str) -> "Storage":
 
 
 class Storage:
-    """Names are relative, with forward slashes. A file appears whole, or not at all."""
+    """A folder or bucket, with atomic writes. Names are relative, with forward slashes."""
 
     def __init__(self, files: fs.FileSystem, root: str, uri: str) -> None:
-        self._files, self._root, self.uri = files, root.rstrip("/"), uri
+        self.uri = uri
+        self._files = files
+        self._root = root.rstrip("/")
         self._has_folders = files.type_name not in ("s3", "gcs")
 
     def _path(self, name: str) -> str:
@@ -46,7 +50,7 @@ class Storage:
 
     @contextmanager
     def first_contact(self) -> Iterator[None]:
-        """A failure here is one of the user's settings, and not a passing fault."""
+        """Report an OSError as a mistake in the user's settings. Use it for a first request."""
         try:
             yield
         except OSError as error:
@@ -54,18 +58,22 @@ class Storage:
             raise UserError(without_credentials(message)) from None
 
     def check(self) -> None:
+        """Raise UserError unless a file can be written and removed."""
+        name = f"probes/{uuid.uuid4().hex}"
         with self.first_contact():
-            self.write(name := f"probes/{uuid.uuid4().hex}", b"")
+            self.write(name, b"")
             self.remove(name)
 
     def exists(self, name: str) -> bool:
         return bool(self._files.get_file_info(self._path(name)).type == fs.FileType.File)
 
     def list(self, folder: str, *, recursive: bool = False) -> list[fs.FileInfo]:
+        """List a folder, without the hidden files of unfinished writes."""
         selector = fs.FileSelector(self._path(folder), allow_not_found=True, recursive=recursive)
         return [info for info in self._files.get_file_info(selector) if info.base_name[0] != "."]
 
     def read(self, name: str) -> bytes | None:
+        """Return a file's content, or None if it does not exist."""
         try:
             with self._files.open_input_stream(self._path(name), compression=None) as stream:
                 return bytes(stream.read())
@@ -73,7 +81,9 @@ class Storage:
             return None
 
     def write(self, name: str, content: bytes | Path) -> None:
-        path = target = self._path(name)
+        """Write bytes, or upload a local file. Readers see all of it or nothing."""
+        path = self._path(name)
+        target = path
         if self._has_folders:  # an object store publishes an upload only once it is complete
             folder = path.rpartition("/")[0]
             self._files.create_dir(folder)
@@ -93,7 +103,7 @@ class Storage:
             raise
 
     def download(self, name: str, path: Path) -> bool:
-        """Whether the storage had it."""
+        """Copy a file to a local path. Return False if the storage does not have it."""
         if not self.exists(name):
             return False
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -115,28 +125,29 @@ class Storage:
 
     @contextmanager
     def lease(self, name: str) -> Iterator[None]:
-        """Exclusive until it is no longer renewed. Raises BusyError if someone else has it.
+        """Hold an exclusive lease, which a thread renews. Raise BusyError if it is taken.
 
         Object stores have no lock. So each contender writes a file and then looks for others:
         two can both withdraw, but never both go ahead. Ages come from the store's own clock.
         """
-        mine = f"leases/{name}/{uuid.uuid4().hex}"
-        self.write(mine, b"")
+        own_file = f"leases/{name}/{uuid.uuid4().hex}"
+        self.write(own_file, b"")
         released = threading.Event()
-        renewer = threading.Thread(target=self._renew, args=(mine, released), daemon=True)
+        renewer = threading.Thread(target=self._renew, args=(own_file, released), daemon=True)
         renewer.start()
         try:
-            times = {info.base_name: info.mtime for info in self.list(f"leases/{name}")}
-            expiry = times.pop(mine.rpartition("/")[2]) - timedelta(seconds=LEASE_SECONDS)
-            if any(renewed > expiry for renewed in times.values()):
+            renewed_at = {info.base_name: info.mtime for info in self.list(f"leases/{name}")}
+            now = renewed_at.pop(own_file.rpartition("/")[2])
+            expiry = now - timedelta(seconds=LEASE_SECONDS)
+            if any(time > expiry for time in renewed_at.values()):
                 raise BusyError(name)
-            for expired in times:
+            for expired in renewed_at:
                 self.remove(f"leases/{name}/{expired}")
             yield
         finally:
             released.set()
             renewer.join()
-            self.remove(mine)
+            self.remove(own_file)
 
     def _renew(self, name: str, released: threading.Event) -> None:
         while not released.wait(LEASE_SECONDS / RENEWALS_PER_LEASE):

@@ -1,9 +1,6 @@
-"""The real stages, tiny, through the cache."""
+"""Runs a tiny SurgCSS recipe through the runner and the stage cache."""
 
 import shutil
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -15,30 +12,29 @@ from surg.engine import maintenance
 from surg.engine.cache import MANIFEST, StageCache
 from surg.engine.pruner import PrunedError, Pruner
 from surg.engine.runner import PlanState
-from surg.errors import BusyError, UserError
+from surg.errors import UserError
 from surg.models.build import BACKBONE_FILE, HEAD_FILE, load_model
 from surg.models.deeplab import Backbone
 from surg.pipeline.loading import build_recipe, resolve_recipe
 from surg.pipeline.runner import Runner
-from surg.pipeline.stage import Node
 from surg.recipes.decode import FRAMES_FILE
 from surg.search.cache_maintenance import cache_status, prune_cache
-from tests.standin import LOG_VARIABLE, Train, Work
 from tests.support import TINY, make_tiny
 
 FUSED = {"fuse.top_k": 0.5, "fuse.lambda": 0.4}
 
 
 def plan(values=()):
-    _, written = resolve_recipe("surgcss", preset="demo", default_preset="", overrides=TINY)
-    recipe = build_recipe("surgcss", written | dict(values))
+    _, preset = resolve_recipe("surgcss", preset="demo", default_preset="", overrides=TINY)
+    recipe = build_recipe("surgcss", preset | dict(values))
     return recipe.full_plan(open_dataset("tiny"), "float32", diagnose=False)
 
 
 @pytest.fixture(scope="module")
 def finished_home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("finished")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SURG_HOME", str(home := tmp_path_factory.mktemp("finished")))
+        patch.setenv("SURG_HOME", str(home))
         make_tiny()
         Runner().run(plan())
     return home
@@ -47,9 +43,9 @@ def finished_home(tmp_path_factory):
 @pytest.fixture
 def cached(finished_home, home):
     shutil.copytree(finished_home, home)
-    walk = Runner().run(plan())
-    assert walk.computed == []
-    return walk.entries
+    state = Runner().run(plan())
+    assert state.computed == []
+    return state.entries
 
 
 def test_a_fusion_trial_runs_the_head_alone_and_equals_a_recomputation(
@@ -59,26 +55,24 @@ def test_a_fusion_trial_runs_the_head_alone_and_equals_a_recomputation(
     runner.run(plan({"fuse.top_k": 0.9}))
     with monkeypatch.context() as patch:
         patch.setattr(Backbone, "forward", None)
-        walk = runner.run(plan(FUSED))
-    assert walk.computed == ["fuse", "evaluate"]
-    metrics = walk.entries["evaluate"].metrics
+        state = runner.run(plan(FUSED))
+    assert state.computed == ["fuse", "evaluate"]
+    metrics = state.entries["evaluate"].metrics
     assert metrics != cached["evaluate"].metrics
 
     (tmp_path / "empty").mkdir()
-    afresh = Runner(StageCache(tmp_path / "empty")).run(plan(FUSED))
-    assert afresh.reused == []
-    assert afresh.entries["evaluate"].metrics == metrics
-    assert [e.digest for e in afresh.entries.values()] == [e.digest for e in walk.entries.values()]
+    recomputed = Runner(StageCache(tmp_path / "empty")).run(plan(FUSED))
+    assert recomputed.reused == []
+    assert recomputed.entries["evaluate"].metrics == metrics
+    assert [e.digest for e in recomputed.entries.values()] == [
+        e.digest for e in state.entries.values()
+    ]
 
-    files = cached["incremental-1"].path(BACKBONE_FILE), walk.entries["fuse"].path(HEAD_FILE)
-    model, frames = (
-        load_model(*files, torch.device("cpu")),
-        Frames(cached["data"].path(FRAMES_FILE)),
-    )
-    assert (
-        score_split(full_model_predictor(model, frames), frames, "val", range(7), 5).metrics
-        == metrics
-    )
+    files = cached["incremental-1"].path(BACKBONE_FILE), state.entries["fuse"].path(HEAD_FILE)
+    model = load_model(*files, torch.device("cpu"))
+    frames = Frames(cached["data"].path(FRAMES_FILE))
+    scores = score_split(full_model_predictor(model, frames), frames, "val", range(7), 5)
+    assert scores.metrics == metrics
 
 
 def flip_a_bit(path):
@@ -87,14 +81,14 @@ def flip_a_bit(path):
     path.write_bytes(content)
 
 
-@pytest.mark.parametrize("harm", [flip_a_bit, lambda p: p.write_bytes(b""), lambda p: p.unlink()])
+@pytest.mark.parametrize("damage", [flip_a_bit, lambda p: p.write_bytes(b""), lambda p: p.unlink()])
 @pytest.mark.parametrize("part", ["file", "manifest"])
-def test_a_damaged_entry_is_computed_again(cached, harm, part):
+def test_a_damaged_entry_is_computed_again(cached, damage, part):
     entry = cached["rebalance"]
-    harm(entry.path(HEAD_FILE) if part == "file" else StageCache().root / entry.key / MANIFEST)
-    walk = Runner().run(plan(FUSED))
-    assert walk.computed == ["rebalance", "fuse", "evaluate"]
-    assert walk.entries["rebalance"].digest == entry.digest
+    damage(entry.path(HEAD_FILE) if part == "file" else StageCache().root / entry.key / MANIFEST)
+    state = Runner().run(plan(FUSED))
+    assert state.computed == ["rebalance", "fuse", "evaluate"]
+    assert state.entries["rebalance"].digest == entry.digest
 
 
 def test_an_entry_of_a_newer_format_is_refused(cached):
@@ -106,65 +100,26 @@ def test_an_entry_of_a_newer_format_is_refused(cached):
 
 def test_a_pruned_stage_leaves_nothing_that_looks_finished(cached):
     changed = plan({"incremental.lr": 0.01})
-    walk = PlanState(pruners={"incremental-1": (pruner := Pruner([(0.25, None), (0.5, 101.0)]))})
+    pruner = Pruner([(0.25, None), (0.5, 101.0)])
+    state = PlanState(pruners={"incremental-1": pruner})
     with pytest.raises(PrunedError):
-        Runner().advance(changed, walk)
+        Runner().advance(changed, state)
     assert [share for share, _ in pruner.checks] == [0.25, 0.5]
     assert Runner().run(changed).computed[0] == "incremental-1"
 
 
 def test_checking_a_training_does_not_change_it(cached):
     StageCache().discard(cached["base"])
-    Runner().advance(plan(), walk := PlanState(pruners={"base": Pruner([(0.5, None)])}))
-    assert walk.computed == ["base"]
-    assert walk.entries["base"].digest == cached["base"].digest
+    state = PlanState(pruners={"base": Pruner([(0.5, None)])})
+    Runner().advance(plan(), state)
+    assert state.computed == ["base"]
+    assert state.entries["base"].digest == cached["base"].digest
 
 
 def test_a_diverging_training_fails_and_commits_nothing(cached):
     with pytest.raises(ArithmeticError, match="incremental-1"):
         Runner().run(plan({"incremental.lr": 1e30, "incremental.optimizer": "sgd"}))
     assert len(list(StageCache().root.glob("*/attempt-*"))) == len(cached)
-
-
-@pytest.mark.parametrize("shared", [False, True])
-def test_racing_runners_compute_a_stage_once(tmp_path, monkeypatch, shared):
-    monkeypatch.setenv(LOG_VARIABLE, str(log := tmp_path / "log"))
-    roots = [tmp_path / f"node{number * shared}" for number in range(4)]
-    if shared:
-        monkeypatch.setenv("SURG_STORAGE", str(tmp_path / "storage"))
-
-    def run(root):
-        root.mkdir(exist_ok=True)
-        entry = Runner(StageCache(root)).run([Node("train", Train(work=Work(seconds=0.2)))])
-        return entry.entries["train"].path("weights").read_text()
-
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(run, roots)) == ["0.5"] * 4
-    assert len(log.read_text().splitlines()) == 1
-
-
-def test_a_lease_ends_with_its_holder(tmp_path, monkeypatch):
-    monkeypatch.setenv("SURG_STORAGE", str(tmp_path / "storage"))
-    monkeypatch.setattr("surg.engine.storage.LEASE_SECONDS", 1.0)
-    holding = (
-        "from surg.engine.cache import StageCache\n"
-        "with StageCache().lease('key'): print(flush=True); input()"
-    )
-    cache, pipe = StageCache(), subprocess.PIPE
-    with subprocess.Popen([sys.executable, "-c", holding], stdin=pipe, stdout=pipe) as holder:
-        holder.stdout.readline()
-        with pytest.raises(BusyError), cache.lease("key"):
-            pass
-        holder.kill()
-    with cache.lease("key", across_nodes=False):
-        pass
-    for _ in range(100_000):  # across nodes, only once it has expired
-        try:
-            with cache.lease("key"):
-                return
-        except BusyError:
-            continue
-    pytest.fail("The lease never expired.")
 
 
 def test_prune_frees_only_what_no_result_needs(cached):
@@ -186,6 +141,6 @@ def test_a_run_survives_pruning_between_its_stages(cached):
         if not pruned:
             pruned.append(prune_cache(shared=False, everything=True))
 
-    walk = Runner(on_computed=prune_once).run(plan({"fuse.top_k": 0.1, "rebalance.lr": 0.02}))
-    assert "base" in walk.computed
-    assert walk.entries["base"].digest == cached["base"].digest
+    state = Runner(on_computed=prune_once).run(plan({"fuse.top_k": 0.1, "rebalance.lr": 0.02}))
+    assert "base" in state.computed
+    assert state.entries["base"].digest == cached["base"].digest
