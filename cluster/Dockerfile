@@ -1,6 +1,6 @@
 # From the repository's root: docker build --file cluster/Dockerfile --tag surg:0.1.0 .
 # torch's wheels bring CUDA and NCCL, so a node needs only NVIDIA's driver and container toolkit.
-FROM python:3.11-slim-bookworm
+FROM python:3.14-slim-trixie
 
 # Ray's launcher copies files with rsync and ssh; KubeRay's probes call wget.
 # Debian withdraws superseded versions, so pinning them would break the build.

@@ -1,7 +1,7 @@
 """The base class of every typed config, and the two ways to walk one."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.fields import FieldInfo
@@ -27,10 +27,7 @@ class ExternalInput(Settings):
     location: str = Field(exclude=True)
 
 
-S = TypeVar("S", bound=Settings)
-
-
-def as_base_settings(settings: Settings, base: type[S]) -> S:
+def as_base_settings[S: Settings](settings: Settings, base: type[S]) -> S:
     """Return the part of `settings` that one of its base classes defines."""
     return base(**{name: getattr(settings, name) for name in base.model_fields})
 

@@ -4,7 +4,6 @@ import filecmp
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
 
 from surg.data.findings import BadFile, Findings, counted, examples
 from surg.data.readers.files import Tree
@@ -13,9 +12,6 @@ from surg.data.readers.pictures import Box, Size
 
 BACKGROUND = "background"
 MOST_CLASSES = 255  # with background; ids are bytes, and 255 means ignore
-
-Key = TypeVar("Key", bound=Hashable)
-Label = TypeVar("Label")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +83,7 @@ def check_class_count(path: Path | str, classes: Sequence[str]) -> None:
         )
 
 
-def by_key(files: Iterable[tuple[Key, Path]], findings: Findings) -> dict[Key, Path]:
+def by_key[Key: Hashable](files: Iterable[tuple[Key, Path]], findings: Findings) -> dict[Key, Path]:
     found: dict[Key, Path] = {}
     for key, path in files:
         if found.setdefault(key, path) != path and not _same_bytes(path, found[key]):
@@ -103,7 +99,7 @@ def _same_bytes(one: Path, other: Path) -> bool:
         return False
 
 
-def pair(
+def pair[Key: Hashable, Label](
     images: dict[Key, Path], masks: dict[Key, Label], findings: Findings
 ) -> Iterator[tuple[Key, Path, Label]]:
     """Pair by name, never by position, and account for what stays single."""

@@ -1,15 +1,13 @@
 """Validates users' settings, and words pydantic's errors for someone who wrote YAML."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
 from surg.engine.dotted_keys import flatten
 from surg.errors import UserError, suggest
 from surg.settings import walk_fields
-
-Config = TypeVar("Config", bound=BaseModel)
 
 # By pydantic's error type. Its own messages name Python's types.
 EXPECTED_FORMS = {
@@ -21,7 +19,9 @@ EXPECTED_FORMS = {
 }
 
 
-def validate(config: type[Config], content: Mapping[str, Any], where: str = "") -> Config:
+def validate[Config: BaseModel](
+    config: type[Config], content: Mapping[str, Any], where: str = ""
+) -> Config:
     """Build a config from nested values.
 
     Raises:

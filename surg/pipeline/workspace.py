@@ -2,14 +2,12 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from surg.training.device import default_device, reuse_freed_memory
 from surg.training.features import FeatureCache, default_budget
-
-T = TypeVar("T")
 
 MAX_OBJECTS = 8
 
@@ -23,7 +21,7 @@ class Workspace:
         self.features = FeatureCache(default_budget(self.device, gpu_share))
         self._objects: OrderedDict[Hashable, Any] = OrderedDict()
 
-    def get_or_load(self, key: Hashable, load: Callable[[], T]) -> T:
+    def get_or_load[T](self, key: Hashable, load: Callable[[], T]) -> T:
         """Return a recently used object, or load it. It is shared, so do not change it."""
         if key not in self._objects:
             self._objects[key] = load()

@@ -4,7 +4,7 @@ import io
 import re
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any, ParamSpec
+from typing import Any
 from warnings import catch_warnings, filterwarnings
 
 import numpy as np
@@ -16,8 +16,6 @@ from numpy.typing import NDArray
 
 from surg.report.contents import Contents, TrialRow, TrialTable
 from surg.report.wording import is_number
-
-P = ParamSpec("P")
 
 INK, MUTED, ACCENT, WINNER = "#1d2733", "#9aa7b5", "#1f6fb2", "#f2a413"
 STYLE: dict[str, Any] = {
@@ -46,7 +44,7 @@ MOST_SHAPES = 300  # more points than this are drawn as one picture, which keeps
 TIME_UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
 
 
-def _svg(draw: Callable[P, Figure]) -> Callable[P, str]:
+def _svg[**P](draw: Callable[P, Figure]) -> Callable[P, str]:
     @wraps(draw)
     def drawn(*arguments: P.args, **options: P.kwargs) -> str:
         buffer = io.StringIO()

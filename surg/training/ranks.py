@@ -6,15 +6,13 @@ Without a process group, everything here does nothing.
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from surg.errors import UserError
-
-T = TypeVar("T")
 
 
 class RankLostError(ConnectionError):
@@ -39,7 +37,7 @@ def _together() -> Iterator[None]:
         raise RankLostError(str(error)) from error
 
 
-def broadcast_object(value: T) -> T:
+def broadcast_object[T](value: T) -> T:
     if world_size() == 1:
         return value
     box = [value]

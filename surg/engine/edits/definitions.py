@@ -78,7 +78,9 @@ def _top_level_statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
 
 
 def _defined_names(statement: ast.stmt) -> list[str]:
-    """Return the names that a `def`, a `class` or a plain assignment binds."""
+    """Return the names that a `def`, a `class`, a `type` or a plain assignment binds."""
+    if isinstance(statement, ast.TypeAlias):
+        return [statement.name.id]
     if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
         return [statement.name]
     if isinstance(statement, ast.Assign | ast.AnnAssign):

@@ -1,7 +1,7 @@
 """From a RoSIS recipe and a dataset to the plan of stages, with every prompt checked."""
 
 from collections.abc import Sequence
-from typing import TypeVar, get_args
+from typing import get_args
 
 from surg.data.checks.leaks import leaked_frames
 from surg.data.findings import counted, examples
@@ -27,13 +27,11 @@ from surg.rosis.vocabulary import make_tokenizer
 from surg.settings import ExternalInput, as_base_settings
 from surg.training.device import Precision
 
-T = TypeVar("T")
-
 # What starts the names of another dataset's scores: on all of its classes, and on those trained on.
 CROSS, CROSS_SHARED = "cross", "cross-shared"
 
 
-def _unless_null(value: T | None, otherwise: T) -> T:
+def _unless_null[T](value: T | None, otherwise: T) -> T:
     return otherwise if value is None else value
 
 

@@ -1,13 +1,10 @@
 """Small layers that several networks use. Sequences are batch × positions × channels."""
 
 import math
-from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-
-M = TypeVar("M", bound=nn.Module)
 
 CHANNELS_PER_HEAD = 32
 NORM_EPSILON = 1e-5
@@ -53,7 +50,7 @@ class FastLinear(nn.Linear):
         return super().forward(input.to_mkldnn()).to_dense()
 
 
-def with_fast_linear_layers(network: M) -> M:
+def with_fast_linear_layers[M: nn.Module](network: M) -> M:
     """In place, so that it reaches those of timm and transformers too."""
     for layer in network.modules():
         if type(layer) is nn.Linear:
