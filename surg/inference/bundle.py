@@ -1,6 +1,6 @@
 """A model that stands alone: a folder with its weights, its facts and its own inference code.
 
-The code's `segmenter.py` defines `Segmenter(folder, device)`, which has:
+The code's `segmenter.py` sets `SEGMENTER` to a class. `SEGMENTER(folder, device)` has:
 
 - `classes`, the names in id order, and `class_ids`, those of them that it can predict;
 - `segment(images)`: RGB frames of any size → maps of class ids;

@@ -21,4 +21,7 @@ def load_segmenter(folder: Path, device: torch.device | None = None) -> Any:
     package.__path__ = [str(folder / CODE_FOLDER)]
     sys.modules[package.__name__] = package
     device = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    return importlib.import_module(f"{package.__name__}.segmenter").Segmenter(folder, device)
+    module = importlib.import_module(f"{package.__name__}.segmenter")
+    # The code in models from release 0.1.0 has no SEGMENTER, and calls its class Segmenter.
+    segmenter_class = module.SEGMENTER if hasattr(module, "SEGMENTER") else module.Segmenter
+    return segmenter_class(folder, device)
