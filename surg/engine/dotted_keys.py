@@ -37,6 +37,11 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
     return nested
 
 
+def top_level_name(key: str) -> str:
+    """Return `fuse` for `fuse.top_k`, and `seed` for `seed`."""
+    return key.partition(".")[0]
+
+
 def parse_assignments(assignments: Iterable[str]) -> Values:
     """Parse the `key=value` texts of `--set`. Each value is YAML."""
     values: Values = {}

@@ -40,7 +40,8 @@ def recipe_class(pipeline: str) -> type[Recipe]:
 def build_recipe(pipeline: str, values: Mapping[str, Any]) -> Recipe:
     """Validate values, by dotted key, on top of the pipeline's defaults."""
     config = recipe_class(pipeline)
-    return validate(config, nest(_default_values(config) | dict(values)))
+    migrated = config.migrate_values(dict(values))
+    return validate(config, nest(_default_values(config) | migrated))
 
 
 @cache

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from surg.data.store.dataset import Dataset
+from surg.engine.dotted_keys import Values
 from surg.engine.edits.snapshot import current_code, qualified_names
 from surg.engine.entry import CacheEntry
 from surg.engine.stage import Plan
@@ -23,6 +24,8 @@ class Recipe(Settings):
 
     pipeline: ClassVar[str]
     presets: ClassVar[dict[str, dict[str, Any]]]  # name → dotted key → value
+    # Another pipeline whose recipes this one accepts, through `migrate_values`.
+    converts_from: ClassVar[str | None] = None
 
     seed: int = Field(0, ge=0)
     """Each stage derives its own seed from this one."""
@@ -30,6 +33,11 @@ class Recipe(Settings):
     """For training; `auto` takes bfloat16 where the device has it. Scoring is always float32."""
     workers: int = Field(1, ge=1, le=1024)
     """Workers that share each long training of a sweep. `batch_size` stays the global batch."""
+
+    @classmethod
+    def migrate_values(cls, values: Values) -> Values:
+        """Convert values written for an earlier release, or for `converts_from`, to this recipe."""
+        return values
 
     @abstractmethod
     def plan(self, dataset: Dataset, precision: Precision) -> Plan:

@@ -69,6 +69,11 @@ class Definition(Settings):
 
     def conflicts_with(self, earlier: "Definition") -> list[str]:
         """Changes that would mix trials which cannot be compared. Widening a range is none."""
+        from surg.pipeline.loading import recipe_class
+
+        if earlier.pipeline == self.pipeline:  # an earlier release may have stored more keys
+            migrated = recipe_class(self.pipeline).migrate_values(earlier.values)
+            earlier = earlier.model_copy(update={"values": migrated})
         found = []
         if self.dataset_digest != earlier.dataset_digest:
             found.append(

@@ -52,10 +52,10 @@ def desk(tmp_path, frames, monkeypatch):
 
 
 @pytest.fixture
-def theatre(promoted_home):
+def model_name(promoted_home):
     """Two pages use this name for different models."""
-    yield "theatre"
-    Registry().client.delete_registered_model("theatre")
+    yield "my-model"
+    Registry().client.delete_registered_model("my-model")
 
 
 def test_the_page_of_settings_is_current():
@@ -90,23 +90,23 @@ def test_a_first_sweep(desk, frames, cli, monkeypatch):
     assert (desk / "results/tables/case.csv").exists() and (desk / "first.html").exists()
 
 
-def test_the_page_on_models(desk, cli, theatre):
+def test_the_page_on_models(desk, cli, model_name):
     fill_sweep("first", [FUSIONS[number] for number in ranked("main")])  # trial 0 is the best
     skipped = ["MLFLOW_DISABLE", "OMP_NUM_THREADS", "python -m benchmarks"]
     printed = follow("docs/models.md", desk, skip=skipped, in_process=cli)
-    assert "is version 1; it was version 2" in printed["surg models rollback theatre"]
+    assert "is version 1; it was version 2" in printed["surg models rollback my-model"]
     (example,) = blocks("docs/models.md", ["python"])
     exec(example, scope := {})
     assert scope["labels"].shape == (1, 480, 854)
 
 
-def test_the_page_on_teaching(desk, cli, theatre):
+def test_the_page_on_teaching(desk, cli, model_name):
     promote_parent()
     client = Registry().client
-    client.copy_model_version("models:/parent/1", theatre)
-    client.set_registered_model_alias(theatre, "champion", "1")
+    client.copy_model_version("models:/parent/1", model_name)
+    client.set_registered_model_alias(model_name, "champion", "1")
     write_study(desk / "clipper", labelling("clipper-source", ["clipper"]))
-    # The same videos are in `kept`, so the split must be the same too.
+    # The same videos are in `held-out`, so the split must be the same too.
     table, splits = desk / "clipper/frames.csv", ["split", *open_dataset("tiny").splits()]
     table.write_text(
         "\n".join(map(",".join, zip(table.read_text().splitlines(), splits, strict=True)))

@@ -98,7 +98,7 @@ def promote_parent():
         )
         promote_sweep("parent")
         remove_dataset("old", force=True)
-        labelling("kept", OLD[::-1], ("val", "test"), rename=str.upper)
+        labelling("held-out", OLD[::-1], ("val", "test"), rename=str.upper)
         labelling("scissors", ["scissors"])
     return "models:/parent@champion"
 

@@ -41,7 +41,7 @@ def lineage_of(model):
 def test_a_model_is_taught_and_taught_again(cli, parent, promoted_home, tmp_path):
     (promoted_home / "cache").rename(aside := promoted_home / "cache-aside")
     try:
-        data, values = prepare_teaching(parent, "scissors", "kept", ignore_progress)
+        data, values = prepare_teaching(parent, "scissors", "held-out", ignore_progress)
         record = fill_sweep("taught", data=data, values=values | SHORT)
     finally:
         shutil.copytree(aside, promoted_home / "cache", dirs_exist_ok=True)
@@ -74,8 +74,8 @@ def test_a_model_is_taught_and_taught_again(cli, parent, promoted_home, tmp_path
 
 
 def test_old_instruments_in_new_frames_are_not_background(parent):
-    joined = open_dataset(prepare_teaching(parent, "scissors", "kept", ignore_progress)[0])
-    assert joined.unlabelled == {"scissors: phantom": OLD, "kept: phantom": ["scissors"]}
+    joined = open_dataset(prepare_teaching(parent, "scissors", "held-out", ignore_progress)[0])
+    assert joined.unlabelled == {"scissors: phantom": OLD, "held-out: phantom": ["scissors"]}
 
     joined = open_dataset(prepare_teaching(parent, "scissors", None, ignore_progress)[0])
     with fetched_model(parent, BUNDLE_PATH) as bundle:
@@ -92,13 +92,15 @@ def test_the_commands_teach(cli, parent):
     assert "agreement with the parent" in output.err
     metrics = json.loads(output.out)["metrics"]
     assert metrics["val/iou/grasper_before_teaching"] > 0 and "val/miou_new" in metrics
-    assert "incremental-1" in cli("sweep", "dwf", *teach, "--eval-data", "kept", "--dry-run").out
+    assert (
+        "incremental-1" in cli("sweep", "dwf", *teach, "--eval-data", "held-out", "--dry-run").out
+    )
 
 
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("surgcss --data scissors --eval-data kept", "Add --from"),
+        ("surgcss --data scissors --eval-data held-out", "Add --from"),
         ("surgcss --from main --data scissors", "no instrument that is new"),
         ("surgcss --from parent --data scissors --eval-data scissors", "would not show"),
         ("surgcss --from parent --data scissors --set data.size=[64,64]", "settles data.size"),
@@ -117,10 +119,10 @@ def test_mistakes_get_one_message(cli, parent, text_model, words, message):
 def test_data_that_would_mislead_is_refused(parent):
     labelling("leaky", ["scissors"], move={"train": "val", "val": "train", "test": "test"}.get)
     with pytest.raises(UserError, match="would also judge the model"):
-        prepare_teaching(parent, "leaky", "kept", ignore_progress)
+        prepare_teaching(parent, "leaky", "held-out", ignore_progress)
     labelling("unscored", ["scissors"], ["train"])
     with pytest.raises(UserError, match="No validation frame labels scissors"):
-        prepare_teaching(parent, "unscored", "kept", ignore_progress)
+        prepare_teaching(parent, "unscored", "held-out", ignore_progress)
 
 
 def test_a_damaged_lineage_is_named(model, tmp_path):
