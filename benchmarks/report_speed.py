@@ -1,4 +1,4 @@
-"""How long `surg report` and `surg status` take on a sweep of 2,000 trials.
+"""Times `surg report` and `surg status` on a sweep of 2,000 trials.
 
     SURG_HOME=/tmp/report-speed python -m benchmarks.report_speed
 
@@ -27,8 +27,8 @@ from surg.search.record import Record, drive_sweep, sweep_names
 from surg.search.trial import Rerun, Trial
 
 
-def finish(record: Record, trial: Trial, runner: Runner) -> Trial:
-    """Run a trial that has begun in this process, as a worker would."""
+def run_and_record(record: Record, trial: Trial, runner: Runner) -> Trial:
+    """Run a started trial in this process, as a worker would, and record its outcome."""
     definition = record.definition
     task = Task(
         number=trial.number,
@@ -41,38 +41,43 @@ def finish(record: Record, trial: Trial, runner: Runner) -> Trial:
     return record.end(trial.number, run_task(runner, task), rerun=isinstance(trial, Rerun))
 
 
-def fill(name: str, count: int, real: int) -> None:
+def create_sweep(name: str, trial_count: int, real_count: int) -> None:
+    """Run `real_count` trials, and fill the sweep's record with copies of their outcomes."""
     definition = define_sweep(read_space(space_file("dwf")), "phantom", None, {})
-    rng, runner = np.random.default_rng(0), Runner()
-    drawn = [
+    rng = np.random.default_rng(0)
+    runner = Runner()
+    sampled_params = [
         {"fuse.mode": "weighted", "fuse.top_k": top_k, "fuse.lambda": weight}
-        for top_k, weight in (10 ** rng.uniform(-3, 0, (real - 1, 2))).tolist()
+        for top_k, weight in (10 ** rng.uniform(-3, 0, (real_count - 1, 2))).tolist()
     ]
     with drive_sweep(name, definition) as record:
-        done = [
-            finish(record, record.begin(p), runner) for p in [definition.space.baseline, *drawn]
+        real_trials = [
+            run_and_record(record, record.begin(params), runner)
+            for params in [definition.space.baseline, *sampled_params]
         ]
-        for number in range(real, count):
-            model = done[number % real]
-            own = {stage: f"{stage}-{number}" for stage in ("fuse", "evaluate")}
-            outcome = model.outcome.model_copy(update={"stages": model.outcome.stages | own})
-            top_k = model.params["fuse.top_k"] * rng.uniform(0.9, 1)
-            record.begin(model.params | {"fuse.top_k": top_k})
-            record.end(number, outcome.model_copy(update={"seconds": done[-1].outcome.seconds}))
+        for number in range(real_count, trial_count):
+            original = real_trials[number % real_count]
+            own_stages = {stage: f"{stage}-{number}" for stage in ("fuse", "evaluate")}
+            changes = {
+                "stages": original.outcome.stages | own_stages,
+                "seconds": real_trials[-1].outcome.seconds,
+            }
+            top_k = original.params["fuse.top_k"] * rng.uniform(0.9, 1)
+            record.begin(original.params | {"fuse.top_k": top_k})
+            record.end(number, original.outcome.model_copy(update=changes))
         MlflowSync(record).write_sweep("FINISHED", record.trials())
 
 
-def timed(*words: object) -> tuple[float, float]:
-    """Seconds on the clock, and of the processor."""
+def time_command(*arguments: object) -> tuple[float, float]:
+    """Run a `surg` command, and return its wall-clock and CPU seconds."""
 
     def now() -> np.ndarray:
-        return np.array(
-            [time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])]
-        )
+        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return np.array([time.perf_counter(), usage.ru_utime + usage.ru_stime])
 
     started = now()
     program = Path(sys.executable).with_name("surg")
-    subprocess.run([program, *map(str, words)], check=True, stdout=subprocess.DEVNULL)
+    subprocess.run([program, *map(str, arguments)], check=True, stdout=subprocess.DEVNULL)
     return tuple(now() - started)
 
 
@@ -82,17 +87,19 @@ def main() -> None:
     parser.add_argument("--real", type=int, default=30, help="trials that really run")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    if (name := f"speed-{options.trials}") not in sweep_names():
-        fill(name, options.trials, options.real)
+    name = f"speed-{options.trials}"
+    if name not in sweep_names():
+        create_sweep(name, options.trials, options.real)
     with TemporaryDirectory() as folder:
         commands = {"status": ["status", name]} | {
             f"report, {kind}": ["report", name, "--out", Path(folder, f"report.{kind}")]
             for kind in ("html", "csv", "parquet", "tex")
         }
-        print("| Command | Seconds, median | Slowest | Processor seconds |\n|---|---|---|---|")
-        for label, words in commands.items():
-            clock, processor = zip(*(timed(*words) for _ in range(options.repeats)), strict=True)
-            cells = statistics.median(clock), max(clock), statistics.median(processor)
+        print("| Command | Seconds, median | Slowest | CPU seconds |\n|---|---|---|---|")
+        for label, arguments in commands.items():
+            timings = [time_command(*arguments) for _ in range(options.repeats)]
+            wall, cpu = zip(*timings, strict=True)
+            cells = statistics.median(wall), max(wall), statistics.median(cpu)
             print(f"| {label} | {' | '.join(f'{cell:.1f}' for cell in cells)} |", flush=True)
         print(f"The page has {Path(folder, 'report.html').stat().st_size / 1e6:.1f} MB.")
 

@@ -12,7 +12,7 @@ def test_the_manuals_examples_run(tmp_path):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "api.md").read_text(), re.DOTALL)
     (tmp_path / "examples.py").write_text("\n".join(examples))
     printed = command(sys.executable, "examples.py", cwd=tmp_path).stdout
-    assert "published setting" in printed and "['background'" in printed
+    assert "the baseline" in printed and "['background'" in printed
     assert r"\toprule" in (tmp_path / "fusion.tex").read_text()
 
 

@@ -1,0 +1,1 @@
+"""Writes a sweep's HTML report, and exports its trials as tables."""

@@ -1,4 +1,4 @@
-"""What a report is made from: plain data, which `surg.report.gather` takes from a sweep."""
+"""The plain data that a report shows. `surg.report.gather` collects it from a sweep."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,31 +10,34 @@ from surg.search.verdicts.comparison import Comparison
 
 @dataclass(frozen=True, kw_only=True)
 class TrialRow:
+    """One trial of a sweep."""
+
     number: int
-    state: str  # Optuna's name
+    state: str  # the name of an Optuna TrialState
     params: Mapping[str, Any]
     metrics: Mapping[str, float]
     seconds: float
-    stages: Mapping[str, str] = field(default_factory=dict)  # name → key, parents first
+    stages: Mapping[str, str] = field(default_factory=dict)  # name → cache key, parents first
     error: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrialTable:
-    """All that the exports need."""
+    """A sweep's trials and verdicts: all that the CSV, Parquet and LaTeX exports need."""
 
     sweep: str
     dataset: str
     is_phantom: bool = False
-    objectives: Mapping[str, int]  # metric → 1 or -1, the sign of a gain; the first one ranks
+    objectives: Mapping[str, int]  # metric → 1 (maximise) or -1; the first ranks the trials
     rows: Sequence[TrialRow]
     winner: int | None = None
-    front: Sequence[int] = ()  # with several objectives: the trials that no other beats on all
-    confirmed: Mapping[int, Sequence[float]] = field(default_factory=dict)  # the reruns' scores
-    judgements: Sequence[Comparison] = ()
+    front: Sequence[int] = ()  # the trials on the Pareto front, if there are several objectives
+    rerun_scores: Mapping[int, Sequence[float]] = field(default_factory=dict)  # by trial number
+    comparisons: Sequence[Comparison] = ()  # with the baseline; the first objective's comes first
 
     @property
     def metric(self) -> str:
+        """The first objective."""
         return next(iter(self.objectives))
 
     @property
@@ -48,49 +51,57 @@ class TrialTable:
         return sorted(complete, key=lambda row: -self.sign * row.metrics[self.metric])
 
     @cached_property
-    def keys(self) -> list[str]:
+    def param_keys(self) -> list[str]:
+        """The key of every parameter that any trial has."""
         return list(dict.fromkeys(key for row in self.rows for key in row.params))
 
-    def numbered(self, number: int | None) -> TrialRow | None:
+    def find_complete(self, number: int | None) -> TrialRow | None:
+        """Return the trial with this number, or None unless it is complete."""
         return next((row for row in self.ranked if row.number == number), None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClassGain:
+    """One class's IoU in a trial and in the baseline."""
+
     name: str
-    published: float
-    trial: float
-    videos: int  # in which the class shows
+    baseline_iou: float
+    trial_iou: float
+    video_count: int  # of the videos in which the class appears
 
     @property
     def gain(self) -> float:
-        return self.trial - self.published
+        return self.trial_iou - self.baseline_iou
 
 
 @dataclass(frozen=True, kw_only=True)
-class FrameView:
+class GalleryFrame:
     name: str
-    score: float  # mean IoU of the instruments that are in it or predicted
-    picture: bytes  # a JPEG: the frame, the truth and the prediction, side by side
+    score: float  # mean IoU of the instruments that are annotated or predicted in it
+    jpeg: bytes  # the frame, the ground truth and the prediction, side by side
 
 
 @dataclass(frozen=True, kw_only=True)
 class Gallery:
-    note: str  # which frames were looked at, or why there are none
-    best: Sequence[FrameView] = ()
-    worst: Sequence[FrameView] = ()
+    """The winner's best and worst validation frames."""
+
+    note: str  # which frames were scored, or why there are none
+    best: Sequence[GalleryFrame] = ()
+    worst: Sequence[GalleryFrame] = ()
     legend: Mapping[str, str] = field(default_factory=dict)  # class → CSS colour
 
 
 @dataclass(frozen=True, kw_only=True)
-class Contents:
+class ReportContents:
+    """All that the HTML page shows."""
+
     trials: TrialTable
     pipeline: str
     running: bool = False
-    logarithmic: Sequence[str] = ()  # keys that were sampled on that scale
-    reseeded: Sequence[str] = ()  # stages that a confirmation computed afresh
+    log_scale_keys: Sequence[str] = ()  # parameters that were sampled on a log scale
+    reseeded_stages: Sequence[str] = ()  # those that a confirmation computed again
     class_gains: Sequence[ClassGain] = ()
     gallery: Gallery | None = None
-    stage_seconds: Mapping[str, float] = field(default_factory=dict)  # by key, where known
+    stage_seconds: Mapping[str, float] = field(default_factory=dict)  # by cache key, where known
     command: str = ""  # rebuilds the winner
     recipe: str = ""  # the winner's, as YAML

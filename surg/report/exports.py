@@ -1,4 +1,4 @@
-"""The trials as a table: Arrow, and from it CSV and Parquet; and the leaders in LaTeX."""
+"""Exports a sweep's trials as an Arrow, CSV or Parquet table, and the best ones as LaTeX."""
 
 import csv
 import io
@@ -10,13 +10,13 @@ from typing import Any
 import pyarrow as pa
 
 from surg.data.readers.tables import never_a_formula
-from surg.report.contents import TrialTable
-from surg.report.wording import brief, exact, is_number
+from surg.report.contents import TrialRow, TrialTable
+from surg.report.wording import format_exact, format_short, is_number
 
-LATEX_TRIALS = 10
+LATEX_TOP_TRIALS = 10
 LATEX_ESCAPES = str.maketrans(
     {character: f"\\{character}" for character in "#$%&_{}"}
-    | {character: f"{{{character}}}" for character in "[]"}  # no optional argument
+    | {character: f"{{{character}}}" for character in "[]"}  # or it is an optional argument
     | dict.fromkeys([*map(chr, range(32)), "\x7f"], " ")
     | {
         "\\": r"\textbackslash{}",
@@ -32,33 +32,38 @@ LATEX_ESCAPES = str.maketrans(
 
 
 def trial_table(trials: TrialTable) -> pa.Table:
-    """A row per trial: its parameters and all its metrics, under their own names."""
+    """Return a table with a row per trial, and a column for each parameter and metric."""
     rows = trials.rows
-    scored = [row.metrics if row.state == "COMPLETE" else {} for row in rows]
+    row_metrics = [row.metrics if row.state == "COMPLETE" else {} for row in rows]
     columns = {
         "number": pa.array([row.number for row in rows], pa.int64()),
         "state": pa.array([row.state for row in rows], pa.string()),
-        "value": pa.array([metrics.get(trials.metric) for metrics in scored], pa.float64()),
+        "value": pa.array([metrics.get(trials.metric) for metrics in row_metrics], pa.float64()),
     }
-    if trials.confirmed:
-        means = {number: fmean(scores) for number, scores in trials.confirmed.items()}
+    if trials.rerun_scores:
+        means = {number: fmean(scores) for number, scores in trials.rerun_scores.items()}
         columns["confirmed_value"] = pa.array([means.get(row.number) for row in rows])
     if len(trials.objectives) > 1:
         columns["pareto"] = pa.array([row.number in trials.front for row in rows], pa.bool_())
-    columns |= {key: _column([row.params.get(key) for row in rows]) for key in trials.keys}
-    for name in dict.fromkeys(name for metrics in scored for name in metrics):
-        columns[name] = pa.array([metrics.get(name) for metrics in scored], pa.float64())
+    for key in trials.param_keys:
+        columns[key] = _param_column([row.params.get(key) for row in rows])
+    metric_names = dict.fromkeys(name for metrics in row_metrics for name in metrics)
+    for name in metric_names:
+        columns[name] = pa.array([metrics.get(name) for metrics in row_metrics], pa.float64())
     columns["seconds"] = pa.array([row.seconds for row in rows], pa.float64())
     columns["error"] = pa.array([row.error for row in rows], pa.string())
     return pa.table(columns)
 
 
-def _column(values: Sequence[Any]) -> pa.Array:
-    """Numbers and switches keep their type. Lists, and choices of mixed types, become text."""
-    given = [value for value in values if value is not None]
-    if given and (all(map(is_number, given)) or all(isinstance(value, bool) for value in given)):
+def _param_column(values: Sequence[Any]) -> pa.Array:
+    """Return numbers or booleans as such, and lists or choices of mixed types as text."""
+    present = [value for value in values if value is not None]
+    are_numbers = all(map(is_number, present))
+    are_booleans = all(isinstance(value, bool) for value in present)
+    if present and (are_numbers or are_booleans):
         return pa.array(values)
-    return pa.array([None if value is None else exact(value) for value in values], pa.string())
+    texts = [None if value is None else format_exact(value) for value in values]
+    return pa.array(texts, pa.string())
 
 
 def as_parquet(trials: TrialTable) -> bytes:
@@ -70,47 +75,60 @@ def as_parquet(trials: TrialTable) -> bytes:
 
 
 def as_csv(trials: TrialTable) -> bytes:
-    table, buffer = trial_table(trials), io.StringIO()
-    for row in [table.column_names, *zip(*table.to_pydict().values(), strict=True)]:
-        csv.writer(buffer).writerow(map(never_a_formula, row))
+    table = trial_table(trials)
+    rows = zip(*table.to_pydict().values(), strict=True)
+    buffer = io.StringIO()
+    writer = csv.writer(buffer)
+    for row in [table.column_names, *rows]:
+        writer.writerow(map(never_a_formula, row))
     return buffer.getvalue().encode("utf-8")
 
 
-def latex_text(text: str) -> str:
-    return re.sub(r"([-',])(?=\1)", r"\1{}", text.translate(LATEX_ESCAPES))  # no ligatures
+def escape_latex(text: str) -> str:
+    escaped = text.translate(LATEX_ESCAPES)
+    return re.sub(r"([-',])(?=\1)", r"\1{}", escaped)  # or doubled marks become ligatures
+
+
+def _latex_row(trials: TrialTable, row: TrialRow) -> str:
+    cells = [str(row.number) if row.number else "0 (baseline)"]
+    cells += [f"{row.metrics[metric]:.2f}" for metric in trials.objectives]
+    if trials.rerun_scores:
+        scores = trials.rerun_scores.get(row.number)
+        cells.append(f"{fmean(scores):.2f}" if scores else "")
+    cells += [format_short(row.params.get(key, "")) for key in trials.param_keys]
+    cells = [escape_latex(cell) for cell in cells]
+    if row.number == trials.winner:
+        cells = [rf"\textbf{{{cell}}}" for cell in cells]
+    return " & ".join(cells) + r" \\"
 
 
 def as_latex(trials: TrialTable) -> bytes:
-    """A `table` of the best trials and the published setting, with the verdict as its caption."""
-    header = ["Trial", *trials.objectives, *["Confirmed"] * bool(trials.confirmed), *trials.keys]
-    kept = {0, trials.winner, *trials.front, *trials.confirmed}
-    lines = []
-    for place, row in enumerate(trials.ranked):
-        if place >= LATEX_TRIALS and row.number not in kept:
-            continue
-        cells = [str(row.number or "0 (published)")]
-        cells += [f"{row.metrics[metric]:.2f}" for metric in trials.objectives]
-        if trials.confirmed:
-            scores = trials.confirmed.get(row.number)
-            cells.append(f"{fmean(scores):.2f}" if scores else "")
-        cells += [brief(row.params[key]) if key in row.params else "" for key in trials.keys]
-        style = r"\textbf{{{}}}" if row.number == trials.winner else "{}"
-        lines.append(" & ".join(style.format(latex_text(cell)) for cell in cells) + r" \\")
-    verdicts = [f"{judgement.headline} {judgement.detail}" for judgement in trials.judgements]
+    """Return a LaTeX table of the best trials and the baseline, with the verdict as its caption."""
+    header = ["Trial", *trials.objectives]
+    if trials.rerun_scores:
+        header.append("Confirmed")
+    header += trials.param_keys
+    always_shown = {0, trials.winner, *trials.front, *trials.rerun_scores}
+    body = [
+        _latex_row(trials, row)
+        for rank, row in enumerate(trials.ranked)
+        if rank < LATEX_TOP_TRIALS or row.number in always_shown
+    ]
+    verdicts = [comparison.text for comparison in trials.comparisons]
     data = "the phantom's generated frames" if trials.is_phantom else trials.dataset
     caption = " ".join([f"The best trials of the sweep {trials.sweep}, on {data}.", *verdicts])
-    text = [
+    lines = [
         r"% Needs \usepackage{booktabs}.",
         r"\begin{table}",
         r"\centering",
-        rf"\caption{{{latex_text(caption)}}}",
+        rf"\caption{{{escape_latex(caption)}}}",
         rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}",
         r"\toprule",
-        " & ".join(map(latex_text, header)) + r" \\",
+        " & ".join(map(escape_latex, header)) + r" \\",
         r"\midrule",
-        *lines,
+        *body,
         r"\bottomrule",
         r"\end{tabular}",
         r"\end{table}",
     ]
-    return "\n".join([*text, ""]).encode("utf-8")
+    return "\n".join([*lines, ""]).encode("utf-8")

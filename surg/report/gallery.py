@@ -1,11 +1,11 @@
-"""A trial's best and worst validation frames, from its packaged model. Nothing is trained."""
+"""Finds a trial's best and worst validation frames with its cached model. It trains nothing."""
 
 import io
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,19 +19,28 @@ from surg.errors import UserError
 from surg.inference.bundle import open_bundle
 from surg.metrics.tally import MetricAccumulator
 from surg.recipes.decode import FRAMES_FILE
-from surg.report.contents import FrameView, Gallery
+from surg.report.contents import Gallery, GalleryFrame
 from surg.search.definition import Definition
 from surg.search.trial import Trial
 
-FRAMES_SHOWN = 4  # at each end
-BATCH = 8
-SECONDS_FOR_FRAMES = 3.0  # a large model on a CPU must not hold up the report
+FRAMES_SHOWN = 4  # of the best, and as many of the worst
+BATCH_SIZE = 8
+MAX_SCORING_SECONDS = 3.0  # a large model on a CPU must not hold up the report
 PICTURE_WIDTH = 960
 
 
-def gallery_of(definition: Definition, trial: Trial) -> Gallery:
+class _ScoredFrame(NamedTuple):
+    score: float  # NaN if neither mask holds an instrument
+    row: int
+    truth: RunLengthMask
+    predicted: RunLengthMask
+
+
+def build_gallery(definition: Definition, trial: Trial) -> Gallery:
+    """Return the trial's best and worst frames, or only a note if its model or data is gone."""
     cache = StageCache()
-    entries = {name: e for name, key in trial.outcome.stages.items() if (e := cache.find(key))}
+    found = {name: cache.find(key) for name, key in trial.outcome.stages.items()}
+    entries = {name: entry for name, entry in found.items() if entry}
     with TemporaryDirectory() as folder:
         try:
             dataset = definition.dataset()
@@ -43,53 +52,64 @@ def gallery_of(definition: Definition, trial: Trial) -> Gallery:
                 "below, and write the report again."
             )
         segmenter = open_bundle(Path(folder))
-        looked_at = list(_scored(segmenter, frames))
+        scored = list(_score_frames(segmenter, frames))
 
-    def view(score: float, row: int, truth: RunLengthMask, predicted: RunLengthMask) -> FrameView:
-        (image,), buffer = frames.images(np.array([row])), io.BytesIO()
-        picture = sheet(
-            [[image, *(overlay(image, runs.to_array()) for runs in (truth, predicted))]]
-        )
-        picture.thumbnail((PICTURE_WIDTH, PICTURE_WIDTH))
-        picture.save(buffer, "JPEG", quality=88)
-        name = dataset.index["name"][row].as_py()
-        return FrameView(name=name, score=score, picture=buffer.getvalue())
+    def render(frame: _ScoredFrame) -> GalleryFrame:
+        name = dataset.index["name"][frame.row].as_py()
+        return GalleryFrame(name=name, score=frame.score, jpeg=_side_by_side(frames, frame))
 
-    ranked = sorted((f for f in looked_at if not np.isnan(f[0])), key=lambda frame: frame[:2])
-    worst = ranked[: min(FRAMES_SHOWN, len(ranked) // 2)]
-    best = ranked[len(worst) :][::-1][:FRAMES_SHOWN]
+    ranked = [frame for frame in scored if not np.isnan(frame.score)]
+    ranked.sort(key=lambda frame: (frame.score, frame.row))
+    worst_count = min(FRAMES_SHOWN, len(ranked) // 2)
+    worst = ranked[:worst_count]
+    others_best_first = ranked[worst_count:][::-1]
+    best = others_best_first[:FRAMES_SHOWN]
+
     total = len(frames.rows("val"))
-    among = f"all {total:,}" if len(looked_at) == total else f"{len(looked_at):,} of the {total:,}"
+    among = f"all {total:,}" if len(scored) == total else f"{len(scored):,} of the {total:,}"
+    legend = {
+        frames.classes[class_id]: f"#{bytes(PALETTE[class_id]).hex()}"
+        for class_id in segmenter.class_ids
+        if class_id
+    }
     return Gallery(
         note=f"Among {among} validation frames, by the mean IoU of the instruments that are in a "
         "frame or predicted there.",
-        best=[view(*frame) for frame in best],
-        worst=[view(*frame) for frame in worst],
-        legend={
-            frames.classes[at]: f"#{bytes(PALETTE[at]).hex()}" for at in segmenter.class_ids if at
-        },
+        best=[render(frame) for frame in best],
+        worst=[render(frame) for frame in worst],
+        legend=legend,
     )
 
 
-def _scored(
-    segmenter: Any, frames: Frames
-) -> Iterator[tuple[float, int, RunLengthMask, RunLengthMask]]:
-    """Score, row, truth and prediction, in random order. NaN: neither holds an instrument."""
+def _side_by_side(frames: Frames, frame: _ScoredFrame) -> bytes:
+    """Return a JPEG of the frame, its ground truth and the prediction."""
+    (image,) = frames.images(np.array([frame.row]))
+    overlays = [overlay(image, mask.to_array()) for mask in (frame.truth, frame.predicted)]
+    picture = sheet([[image, *overlays]])
+    picture.thumbnail((PICTURE_WIDTH, PICTURE_WIDTH))
+    buffer = io.BytesIO()
+    picture.save(buffer, "JPEG", quality=88)
+    return buffer.getvalue()
+
+
+def _score_frames(segmenter: Any, frames: Frames) -> Iterator[_ScoredFrame]:
+    """Segment and score validation frames in random order, until time runs out."""
     rows = np.random.default_rng(0).permutation(frames.rows("val"))
-    known: Pixels = np.zeros(IGNORE + 1, np.uint8)  # a class that was left out is background
-    known[[*segmenter.class_ids, IGNORE]] = [*segmenter.class_ids, IGNORE]
-    deadline = time.monotonic() + SECONDS_FOR_FRAMES
-    for start in range(0, len(rows), BATCH):
-        batch = rows[start : start + BATCH]
-        labels = segmenter.segment(list(frames.images(batch)))
-        for row, mask, found in zip(batch.tolist(), frames.masks(batch), labels, strict=True):
-            video, truth, predicted = (
-                frames.video[row],
-                RunLengthMask.of(known[mask]),
-                RunLengthMask.of(found),
-            )
-            tally = MetricAccumulator(frames.classes, frames.video[[row]])
-            tally.add(video, truth, predicted, frames.unlabelled[video])
-            yield tally.frame_metrics().get("isi_iou", np.nan), row, truth, predicted
+    # A class that the model was not trained on counts as background.
+    known_labels = [*segmenter.class_ids, IGNORE]
+    label_lookup: Pixels = np.zeros(IGNORE + 1, np.uint8)
+    label_lookup[known_labels] = known_labels
+    deadline = time.monotonic() + MAX_SCORING_SECONDS
+    for start in range(0, len(rows), BATCH_SIZE):
+        batch = rows[start : start + BATCH_SIZE]
+        label_maps = segmenter.segment(list(frames.images(batch)))
+        for row, mask, labels in zip(batch.tolist(), frames.masks(batch), label_maps, strict=True):
+            video = frames.video[row]
+            truth = RunLengthMask.of(label_lookup[mask])
+            predicted = RunLengthMask.of(labels)
+            accumulator = MetricAccumulator(frames.classes, frames.video[[row]])
+            accumulator.add(video, truth, predicted, frames.unlabelled[video])
+            score = accumulator.frame_metrics().get("isi_iou", np.nan)
+            yield _ScoredFrame(score, row, truth, predicted)
         if time.monotonic() > deadline:
             return

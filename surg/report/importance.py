@@ -1,4 +1,4 @@
-"""Which parameters move the score: permutation importance in a forest fitted to their ranks."""
+"""Estimates how much each parameter affects the score, by permutation importance."""
 
 from dataclasses import dataclass
 
@@ -6,53 +6,63 @@ import numpy as np
 from numpy.typing import NDArray
 
 from surg.report.contents import TrialTable
-from surg.report.wording import exact, is_number
+from surg.report.wording import format_exact, is_number
 
-FEWEST_TRIALS = 10
-TREES = 48
-SHUFFLES = 4
+MIN_IMPORTANCE_TRIALS = 10
+TREE_COUNT = 48
+SHUFFLE_COUNT = 4
 
 
 @dataclass(frozen=True)
 class Importance:
-    shares: dict[str, float]  # they add up to 1; the largest comes first
-    explained: float  # R² on trials that a tree did not see
+    shares: dict[str, float]  # by parameter, largest first; they add up to 1
+    r_squared: float  # the forest's, on out-of-bag trials
 
 
 def parameter_importance(trials: TrialTable) -> Importance | None:
-    """None if there are too few trials, or nothing varies."""
+    """Return the parameters' permutation importance in a random forest fitted to the trials' ranks.
+
+    Return None if there are too few trials, or nothing varies.
+    """
     rows = trials.ranked
     scores = np.array([row.metrics[trials.metric] for row in rows])
-    keys = [
-        key
-        for key in trials.keys
-        if len({exact(row.params[key]) for row in rows if key in row.params}) > 1
-    ]
-    if len(rows) < FEWEST_TRIALS or not keys or not np.ptp(scores):
+    keys = [key for key in trials.param_keys if _varies(trials, key)]
+    if len(rows) < MIN_IMPORTANCE_TRIALS or not keys or not np.ptp(scores):
         return None
     from scipy.stats import rankdata
     from sklearn.ensemble import RandomForestRegressor
     from sklearn.inspection import permutation_importance
 
-    rng, ranks = np.random.default_rng(0), rankdata(scores)  # or one collapse would decide all
-    features = np.stack([_feature(trials, key, rng) for key in keys], 1)
-    forest = RandomForestRegressor(TREES, min_samples_leaf=2, oob_score=True, random_state=0)
+    ranks = rankdata(scores)  # with raw scores, one collapsed trial would decide the fit
+    rng = np.random.default_rng(0)
+    features = np.stack([_feature_column(trials, key, rng) for key in keys], 1)  # trials × keys
+    forest = RandomForestRegressor(TREE_COUNT, min_samples_leaf=2, oob_score=True, random_state=0)
     forest.fit(features, ranks)
-    found = permutation_importance(forest, features, ranks, n_repeats=SHUFFLES, random_state=0)
-    losses = found.importances_mean.clip(0)
-    if not losses.any():
+    result = permutation_importance(
+        forest, features, ranks, n_repeats=SHUFFLE_COUNT, random_state=0
+    )
+    importances = result.importances_mean.clip(0)
+    if not importances.any():
         return None
-    shares = {keys[at]: float(losses[at] / losses.sum()) for at in np.argsort(-losses)}
-    return Importance(shares, max(float(forest.oob_score_), 0.0))
+    fractions = importances / importances.sum()
+    shares = {keys[index]: float(fractions[index]) for index in np.argsort(-importances)}
+    return Importance(shares, r_squared=max(float(forest.oob_score_), 0.0))
 
 
-def _feature(trials: TrialTable, key: str, rng: np.random.Generator) -> NDArray[np.float64]:
-    present = np.array([key in row.params for row in trials.ranked])
+def _varies(trials: TrialTable, key: str) -> bool:
+    values = {format_exact(row.params[key]) for row in trials.ranked if key in row.params}
+    return len(values) > 1
+
+
+def _feature_column(trials: TrialTable, key: str, rng: np.random.Generator) -> NDArray[np.float64]:
+    """Return the parameter's value in each complete trial, with categories encoded as integers."""
+    is_active = np.array([key in row.params for row in trials.ranked])
     values = [row.params[key] for row in trials.ranked if key in row.params]
     if not all(map(is_number, values)):
-        values = np.unique([exact(value) for value in values], return_inverse=True)[1].tolist()
-    # Where a conditional key is off it gets a random value, so that it takes no credit for the
-    # choice that switched it off.
-    feature = rng.choice(np.array(values, float), len(present))
-    feature[present] = values
-    return np.asarray(feature)
+        _, codes = np.unique([format_exact(value) for value in values], return_inverse=True)
+        values = codes.tolist()
+    # Where a conditional parameter is inactive it gets a random value, so that it takes no credit
+    # for the choice that switched it off.
+    column = rng.choice(np.array(values, float), len(is_active))
+    column[is_active] = values
+    return np.asarray(column)

@@ -1,4 +1,4 @@
-"""The shell command that runs a trial's recipe again."""
+"""Builds the shell command that runs a trial's recipe again."""
 
 import json
 import shlex
@@ -11,29 +11,33 @@ from surg.search.space import canonical
 
 
 def rebuild_command(pipeline: str, data: str, values: Values) -> str:
-    """`surg run`, with the nearest preset and a `--set` for each value that differs from it."""
+    """Return a `surg run` command with the nearest preset, and a `--set` for each difference."""
 
-    def changes_to(preset: Values) -> Values:
-        implied = recipe_values(build_recipe(pipeline, preset))
+    def differences_from(preset: Values) -> Values:
+        preset_values = recipe_values(build_recipe(pipeline, preset))
         return {
             key: value
             for key, value in values.items()
-            if key not in implied or canonical(implied[key]) != canonical(value)
+            if key not in preset_values or canonical(preset_values[key]) != canonical(value)
         }
 
-    options = {name: changes_to(preset) for name, preset in recipe_class(pipeline).presets.items()}
-    nearest = min(options, key=lambda name: len(options[name]))
+    presets = recipe_class(pipeline).presets
+    differences = {name: differences_from(preset) for name, preset in presets.items()}
+    nearest = min(differences, key=lambda name: len(differences[name]))
     lines = [["surg", "run", pipeline, "--data", data, "--preset", nearest]]
-    lines += [["--set", _assignment(key, value)] for key, value in options[nearest].items()]
+    lines += [["--set", _assignment(key, value)] for key, value in differences[nearest].items()]
     return " \\\n  ".join(map(shlex.join, lines))
 
 
 def _assignment(key: str, value: object) -> str:
-    """The plainest spelling that `--set` reads back as this very value."""
-    for text in (value if isinstance(value, str) else "", json.dumps(value, ensure_ascii=False)):
+    """Return the simplest `key=value` text that `--set` parses back to exactly this value."""
+    candidates = [json.dumps(value, ensure_ascii=False)]
+    if value and isinstance(value, str):
+        candidates.insert(0, value)  # without quotes
+    for text in candidates:
+        assignment = f"{key}={text}"
         with suppress(UserError):
-            plain = f"{key}={text}"
-            read = parse_assignments([plain])
-            if text and plain.isprintable() and canonical(read) == canonical({key: value}):
-                return plain
+            parsed = parse_assignments([assignment])
+            if assignment.isprintable() and canonical(parsed) == canonical({key: value}):
+                return assignment
     return f"{key}={json.dumps(value)}"

@@ -1,4 +1,4 @@
-"""The tree of stages that trials shared, and the time that sharing saved."""
+"""Builds the tree of stages that trials shared, and adds up the time that sharing saved."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,75 +7,92 @@ from typing import Any
 
 from surg.report.contents import TrialRow
 
-BRANCHES_SHOWN = 6
+MAX_BRANCHES_SHOWN = 6  # under one parent; the others are merged into one
 
 
-@dataclass(frozen=True)
-class Branch:
-    """Stages in a row that the same trials used. With `variants`, as many such rows in one."""
+@dataclass(frozen=True, kw_only=True)
+class StageBranch:
+    """Consecutive stages that the same trials used, or several such chains merged into one."""
 
     stages: list[str]
-    trials: int
-    seconds: float  # to compute each of them once
+    trial_count: int
+    seconds: float  # to compute each of the stages once
     has_winner: bool
-    variants: int = 1
+    variant_count: int = 1  # how many chains were merged
     params: dict[str, Any] = field(default_factory=dict)  # what sets it apart from its siblings
-    branches: list["Branch"] = field(default_factory=list)
+    children: list["StageBranch"] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
-class Sharing:
-    branches: list[Branch]
-    alone: float  # seconds, had every trial computed all its stages
-    shared: float  # with each stage computed once
-    untimed: int  # stages whose time is not known
+class StageSharing:
+    branches: list[StageBranch]  # the tree's roots
+    unshared_seconds: float  # if every trial had computed all its stages
+    shared_seconds: float  # with each stage computed once
+    untimed_count: int  # of the stages whose time is not known
 
 
 def stage_sharing(
     rows: Sequence[TrialRow], seconds: Mapping[str, float], winner: int | None
-) -> Sharing:
+) -> StageSharing:
+    """Arrange the trials' stages as a tree. `seconds` holds each stage's time, by cache key."""
+    # A trial's path is the (name, cache key) of each of its stages, in order.
     paths = {row.number: list(row.stages.items()) for row in rows if row.stages}
     params = {row.number: row.params for row in rows}
 
-    def common(numbers: list[int]) -> dict[str, Any]:
-        return {
-            key: value
-            for key, value in params[numbers[0]].items()
-            if all(params[number].get(key, ...) == value for number in numbers)
-        }
+    def common_params(numbers: list[int]) -> dict[str, Any]:
+        common = dict(params[numbers[0]])
+        for number in numbers:
+            own = params[number]
+            common = {key: value for key, value in common.items() if own.get(key, ...) == value}
+        return common
 
-    def folded(numbers: list[int], start: int, stop: int | None, variants: int = 1) -> Branch:
-        stages = dict.fromkeys(stage for number in numbers for stage in paths[number][start:stop])
-        names = list(dict.fromkeys(name for name, _ in stages))
-        spent = sum(seconds.get(key, 0) for _, key in stages)
-        return Branch(names, len(numbers), spent, winner in numbers, variants)
+    def make_branch(numbers: list[int], depths: slice, **fields: Any) -> StageBranch:
+        stages = dict.fromkeys(stage for number in numbers for stage in paths[number][depths])
+        return StageBranch(
+            stages=list(dict.fromkeys(name for name, _ in stages)),
+            trial_count=len(numbers),
+            seconds=sum(seconds.get(key, 0) for _, key in stages),
+            has_winner=winner in numbers,
+            **fields,
+        )
 
-    def split(numbers: list[int], depth: int) -> list[list[int]]:
+    def group_by_stage(numbers: list[int], depth: int) -> list[list[int]]:
+        """Group trials by their stage at this depth: the winner's group first, then by size."""
         groups = defaultdict(list)
         for number in numbers:
             if depth < len(paths[number]):
                 groups[paths[number][depth]].append(number)
         return sorted(groups.values(), key=lambda group: (winner not in group, -len(group)))
 
-    def grow(numbers: list[int], depth: int) -> list[Branch]:
-        groups, branches = split(numbers, depth), []
-        settled = common(numbers) if groups else {}
-        shown = [group for group in groups if len(group) > 1][:BRANCHES_SHOWN]
-        for group in shown:
-            stop = depth + 1
-            while split(group, stop) == [group]:
-                stop += 1
-            branches.append(branch := folded(group, depth, stop))
-            branch.params.update(item for item in common(group).items() if item[0] not in settled)
-            branch.branches.extend(grow(group, stop))
-        if rest := [group for group in groups if group not in shown]:
-            branches.append(folded([n for group in rest for n in group], depth, None, len(rest)))
+    def build_branches(numbers: list[int], depth: int) -> list[StageBranch]:
+        """Return the branches of trials that share all their stages before `depth`."""
+        groups = group_by_stage(numbers, depth)
+        if not groups:
+            return []
+        inherited = common_params(numbers)
+        shown_groups = [group for group in groups if len(group) > 1][:MAX_BRANCHES_SHOWN]
+        branches = []
+        for group in shown_groups:
+            end = depth + 1
+            while group_by_stage(group, end) == [group]:
+                end += 1
+            common = common_params(group)
+            own = {key: value for key, value in common.items() if key not in inherited}
+            children = build_branches(group, end)
+            branches.append(make_branch(group, slice(depth, end), params=own, children=children))
+
+        other_groups = [group for group in groups if group not in shown_groups]
+        if other_groups:
+            others = [number for group in other_groups for number in group]
+            merged = make_branch(others, slice(depth, None), variant_count=len(other_groups))
+            branches.append(merged)
         return branches
 
-    used = [key for path in paths.values() for _, key in path]
-    return Sharing(
-        branches=grow(list(paths), 0),
-        alone=sum(seconds.get(key, 0) for key in used),
-        shared=sum(seconds.get(key, 0) for key in set(used)),
-        untimed=len(set(used) - seconds.keys()),
+    used_keys = [key for path in paths.values() for _, key in path]
+    distinct_keys = set(used_keys)
+    return StageSharing(
+        branches=build_branches(list(paths), 0),
+        unshared_seconds=sum(seconds.get(key, 0) for key in used_keys),
+        shared_seconds=sum(seconds.get(key, 0) for key in distinct_keys),
+        untimed_count=len(distinct_keys - seconds.keys()),
     )

@@ -1,4 +1,4 @@
-"""Writing a sweep's report to a file, and its page to MLflow too."""
+"""Writes a sweep's report to a file, and logs the HTML page to MLflow."""
 
 import os
 from dataclasses import dataclass
@@ -14,13 +14,15 @@ from surg.search.mlflow_sync import sync_to_mlflow
 from surg.search.record import Record, open_sweep
 from surg.tracking.store import connect
 
-EXPORTS = {".csv": as_csv, ".parquet": as_parquet, ".tex": as_latex}
+EXPORTERS = {".csv": as_csv, ".parquet": as_parquet, ".tex": as_latex}
 PAGE_SUFFIXES = (".html", ".htm")
-ARTIFACT = "report.html"
+ARTIFACT_NAME = "report.html"
 
 
 @dataclass(frozen=True)
 class Written:
+    """What `write_report` returns."""
+
     path: str
     verdict: dict[str, Any]
     mlflow_run_id: str | None  # of the sweep's run, if the page was logged to it
@@ -29,24 +31,31 @@ class Written:
 def write_report(
     sweep: str, out: str | os.PathLike[str] | None = None, *, frames: bool = True
 ) -> Written:
-    """The file's ending chooses its format: `.html`, `.csv`, `.parquet` or `.tex`."""
+    """Write the sweep's report to `out`, by default `SWEEP.html`.
+
+    The file's suffix chooses its format: `.html`, `.csv`, `.parquet` or `.tex`.
+    """
     path = Path(f"{sweep}.html" if out is None else out).expanduser()
-    if (suffix := path.suffix.lower()) not in (*PAGE_SUFFIXES, *EXPORTS):
+    suffix = path.suffix.lower()
+    if suffix not in (*PAGE_SUFFIXES, *EXPORTERS):
         raise UserError(f"--out {path}: the name must end in .html, .csv, .parquet or .tex.")
-    record, run_id = open_sweep(sweep), None
-    if suffix in EXPORTS:
+    record = open_sweep(sweep)
+    run_id = None
+    if suffix in EXPORTERS:
         trials = gather_trials(record, record.trials())
-        _write(path, EXPORTS[suffix](trials))
+        _write_file(path, EXPORTERS[suffix](trials))
     else:
         from surg.report.page import as_html
 
         contents = gather_contents(record, frames=frames)
-        _write(path, page := as_html(contents))
-        trials, run_id = contents.trials, _log(record, page)
-    return Written(str(path), trials.judgements[0].as_json(), run_id)
+        trials = contents.trials
+        page = as_html(contents)
+        _write_file(path, page)
+        run_id = _log_to_mlflow(record, page)
+    return Written(str(path), trials.comparisons[0].as_json(), run_id)
 
 
-def _write(path: Path, content: bytes) -> None:
+def _write_file(path: Path, content: bytes) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
@@ -54,7 +63,8 @@ def _write(path: Path, content: bytes) -> None:
         raise UserError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from error
 
 
-def _log(record: Record, page: bytes) -> str | None:
+def _log_to_mlflow(record: Record, page: bytes) -> str | None:
+    """Log the page to the sweep's run. Return the run's id, or None if MLflow cannot be used."""
     try:
         from mlflow.exceptions import MlflowException
 
@@ -64,7 +74,7 @@ def _log(record: Record, page: bytes) -> str | None:
         except MlflowException:  # MLflow was down during the sweep, or this is another store
             sync_to_mlflow(record)
         run_id = str(record.note("mlflow/sweep"))
-        client.log_text(run_id, page.decode("utf-8"), ARTIFACT)
+        client.log_text(run_id, page.decode("utf-8"), ARTIFACT_NAME)
     except Exception as error:  # the file is written, whatever is wrong with MLflow
         cause = cause_of(error)
         console.print(f"The report is not in MLflow ({cause}). Run this again once it answers.")

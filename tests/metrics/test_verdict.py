@@ -136,12 +136,12 @@ def text_for(ours, theirs):
 
 def test_the_words():
     assert text_for([52] * 6, [50] * 6) == (
-        "Trial 7 is better than the published setting. Its gain in test/miou is +2.00 "
+        "Trial 7 is better than the baseline. Its gain in test/miou is +2.00 "
         "(95% interval +2.00 to +2.00, over 6 test videos). "
         "Both come from one training; --confirm tries others."
     )
     assert text_for([52] * 2, [50] * 2) == (
-        "Cannot tell whether trial 7 beats the published setting. Its gain in test/miou is +2.00, "
+        "Cannot tell whether trial 7 beats the baseline. Its gain in test/miou is +2.00, "
         "but that rests on 2 test videos, and a verdict needs at least 5."
     )
     assert text_for([50] * 6, [50] * 6).endswith("the same test/miou on each of the 6 test videos.")

@@ -1,4 +1,4 @@
-"""One home for the folder. Its sweep `main` really ran, on classes with hostile names."""
+"""A SURG_HOME for all these tests, with a real sweep `main` on classes with hostile names."""
 
 import math
 
@@ -6,7 +6,7 @@ import pytest
 
 from surg.data import phantom
 from surg.report import gallery
-from tests.report.sweeps import FUSIONS, HOSTILE, run_trials
+from tests.report.sweeps import FUSION_PARAMS, HOSTILE_NAMES, run_trials
 
 
 @pytest.fixture(scope="session")
@@ -14,14 +14,14 @@ def shared_home(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reports")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SURG_HOME", str(folder))
-        patch.setattr(phantom, "CLASSES", ["background", *HOSTILE])
+        patch.setattr(phantom, "CLASSES", ["background", *HOSTILE_NAMES])
         phantom.make_phantom("odd", {"train": 6, "val": 6, "test": 6})
-        run_trials("main", FUSIONS)
+        run_trials("main", FUSION_PARAMS)
     return folder
 
 
 @pytest.fixture
 def sweeps(home, shared_home, monkeypatch):
     monkeypatch.setenv("SURG_HOME", str(shared_home))
-    monkeypatch.setattr(gallery, "SECONDS_FOR_FRAMES", math.inf)  # all frames, however busy
+    monkeypatch.setattr(gallery, "MAX_SCORING_SECONDS", math.inf)  # even on a busy machine
     return shared_home

@@ -1,6 +1,7 @@
-"""Verdicts and reports of sweeps that really ran."""
+"""Tests of verdicts and reports, on sweeps that really ran."""
 
 import json
+import math
 import shutil
 import sys
 from dataclasses import replace
@@ -19,9 +20,9 @@ from surg.report.gather import gather_contents
 from surg.report.rebuild_command import rebuild_command
 from surg.search.record import drive_sweep, open_sweep
 from surg.search.strategy.confirm import Confirm, plan_confirmation
-from surg.search.verdicts.on_validation import counts_of, ratios_for
+from surg.search.verdicts.on_validation import metric_ratios, video_counts
 from surg.tracking.store import connect
-from tests.report.sweeps import FUSIONS, HOSTILE, definition_of, run_trials
+from tests.report.sweeps import FUSION_PARAMS, HOSTILE_NAMES, make_definition, run_trials
 from tests.support import command
 
 pytestmark = pytest.mark.usefixtures("sweeps")
@@ -29,27 +30,33 @@ pytestmark = pytest.mark.usefixtures("sweeps")
 ROSIS = {"data.size": [32, 64], "train.max_updates": 3}
 
 
-def unexplained(trial):
-    """Checks each metric that follows from the trial's counts, and names the others."""
-    found = {name: ratios_for(counts_of(trial), name) for name in trial.outcome.metrics}
-    for name, ratios in found.items():
+def metrics_without_counts(trial):
+    """Check each metric that the trial's counts give, and return the names of the others."""
+    ratios_by_metric = {
+        name: metric_ratios(video_counts(trial), name) for name in trial.outcome.metrics
+    }
+    for name, ratios in ratios_by_metric.items():
         if ratios is not None:
             score = float(ratio_score(ratios.sum(0)))
             expected = trial.outcome.metrics[name]
-            assert score == pytest.approx(expected) or (score != score and expected == 0), name
-    return {name for name, ratios in found.items() if ratios is None}
+            assert score == pytest.approx(expected) or (math.isnan(score) and expected == 0), name
+    return {name for name, ratios in ratios_by_metric.items() if ratios is None}
 
 
 def test_the_records_counts_give_every_score_of_the_final_model():
     trial = open_sweep("main").best()
-    assert all("_before_" in name for name in unexplained(trial))
-    assert {"val/miou_old", "val/miou_new", f"val/iou/{HOSTILE[2]}"} <= trial.outcome.metrics.keys()
+    assert all("_before_" in name for name in metrics_without_counts(trial))
+    assert {
+        "val/miou_old",
+        "val/miou_new",
+        f"val/iou/{HOSTILE_NAMES[2]}",
+    } <= trial.outcome.metrics.keys()
 
 
 def test_status_gives_the_verdict_without_the_cache_or_heavy_imports(sweeps, tmp_path):
     expected = surg.status("main")
-    verdict, published = expected["verdict"], expected["trials"][0]["value"]
-    assert verdict["scored_gain"] == max(t["value"] for t in expected["trials"][1:]) - published
+    verdict, baseline = expected["verdict"], expected["trials"][0]["value"]
+    assert verdict["scored_gain"] == max(t["value"] for t in expected["trials"][1:]) - baseline
     assert verdict["low"] < verdict["gain"] < verdict["high"] and verdict["videos"] == 6
     shutil.copytree(sweeps / "sweeps", tmp_path / "bare" / "sweeps")
     script = (
@@ -62,61 +69,66 @@ def test_status_gives_the_verdict_without_the_cache_or_heavy_imports(sweeps, tmp
 
 
 def test_a_report_without_the_cache_lacks_only_its_frames(sweeps, tmp_path, monkeypatch):
-    whole = gather_contents(open_sweep("main"), frames=False)
+    with_cache = gather_contents(open_sweep("main"), frames=False)
     for part in ("sweeps", "datasets"):
         shutil.copytree(sweeps / part, tmp_path / "bare" / part)
     monkeypatch.setenv("SURG_HOME", str(tmp_path / "bare"))
-    bare = gather_contents(open_sweep("main"), frames=True)
-    assert "no longer here" in bare.gallery.note
-    assert (bare.class_gains, bare.stage_seconds) == (whole.class_gains, whole.stage_seconds)
-    assert bare.class_gains and not list((tmp_path / "bare" / "cache").iterdir())
-    assert bare.command == whole.command
+    without_cache = gather_contents(open_sweep("main"), frames=True)
+    assert "no longer here" in without_cache.gallery.note
+    assert (without_cache.class_gains, without_cache.stage_seconds) == (
+        with_cache.class_gains,
+        with_cache.stage_seconds,
+    )
+    assert without_cache.class_gains and not list((tmp_path / "bare" / "cache").iterdir())
+    assert without_cache.command == with_cache.command
     phantom.make_phantom("odd", {"train": 1, "val": 1})  # other data takes the name
     assert gather_contents(open_sweep("main"), frames=False).command.startswith("# First import")
 
 
-def test_damaged_counts_are_counted_again():
+def test_damaged_counts_are_computed_again():
     params = {"fuse.mode": "replace", "fuse.top_k": 0.7}
-    first = run_trials("whole", [params]).best()
-    StageCache().find(first.outcome.stages["evaluate"]).path(COUNTS_FILE).write_bytes(b"torn")
-    second = run_trials("mended", [params]).best()
+    first = run_trials("intact", [params]).best()
+    StageCache().find(first.outcome.stages["evaluate"]).path(COUNTS_FILE).write_bytes(b"damaged")
+    second = run_trials("recomputed", [params]).best()
     assert (second.outcome.computed, second.outcome.counts) == (["evaluate"], first.outcome.counts)
 
 
 def test_an_objective_without_counts_cannot_tell():
-    run_trials("early", FUSIONS[:2], definition_of(objective="val/miou_before_fusion"))
+    run_trials("early", FUSION_PARAMS[:2], make_definition(objective="val/miou_before_fusion"))
     verdict = surg.status("early")["verdict"]
     assert (verdict["word"], verdict["low"]) == ("cannot tell", None)
     assert "no counts per video that give val/miou_before_fusion" in verdict["text"]
 
 
 def test_each_objective_of_a_front_has_its_verdict():
-    definition = definition_of(objective="val/miou_old", against="val/miou_new")
-    record = run_trials("front", FUSIONS, definition)
+    definition = make_definition(objective="val/miou_old", against="val/miou_new")
+    record = run_trials("front", FUSION_PARAMS, definition)
     table = surg.trials("front")
-    judged = {j.metric: j.trial for j in gather_contents(record, frames=False).trials.judgements}
-    assert judged == {name: table[name][1:].idxmax() for name in ("val/miou_old", "val/miou_new")}
+    comparisons = gather_contents(record, frames=False).trials.comparisons
+    compared = {comparison.metric: comparison.trial for comparison in comparisons}
+    assert compared == {name: table[name][1:].idxmax() for name in ("val/miou_old", "val/miou_new")}
     assert sorted(table.index[table["pareto"]]) == sorted(surg.status("front")["front"])
 
 
-def test_promotion_judges_on_the_test_split():
-    run_trials("promoted", [FUSIONS[0], FUSIONS[-1]])
-    ours, theirs = (surg.promote("promoted", trial=n, alias=f"trial{n}") for n in (1, 0))
-    gain = ours.metrics["test/miou"] - theirs.metrics["test/miou"]
-    verdict = ours.verdict
+def test_promotion_gives_a_verdict_on_the_test_split():
+    run_trials("promoted", [FUSION_PARAMS[0], FUSION_PARAMS[-1]])
+    trial = surg.promote("promoted", trial=1, alias="trial1")
+    baseline = surg.promote("promoted", trial=0, alias="trial0")
+    gain = trial.metrics["test/miou"] - baseline.metrics["test/miou"]
+    verdict = trial.verdict
     assert gain and verdict["gain"] == pytest.approx(gain)
     assert (verdict["split"], verdict["videos"], verdict["trial"]) == ("test", 6, 1)
-    assert "the published setting itself" in theirs.verdict["text"]
+    assert "the baseline itself" in baseline.verdict["text"]
     assert surg.status("promoted")["test_verdicts"] == [verdict]
 
 
-def test_a_confirmed_sweep_is_judged_over_its_seeds():
+def test_a_confirmed_sweep_has_a_verdict_over_its_seeds():
     seeds = [{"seed": 1}, {"seed": 2}]
-    run_trials("confirmed", [FUSIONS[0], FUSIONS[-1]], confirm=Confirm(2, seeds))
+    run_trials("confirmed", [FUSION_PARAMS[0], FUSION_PARAMS[-1]], confirm=Confirm(2, seeds))
     summary = surg.status("confirmed")
     means = {each["number"]: fmean(each["scores"]) for each in summary["confirmation"]["ranking"]}
     verdict = summary["verdict"]
-    assert verdict["gain"] == pytest.approx(means[1] - means[0])  # one trial leaves no pick
+    assert verdict["gain"] == pytest.approx(means[1] - means[0])  # there is no other to select
     assert "over 6 validation videos and 2 seeds" in verdict["text"]
     assert surg.trials("confirmed")["confirmed_value"].to_dict() == means
     assert surg.promote("confirmed", trial=1).verdict["runs"] == 2
@@ -126,36 +138,38 @@ def test_rosis_has_a_verdict_and_frames():
     space = {"recipe": "rosis", "objective": "val/mc_iou", "baseline": {}}
     space["params"] = {"combine.threshold": {"low": 0, "high": 1}}
     trials = [{"combine.threshold": 0.9}, {"combine.threshold": 0.0}]
-    record = run_trials("text", trials, definition_of(values=ROSIS, **space))
-    assert not unexplained(record.trials()[1])
+    record = run_trials("text", trials, make_definition(values=ROSIS, **space))
+    assert not metrics_without_counts(record.trials()[1])
     contents = gather_contents(record, frames=True)
-    (judgement,) = contents.trials.judgements
-    assert judgement.verdict.gain == pytest.approx(judgement.scored_gain)
+    (comparison,) = contents.trials.comparisons
+    assert comparison.verdict.gain == pytest.approx(comparison.scored_gain)
     assert len(contents.gallery.worst) == 4
     scores = record.trials()[1].outcome.metrics
-    assert [gain.trial for gain in contents.class_gains] == pytest.approx(
-        [scores[f"val/class_iou/{name}"] for name in HOSTILE]
+    assert [gain.trial_iou for gain in contents.class_gains] == pytest.approx(
+        [scores[f"val/class_iou/{name}"] for name in HOSTILE_NAMES]
     )
 
 
-def words_of(line):
-    """The arguments that a real shell would give to `surg`."""
+def shell_arguments(line):
+    """Return the arguments that a real shell would pass to `surg` for this command line."""
     echo = f"{sys.executable} -c 'import json, sys; print(json.dumps(sys.argv[1:]))'"
     return json.loads(command("sh", "-c", echo + line.removeprefix("surg")).stdout)
 
 
 def test_the_pages_command_rebuilds_the_winner():
     record = open_sweep("main")
-    _, recipe, _, data, _, preset, *rest = words_of(gather_contents(record, frames=False).command)
+    _, recipe, _, data, _, preset, *rest = shell_arguments(
+        gather_contents(record, frames=False).command
+    )
     result = surg.run(recipe, data=data, preset=preset, set=parse_assignments(rest[1::2]))
     assert (result.computed, result.metrics["val/miou"]) == ([], record.best().value)
 
 
-@pytest.mark.parametrize("text", [*HOSTILE, "1e-3", "null", "a: b", "two\nlines", " x ", ""])
+@pytest.mark.parametrize("text", [*HOSTILE_NAMES, "1e-3", "null", "a: b", "two\nlines", " x ", ""])
 def test_any_value_survives_the_shell(text):
     chosen = {"data.task": text, "data.class_order": [text, "b"], "base.lr": 1e-5}
     values = recipe_values(build_recipe("surgcss", chosen))
-    _, _, _, _, _, preset, *rest = words_of(rebuild_command("surgcss", "odd", values))
+    _, _, _, _, _, preset, *rest = shell_arguments(rebuild_command("surgcss", "odd", values))
     overrides = parse_assignments(rest[1::2])
     _, read = resolve_recipe("surgcss", preset=preset, default_preset="", overrides=overrides)
     assert recipe_values(build_recipe("surgcss", read)) == values
@@ -196,38 +210,38 @@ def test_an_empty_sweep_exports_its_headings(tmp_path, suffix):
         ("main", "file/a.csv", "Cannot write"),
     ],
 )
-def test_mistakes_are_named(tmp_path, sweep, out, message):
+def test_a_users_mistake_gets_a_clear_message(tmp_path, sweep, out, message):
     (tmp_path / "file").touch()
     with pytest.raises(UserError, match=message):
         surg.write_report(sweep, tmp_path / out)
 
 
 def test_reruns_on_folds_add_their_videos():
-    """The outcomes are the real ones of `main`, told as if each fold had other videos."""
-    published, *_, trial = (each.outcome for each in open_sweep("main").trials())
+    """Reuse the outcomes of `main`, with different video ids in each fold."""
+    baseline, *_, trial = (each.outcome for each in open_sweep("main").trials())
 
     def on_fold(outcome, fold):
         counts = VideoCounts.unpack(outcome.counts)
         moved = replace(counts, videos=[video + 100 * fold for video in counts.videos])
         return outcome.model_copy(update={"counts": moved.pack()})
 
-    with drive_sweep("folds", definition_of()) as record:
-        for params, outcome in ((FUSIONS[0], published), (FUSIONS[-1], trial)):
+    with drive_sweep("folds", make_definition()) as record:
+        for params, outcome in ((FUSION_PARAMS[0], baseline), (FUSION_PARAMS[-1], trial)):
             record.end(record.begin(params).number, outcome)
-        alone = surg.status("folds")["verdict"]
+        unconfirmed = surg.status("folds")["verdict"]
         folds = Confirm(2, [{"data.fold": 1}, {"data.fold": 2}])
-        for again, fresh in plan_confirmation(record, folds):
-            assert surg.status("folds")["verdict"] == alone  # until the confirmation is over
-            rerun = record.begin_rerun(again, fresh)
-            record.end(rerun.number, on_fold(again.outcome, fresh["data.fold"]), rerun=True)
+        for original, change in plan_confirmation(record, folds):
+            assert surg.status("folds")["verdict"] == unconfirmed  # until the confirmation is over
+            rerun = record.begin_rerun(original, change)
+            record.end(rerun.number, on_fold(original.outcome, change["data.fold"]), rerun=True)
     verdict = surg.status("folds")["verdict"]
-    assert verdict["gain"] == pytest.approx(alone["gain"])
+    assert verdict["gain"] == pytest.approx(unconfirmed["gain"])
     assert "over 12 validation videos and 2 folds" in verdict["text"]
 
 
 @pytest.mark.parametrize("suffix", ["html", "csv", "tex"])
 def test_credentials_reach_no_report(tmp_path, suffix):
-    with drive_sweep("secret", definition_of()) as record:
+    with drive_sweep("secret", make_definition()) as record:
         trial = record.begin({"model.weights": "https://me:hunter2@store/w?token=hunter2"})
         record.end(trial.number, open_sweep("main").best().outcome)
     surg.write_report("secret", out := tmp_path / f"report.{suffix}", frames=False)

@@ -1,4 +1,4 @@
-"""A verdict with what it is about, and the plain words that every summary gives for it."""
+"""A trial's comparison with the baseline, and the sentences in which summaries state it."""
 
 import math
 from dataclasses import asdict
@@ -9,74 +9,94 @@ from surg.settings import Settings
 
 
 class Comparison(Settings):
+    """A trial against the baseline (trial 0), on one metric and split.
+
+    Sweep records store it, so its fields keep their names.
+    """
+
     metric: str
     split: Literal["validation", "test"] = "validation"
-    trial: int | None = None  # the best trial but the published setting
-    scored_gain: float | None = None  # its score minus the published setting's, luck included
-    published_leads: bool = False
+    trial: int | None = None  # the promoted trial, or the best one other than the baseline
+    scored_gain: float | None = None  # its score minus the baseline's, luck included
+    published_leads: bool = False  # whether the baseline has the best score
     verdict: Verdict | None = None
     obstacle: str = ""  # why there is no verdict, as a sentence
     reruns: Literal["seeds", "folds"] = "seeds"
     retrained: str | None = None  # the first seeded stage that the two do not share
-    confirm: int = 3  # a K for `--confirm` that takes the trial in
+    confirm: int = 3  # a K for which `--confirm K` reruns this trial
 
     def with_verdict(self, verdict: Verdict) -> Self:
         return self.model_copy(update={"verdict": verdict})
 
-    def without_verdict(self, obstacle: str) -> Self:
-        return self.model_copy(update={"obstacle": obstacle})
+    def without_verdict(self, reason: str) -> Self:
+        return self.model_copy(update={"obstacle": reason})
 
     @property
-    def lacks_seeds(self) -> bool:
-        """A lucky training helps on every video, so no choice of videos can reveal it."""
+    def needs_more_seeds(self) -> bool:
+        """Whether the two were trained separately, each on one seed.
+
+        A lucky training run helps on every video, so resampling videos cannot reveal it.
+        """
         return bool(self.retrained and self.verdict and self.verdict.runs == 1)
 
     @property
     def word(self) -> VerdictLabel:
-        return self.verdict.word if self.verdict and not self.lacks_seeds else "cannot tell"
+        return self.verdict.word if self.verdict and not self.needs_more_seeds else "cannot tell"
 
     @property
     def headline(self) -> str:
-        who = "a trial" if self.trial is None else f"trial {self.trial}"
-        lead = "The published setting has the best score. " * self.published_leads
+        """The conclusion, without figures."""
+        trial = "a trial" if self.trial is None else f"trial {self.trial}"
+        prefix = "The baseline has the best score. " if self.published_leads else ""
         if self.word == "cannot tell":
-            return f"{lead}Cannot tell whether {who} beats the published setting."
-        return f"{lead}{who.capitalize()} is {self.word} than the published setting."
+            return f"{prefix}Cannot tell whether {trial} beats the baseline."
+        return f"{prefix}{trial.capitalize()} is {self.word} than the baseline."
 
     @property
     def detail(self) -> str:
-        if (verdict := self.verdict) is None:
+        """The gain and its interval, or why there is none."""
+        verdict = self.verdict
+        if verdict is None:
             return self.obstacle
-        videos = f"{verdict.videos} {self.split} video{'s' * (verdict.videos != 1)}"
+        noun = "video" if verdict.videos == 1 else "videos"
+        videos = f"{verdict.videos} {self.split} {noun}"
+        scored_gain = signed(self.scored_gain or 0)
         if verdict.low is None or verdict.high is None:
             return (
-                f"Its gain in {self.metric} is {signed(self.scored_gain or 0)}, but that rests on "
-                f"{videos}, and a verdict needs at least {FEWEST_VIDEOS}."
+                f"Its gain in {self.metric} is {scored_gain}, but that rests on {videos}, and a "
+                f"verdict needs at least {FEWEST_VIDEOS}."
             )
         if verdict.low == verdict.high == 0:
             return f"The two have the same {self.metric} on each of the {videos}."
-        over = videos + f" and {verdict.runs} {self.reruns}" * (verdict.runs > 1)
-        gain = (
-            f"{signed(verdict.gain)} ({CONFIDENCE:.0%} interval {signed(verdict.low)} to "
-            f"{signed(verdict.high)}, over {over})"
-        )
-        caveat = ""
-        if self.lacks_seeds:
-            caveat = (
-                f" The two were trained apart from {self.retrained} on, each on one seed, and the "
-                "interval leaves out that luck. To settle it, run the sweep's command again with "
-                f"--confirm {self.confirm}{', then promote again' * (self.split == 'test')}."
-            )
-        elif verdict.runs == 1 and self.word != "cannot tell":
-            caveat = " Both come from one training; --confirm tries others."
+        sample = f"{videos} and {verdict.runs} {self.reruns}" if verdict.runs > 1 else videos
+        interval = f"{CONFIDENCE:.0%} interval {signed(verdict.low)} to {signed(verdict.high)}"
+        gain = f"{signed(verdict.gain)} ({interval}, over {sample})"
+        caveat = self._seed_caveat(verdict)
         if self.split == "test":
             return f"Its gain in {self.metric} is {gain}.{caveat}"
         return (
-            f"Its gain in {self.metric} is {signed(self.scored_gain or 0)} as scored. On videos "
-            f"that had no part in the pick, the best trial gains {gain}.{caveat}"
+            f"Its gain in {self.metric} is {scored_gain} as scored. On videos that were not used "
+            f"to select it, the best trial gains {gain}.{caveat}"
         )
 
+    def _seed_caveat(self, verdict: Verdict) -> str:
+        if self.needs_more_seeds:
+            then = ", then promote again" if self.split == "test" else ""
+            return (
+                f" The two were trained separately from {self.retrained} on, each on one seed, and "
+                "the interval leaves out that luck. To settle it, run the sweep's command again "
+                f"with --confirm {self.confirm}{then}."
+            )
+        if verdict.runs == 1 and self.word != "cannot tell":
+            return " Both come from one training; --confirm tries others."
+        return ""
+
+    @property
+    def text(self) -> str:
+        return f"{self.headline} {self.detail}"
+
     def as_json(self) -> dict[str, Any]:
+        """Return the `verdict` object of `--json` output."""
         figures = asdict(self.verdict) if self.verdict else dict.fromkeys(Verdict.__annotations__)
         return figures | {
             "word": self.word,
@@ -85,11 +105,14 @@ class Comparison(Settings):
             "trial": self.trial,
             "scored_gain": self.scored_gain,
             "retrained": self.retrained,
-            "text": f"{self.headline} {self.detail}",
+            "text": self.text,
         }
 
 
 def signed(points: float) -> str:
-    """Two decimals, or up to four, so that a small bound shows its side of zero."""
-    decimals = min(max(-math.floor(math.log10(abs(points))), 2), 4) if points else 2
+    """Format a gain with its sign and two decimals, or up to four if it would look like zero."""
+    decimals = 2
+    if points:
+        first_digit = -math.floor(math.log10(abs(points)))
+        decimals = min(max(first_digit, 2), 4)
     return f"{points:+.{decimals}f}"

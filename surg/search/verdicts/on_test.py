@@ -1,4 +1,4 @@
-"""The verdict on the test split, which promotion gives. The record keeps it."""
+"""Compares a promoted trial with the baseline on the test split, and stores the result."""
 
 from collections.abc import Callable
 
@@ -12,70 +12,82 @@ from surg.search.record import Record
 from surg.search.trial import FOLD, Trial
 from surg.search.verdicts.comparison import Comparison
 from surg.search.verdicts.on_validation import (
-    TEST_NOTE,
-    are_folds,
-    confirmed_runs,
-    counts_of,
-    first_retrained,
-    ratios_for,
-    top_that_holds,
+    TEST_NOTE_FIELD,
+    TEST_NOTE_PREFIX,
+    advised_confirm_count,
+    are_fold_reruns,
+    confirmation_reruns,
+    first_retrained_stage,
+    metric_ratios,
+    video_counts,
 )
 
 
 def compare_on_test(
-    record: Record, trial: Trial, candidate: Callable[[Trial], Candidate]
+    record: Record, trial: Trial, candidate_of: Callable[[Trial], Candidate]
 ) -> Comparison:
-    """If the trial and the published setting were confirmed on seeds, those runs are judged."""
-    objective, trials = record.definition.space.objective, record.trials()
-    metric = objective.metric.replace("val/", "test/", 1)
-    about = Comparison(metric=metric, split="test", trial=trial.number or None)
-    if trial.number == 0:
-        return about.without_verdict("Trial 0 is the published setting itself.")
-    if trials[0].state != "COMPLETE":
-        return about.without_verdict("Trial 0, the published setting, has no score.")
-    if ratios_for(counts_of(trial), objective.metric) is None:
-        return about.without_verdict(f"There are no counts per video that give {metric}.")
-    fold = record.definition.trial_values(trial.params).get(FOLD)
-    if "test" not in candidate(trial).dataset.splits(fold):
-        return about.without_verdict("The dataset has no test split.")
+    """Score the trial and the baseline on the test split, unless the record has the result.
 
-    reruns = confirmed_runs(record, trials)
-    pair = [trial], [trials[0]]
+    If both were confirmed on several seeds, their reruns are compared.
+    """
+    objective = record.definition.space.objective
+    trials = record.trials()
+    baseline = trials[0]
+    metric = objective.metric.replace("val/", "test/", 1)
+    comparison = Comparison(metric=metric, split="test", trial=trial.number or None)
+    if trial.number == 0:
+        return comparison.without_verdict("Trial 0 is the baseline itself.")
+    if baseline.state != "COMPLETE":
+        return comparison.without_verdict("Trial 0, the baseline, has no score.")
+    if metric_ratios(video_counts(trial), objective.metric) is None:
+        return comparison.without_verdict(f"There are no counts per video that give {metric}.")
+    fold = record.definition.trial_values(trial.params).get(FOLD)
+    if "test" not in candidate_of(trial).dataset.splits(fold):
+        return comparison.without_verdict("The dataset has no test split.")
+
+    reruns = confirmation_reruns(record, trials)
     # Models of other folds may have been trained on these videos.
-    if trial.number in reruns and not are_folds(reruns[0]):
-        pair = reruns[trial.number], reruns[0]
-    labels = [run.label for runs in pair for run in runs]
-    if (noted := record.note(f"{TEST_NOTE}{trial.number}")) and noted["runs"] == labels:
-        return Comparison.model_validate(noted["judgement"])
+    use_reruns = trial.number in reruns and not are_fold_reruns(reruns[0])
+    trial_runs = reruns[trial.number] if use_reruns else [trial]
+    baseline_runs = reruns[0] if use_reruns else [baseline]
+    labels = [run.label for run in [*trial_runs, *baseline_runs]]
+    note_key = f"{TEST_NOTE_PREFIX}{trial.number}"
+    note = record.note(note_key)
+    if note and note["runs"] == labels:
+        return Comparison.model_validate(note[TEST_NOTE_FIELD])
 
     try:
-        counts = [[_test_counts(candidate(run)) for run in runs] for runs in pair]
+        trial_counts = [_test_counts(candidate_of(run)) for run in trial_runs]
+        baseline_counts = [_test_counts(candidate_of(run)) for run in baseline_runs]
     except (UserError, StoppedError) as error:  # the promotion itself has succeeded
-        return about.without_verdict(str(error))
-    if counts[0][0].videos != counts[1][0].videos:
-        return about.without_verdict("The trials have different test videos.")
-    ours, theirs = (
-        np.array([ratios_for(run, objective.metric) for run in runs]) for runs in counts
-    )
-    gain = float((ratio_score(ours.sum(1)) - ratio_score(theirs.sum(1))).mean())
+        return comparison.without_verdict(str(error))
+    if trial_counts[0].videos != baseline_counts[0].videos:
+        return comparison.without_verdict("The trials have different test videos.")
+    # Both are runs × videos × ratios × 3.
+    trial_ratios = np.array([metric_ratios(run, objective.metric) for run in trial_counts])
+    baseline_ratios = np.array([metric_ratios(run, objective.metric) for run in baseline_counts])
+    gain_by_run = ratio_score(trial_ratios.sum(1)) - ratio_score(baseline_ratios.sum(1))
+    gain = float(gain_by_run.mean())
     if np.isnan(gain):
-        return about.without_verdict(f"The test split shows no class of {metric}.")
-    judgement = Comparison(
+        return comparison.without_verdict(f"The test split shows no class of {metric}.")
+
+    comparison = Comparison(
         metric=metric,
         split="test",
         trial=trial.number,
         scored_gain=gain,
-        verdict=paired_verdict(ours, theirs, objective.sign),
-        retrained=first_retrained(trial, trials[0], record.note("unseeded") or ()),
-        confirm=top_that_holds(record.ranked(trials), trial.number),
+        verdict=paired_verdict(trial_ratios, baseline_ratios, objective.sign),
+        retrained=first_retrained_stage(trial, baseline, record.note("unseeded") or ()),
+        confirm=advised_confirm_count(record.ranked(trials), trial.number),
     )
-    note = {"runs": labels, "judgement": judgement.model_dump(mode="json")}
-    record.set_note(f"{TEST_NOTE}{trial.number}", note)
-    return judgement
+    record.set_note(note_key, {"runs": labels, TEST_NOTE_FIELD: comparison.model_dump(mode="json")})
+    return comparison
 
 
 def _test_counts(candidate: Candidate) -> VideoCounts:
-    recipe, dataset = candidate.recipe, candidate.dataset
+    """Run the candidate's model on the test split, and return its counts per video."""
+    recipe = candidate.recipe
+    dataset = candidate.dataset
     with packaged(candidate) as (_, segmenter):
-        _, counted = recipe.score_packaged(segmenter, candidate.entries, dataset, "test")
-    return VideoCounts.of(counted, dataset.classes, *recipe.old_and_new(dataset))
+        _, tables = recipe.score_packaged(segmenter, candidate.entries, dataset, "test")
+    return VideoCounts.of(tables, dataset.classes, *recipe.old_and_new(dataset))
