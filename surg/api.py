@@ -84,9 +84,9 @@ def sweep(
         repeats=repeats,
     )
     if dry_run:
-        from surg.search.forecast import forecast
+        from surg.search.dry_run import estimate_sweep
 
-        return forecast(*request)
+        return estimate_sweep(*request)
     return summarise(run_sweep(*request))
 
 

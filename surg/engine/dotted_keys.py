@@ -1,6 +1,6 @@
 """Converts settings between nested sections and dotted keys such as `fuse.top_k`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from yaml import YAMLError
@@ -11,16 +11,23 @@ from surg.errors import UserError
 Values = dict[str, Any]  # by dotted key
 
 
-def flatten(nested: Mapping[str, Any], prefix: str = "") -> Values:
-    """Turn `{"fuse": {"top_k": 0.1}}` into `{"fuse.top_k": 0.1}`."""
-    flat: Values = {}
+def dotted_items(
+    nested: Mapping[str, Any],
+    prefix: str = "",
+    is_leaf: Callable[[Mapping[str, Any]], bool] | None = None,
+) -> Iterator[tuple[str, Any]]:
+    """Yield each value with its dotted key. A mapping that `is_leaf` accepts counts as a value."""
     for name, value in nested.items():
         key = f"{prefix}{name}"
-        if isinstance(value, Mapping):
-            flat |= flatten(value, f"{key}.")
+        if isinstance(value, Mapping) and not (is_leaf and is_leaf(value)):
+            yield from dotted_items(value, f"{key}.", is_leaf)
         else:
-            flat[key] = value
-    return flat
+            yield key, value
+
+
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> Values:
+    """Turn `{"fuse": {"top_k": 0.1}}` into `{"fuse.top_k": 0.1}`."""
+    return dict(dotted_items(nested, prefix))
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:

@@ -42,7 +42,7 @@ def gather_trials(record: Record, trials: list[Trial]) -> TrialTable:
         objectives={objective.metric: objective.sign for objective in space.objectives},
         rows=[_trial_row(trial) for trial in trials],
         winner=winner.number if winner else None,
-        front=[trial.number for trial in record.front(trials)] if space.against else (),
+        front=[trial.number for trial in record.pareto_front(trials)] if space.against else (),
         rerun_scores=rerun_scores,
         comparisons=[*on_validation, *stored_test_comparison(record)],
     )
@@ -93,7 +93,9 @@ def gather_contents(record: Record, *, frames: bool) -> ReportContents:
         else:
             class_gains = _class_gains([trials[compared]], [trials[0]], table.metric)
 
-    reseeded = [stage for standing in record.standings(trials) for stage in standing.reseeded]
+    reseeded = [
+        stage for standing in record.confirmation_ranking(trials) for stage in standing.reseeded
+    ]
     stage_seconds = {}
     for trial in trials:
         for name, seconds in trial.outcome.stage_seconds.items():

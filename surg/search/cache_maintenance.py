@@ -25,7 +25,7 @@ def needed_keys(cache: StageCache) -> set[str]:
     for record in map(open_sweep, sweep_names()):
         trials = [*(searched := record.trials()), *record.reruns()]
         unfinished = [trial for trial in trials if not trial.is_over]
-        results = [*searched[:1], record.winner(searched), *record.front(searched)]
+        results = [*searched[:1], record.winner(searched), *record.pareto_front(searched)]
         for trial in trials if unfinished or record.is_live() else filter(None, results):
             keys.update(trial.outcome.stages.values())
         pending = [trial.params for trial in unfinished]

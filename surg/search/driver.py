@@ -53,7 +53,7 @@ class Driver:
         self._rerun_count = 0
         self._interrupted = deque(trial for trial in earlier if not trial.is_over)
         self._running: dict[int, Trial] = {}
-        self._finished = sum(trial.counts for trial in earlier)
+        self._finished = sum(trial.uses_budget for trial in earlier)
         self._failures, self._requeues = 0, Counter[int]()
         self._best = record.best(earlier)
         self._upcoming = None if self._finished >= self._wanted else self._proposer.propose()
@@ -139,7 +139,7 @@ class Driver:
     def _learn(self, trial: Trial) -> None:
         self._proposer.learn(trial)
         self._pruner.learn(trial)
-        self._finished += trial.counts
+        self._finished += trial.uses_budget
         if trial.outcome.error:
             self._count_failure(trial)
         else:

@@ -187,7 +187,7 @@ def _fingerprint(trials: list[Trial]) -> list[object]:
 def _final_status(trials: list[Trial]) -> str:
     if not all(trial.is_over for trial in trials):
         return "KILLED"
-    return "FINISHED" if any(trial.counts for trial in trials) else "FAILED"
+    return "FINISHED" if any(trial.uses_budget for trial in trials) else "FAILED"
 
 
 class BackgroundSync:

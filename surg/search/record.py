@@ -82,7 +82,7 @@ class Record:
                 "compared with new ones. Choose another --name, or restore:\n  "
                 + "\n  ".join(redacted(conflicts))
             )
-        scored = [trial for trial in self.trials() if trial.counts]
+        scored = [trial for trial in self.trials() if trial.uses_budget]
         if scored and (files := definition.code_changed_since(self.definition, scored)):
             raise UserError(
                 f"The sweep '{self.name}' ran with other code, so its trials could not be "
@@ -144,7 +144,7 @@ class Record:
         """By the search's own scores. See also `winner`."""
         return next(iter(self.ranked(trials)), None)
 
-    def front(self, trials: list[Trial] | None = None) -> list[Trial]:
+    def pareto_front(self, trials: list[Trial] | None = None) -> list[Trial]:
         """The Pareto front, in the order of `ranked`: trials that no other beats all round."""
         assert self.study is not None
         numbers = {frozen.number for frozen in self.study.best_trials}
@@ -167,7 +167,7 @@ class Record:
         live, stored = self.is_live(), self._storage.get_all_trials(study_id, deepcopy=False)
         return [cast(Rerun, _trial(frozen, live)) for frozen in stored]
 
-    def standings(self, trials: list[Trial] | None = None) -> list[Standing]:
+    def confirmation_ranking(self, trials: list[Trial] | None = None) -> list[Standing]:
         """The latest confirmation, by mean, the best first. Empty if there has been none."""
         if (confirmation := self.confirmation()) is None:
             return []
@@ -180,9 +180,9 @@ class Record:
         sign = self.definition.space.objective.sign
         return sorted(standings, key=lambda each: (each.mean is None, -sign * (each.mean or 0)))
 
-    def settled(self, trials: list[Trial]) -> list[Standing]:
+    def final_ranking(self, trials: list[Trial]) -> list[Standing]:
         """The standings that have a mean, once all are over. A later, better trial voids them."""
-        best, standings = self.best(trials), self.standings(trials)
+        best, standings = self.best(trials), self.confirmation_ranking(trials)
         is_current = any(standing.trial is best for standing in standings)
         if is_current and all(standing.is_over for standing in standings):
             return [standing for standing in standings if standing.mean is not None]
@@ -191,7 +191,7 @@ class Record:
     def winner(self, trials: list[Trial] | None = None) -> Trial | None:
         """The leader of a settled confirmation; else `best`."""
         trials = trials or self.trials()
-        return settled[0].trial if (settled := self.settled(trials)) else self.best(trials)
+        return settled[0].trial if (settled := self.final_ranking(trials)) else self.best(trials)
 
     def begin(self, params: Values) -> Trial:
         assert self.study is not None

@@ -47,11 +47,15 @@ def summarise(record: Record) -> dict[str, Any]:
         "best": describe(best) if best else None,
         "verdict": compare_on_validation(record, trials).as_json(),
         "test_verdicts": [judgement.as_json() for judgement in stored_test_comparison(record)],
-        "front": [t.number for t in record.front(trials)] if definition.space.against else None,
+        "front": [t.number for t in record.pareto_front(trials)]
+        if definition.space.against
+        else None,
         "confirmation": confirmation
         and {
             "fresh": confirmation.fresh,
-            "ranking": [describe_standing(standing) for standing in record.standings(trials)],
+            "ranking": [
+                describe_standing(standing) for standing in record.confirmation_ranking(trials)
+            ],
         },
         "trials": [describe(trial) for trial in trials],
     }

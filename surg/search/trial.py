@@ -32,7 +32,7 @@ class Trial:
         return str(self.number)
 
     @property
-    def counts(self) -> bool:
+    def uses_budget(self) -> bool:
         """Whether it counts towards `--trials`."""
         return self.state in ("COMPLETE", "PRUNED")
 

@@ -29,7 +29,7 @@ def confirmed(definition, top, repeats=None, trials=None, **options):
 
 def test_fresh_seeds_unseat_a_lucky_leader(depths, capsys):
     record = confirmed(depths, 2, work=performed())
-    standings = record.standings()
+    standings = record.confirmation_ranking()
     assert [standing.trial.number for standing in standings] == [1, 2, 0]
     assert standings[0].scores == pytest.approx([76.1, 76.2, 76.3])
     assert standings[0].mean == pytest.approx(76.2)
@@ -61,7 +61,7 @@ def test_a_larger_confirmation_runs_only_what_is_new(depths):
     assert len(confirmed(depths, 1, 2).reruns()) == 4
     assert len(confirmed(depths, 2, 3).reruns()) == 9
     record = confirmed(depths, 1, 1)
-    assert (len(record.reruns()), len(record.standings())) == (9, 2)
+    assert (len(record.reruns()), len(record.confirmation_ranking())) == (9, 2)
 
 
 def test_a_better_trial_that_comes_later_outdates_the_confirmation(depths):
@@ -74,7 +74,7 @@ def test_a_trial_with_a_failed_rerun_ranks_last(depths):
         failing = (task.values["knobs.depth"], task.values["seed"]) == (2, 1)
         return Outcome(error="planted") if failing else imagined(task)
 
-    *_, last = confirmed(depths, 2, work=work).standings()
+    *_, last = confirmed(depths, 2, work=work).confirmation_ranking()
     assert (last.trial.number, last.mean, last.scores[0]) == (1, None, None)
 
 
@@ -113,7 +113,7 @@ def test_folds_are_fresh_only_if_they_validate_on_other_videos_and_spare_the_tes
         with pytest.raises(UserError, match="only 2 fresh folds"):
             confirm_request(depths, 1, "folds", 3)
     assert request.fresh == [{"data.fold": 1}, {"data.fold": 3}]
-    leader = drive(depths, confirm=request, work=performed()).standings()[0]
+    leader = drive(depths, confirm=request, work=performed()).confirmation_ranking()[0]
     assert leader.reseeded == ["shared", "slow"]  # the toy's slow stage ends the same
 
 

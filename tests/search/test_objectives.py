@@ -60,4 +60,4 @@ def test_latency_is_measured_on_the_trials_own_model_and_minimised(monkeypatch):
         record = drive(definition, work=performed())
     narrow, wide = (trial.values[1] for trial in record.trials())
     assert 0 < narrow < wide
-    assert 0 in [trial.number for trial in record.front()]
+    assert 0 in [trial.number for trial in record.pareto_front()]

@@ -69,7 +69,7 @@ def plan_confirmation(record: Record, confirm: Confirm) -> list[tuple[Trial, Val
     trials, top, fresh = record.trials(), confirm.top, confirm.fresh
     chosen = [t for at, t in enumerate(record.ranked(trials)) if at < top or t.number == 0]
     record.set_confirmation(Confirmation(trials=[trial.number for trial in chosen], fresh=fresh))
-    standings = record.standings(trials)
+    standings = record.confirmation_ranking(trials)
     return [
         (standing.trial, change)
         for at, change in enumerate(fresh)

@@ -40,7 +40,7 @@ def confirmation_reruns(record: Record, trials: list[Trial]) -> dict[int, list[T
     has finished and includes the baseline.
     """
     reruns: dict[int, list[Trial]] = {}
-    for standing in record.settled(trials):
+    for standing in record.final_ranking(trials):
         reruns[standing.trial.number] = [rerun for rerun in standing.reruns if rerun]
     return reruns if 0 in reruns else {}
 

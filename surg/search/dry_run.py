@@ -43,13 +43,13 @@ class _Tally:
                 (self.cached if entry else self.missing)[node.name] += 1
 
 
-def forecast(name: str, definition: Definition, budget: Budget) -> dict[str, Any]:
+def estimate_sweep(name: str, definition: Definition, budget: Budget) -> dict[str, Any]:
     """Times are one worker's, on a machine like this one. `budget.seconds` bounds the rehearsal."""
     record = Record(name) if name in sweep_names() else None
     if record:
         record.check_continues(definition)
     earlier = record.trials() if record else []
-    wanted = max((budget.trials or MOST_TRIALS_PLANNED) - sum(t.counts for t in earlier), 0)
+    wanted = max((budget.trials or MOST_TRIALS_PLANNED) - sum(t.uses_budget for t in earlier), 0)
     coming = _likely_trials(definition, earlier, min(wanted, MOST_TRIALS_PLANNED))
     count = wanted if len(coming) == MOST_TRIALS_PLANNED else len(coming)
     reruns = _likely_reruns(definition, record, coming, budget.confirm) if budget.confirm else []

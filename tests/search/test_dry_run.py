@@ -9,7 +9,7 @@ from surg.engine.cache import StageCache
 from surg.errors import UserError
 from surg.search import cost_estimate
 from surg.search.driver import Budget
-from surg.search.forecast import forecast
+from surg.search.dry_run import estimate_sweep
 from surg.search.record import sweep_names
 from surg.search.strategy.confirm import confirm_request
 from tests.search.toy import define, drive, performed
@@ -24,22 +24,22 @@ def counts(result):
 
 def test_it_counts_what_is_cached_and_what_the_sweep_then_computes():
     definition = define(params=GRID, sampler="grid")
-    before = forecast("s", definition, Budget(trials=50))
+    before = estimate_sweep("s", definition, Budget(trials=50))
     assert counts(before) == {"shared": (0, 1), "slow": (0, 3), "evaluate": (0, 6)}
     assert (before["trials"], sweep_names(), list(StageCache().root.iterdir())) == (6, [], [])
     drive(definition, 3, work=performed())
-    after = forecast("s", definition, Budget(trials=50))
+    after = estimate_sweep("s", definition, Budget(trials=50))
     assert counts(after) == {"shared": (1, 0), "slow": (1, 1), "evaluate": (0, 3)}
     rest = drive(definition, 50, work=performed()).trials()[3:]
     assert sorted(s for t in rest for s in t.outcome.computed) == ["evaluate"] * 3 + ["slow"]
-    assert forecast("s", definition, Budget(trials=50))["stages"] == []
+    assert estimate_sweep("s", definition, Budget(trials=50))["stages"] == []
     with pytest.raises(UserError, match="exists with other settings"):
-        forecast("s", define(params=GRID, overrides={"seed": 1}), Budget(trials=50))
+        estimate_sweep("s", define(params=GRID, overrides={"seed": 1}), Budget(trials=50))
 
 
 def test_long_sweeps_are_extrapolated():
     definition = define(params=GRID | {"knobs.b": {"low": 0, "high": 1}})
-    result = forecast("s", definition, Budget(trials=5000))
+    result = estimate_sweep("s", definition, Budget(trials=5000))
     assert counts(result) == {"shared": (0, 1), "slow": (0, 3), "evaluate": (0, 5000)}
 
 
@@ -47,7 +47,7 @@ def test_only_the_reruns_that_a_confirmation_lacks_are_counted():
     definition = define(params=GRID, sampler="grid")
     drive(definition, work=performed(), confirm=confirm_request(definition, 1, repeats=1))
     budget = Budget(trials=6, confirm=confirm_request(definition, 1, repeats=3))
-    result = forecast("s", definition, budget)
+    result = estimate_sweep("s", definition, budget)
     assert (result["trials"], result["reruns"], counts(result)["slow"]) == (0, 4, (0, 4))
 
 
@@ -72,7 +72,7 @@ def test_a_short_rehearsal_foretells_a_real_training(clock_of_convolutions):
     definition = define(recipe="surgcss", set=values, configurations=[{}])
 
     def base(name, seconds=math.inf):
-        result = forecast(name, definition, Budget(trials=1, seconds=seconds))
+        result = estimate_sweep(name, definition, Budget(trials=1, seconds=seconds))
         return result, next(stage for stage in result["stages"] if stage["stage"] == "base")
 
     assert "base" in base("s", seconds=1e-9)[0]["unknown"]
