@@ -1,5 +1,8 @@
 #!/usr/bin/env python
-"""Wait until the cluster at RAY_ADDRESS has COUNT nodes: a sweep sizes itself when it starts."""
+"""Wait until the cluster at RAY_ADDRESS has COUNT nodes: `await_nodes.py COUNT`.
+
+A sweep chooses its workers and concurrency when it starts, so all nodes must have joined by then.
+"""
 
 import os
 import sys
@@ -9,14 +12,15 @@ from collections.abc import Callable
 from surg.errors import UserError
 from surg.execution.cluster import check_reachable, connected
 
-PATIENCE_SECONDS = 300
+TIMEOUT_SECONDS = 300
 
 
-def wait_until(done: Callable[[], bool], complaint: str) -> None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not done():
+def wait_until(condition: Callable[[], bool], failure: str) -> None:
+    """Poll the condition until it holds, or exit with the failure's message."""
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    while not condition():
         if time.monotonic() > deadline:
-            sys.exit(f"Error: {complaint} in {PATIENCE_SECONDS} s. Check the nodes' firewalls.")
+            sys.exit(f"Error: {failure} in {TIMEOUT_SECONDS} s. Check the nodes' firewalls.")
         time.sleep(0.2)
 
 
@@ -32,9 +36,6 @@ if __name__ == "__main__":
     count = int(sys.argv[1])
     wait_until(head_answers, "Ray's head did not answer")
     with connected():
-        import ray
+        from surg.execution.nodes import live_nodes
 
-        wait_until(
-            lambda: sum(node["Alive"] for node in ray.nodes()) >= count,
-            f"Fewer than {count} nodes joined",
-        )
+        wait_until(lambda: len(live_nodes()) >= count, f"Fewer than {count} nodes joined")

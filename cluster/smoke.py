@@ -1,11 +1,11 @@
 #!/usr/bin/env python
-"""A minute's check of a cluster: `ray job submit -- cluster/smoke.py`."""
+"""Checks a cluster in about a minute: `ray job submit -- cluster/smoke.py`."""
 
 from typing import Annotated
 
 import typer
 
-from surg.cli.about import report_findings
+from surg.cli.doctor import print_results_and_exit
 from surg.cli.output import JsonOption, run_reporting_mistakes
 
 
@@ -19,14 +19,15 @@ def smoke(
     ] = 120,
     as_json: JsonOption = False,
 ) -> None:
-    """Check CUDA, NCCL, storage, the study database and MLflow, and say how to mend each."""
+    """Check CUDA, NCCL, storage, the study database and MLflow, and say how to fix each."""
     from surg.execution.cluster import connected
 
     with connected():
-        from surg.doctor.smoke import examine_cluster
+        # This imports Ray, which must first see the variables that `connected` sets.
+        from surg.doctor.smoke import check_cluster
 
-        findings = examine_cluster(workers, timeout)
-    report_findings(findings, as_json)
+        results = check_cluster(workers, timeout)
+    print_results_and_exit(results, as_json)
 
 
 if __name__ == "__main__":

@@ -3,11 +3,11 @@
 import typer
 
 from surg.cli import (
-    about,
     cache,
     cluster,
     data,
     demo,
+    doctor,
     models,
     predict,
     prompts,
@@ -15,6 +15,7 @@ from surg.cli import (
     reproduce,
     run,
     score,
+    settings,
     sweep,
 )
 from surg.cli.output import run_reporting_mistakes
@@ -41,8 +42,8 @@ app.command()(predict.predict)
 app.command()(predict.export)
 app.command()(score.score)
 app.command()(prompts.prompts)
-app.command()(about.settings)
-app.command()(about.doctor)
+app.command()(settings.settings)
+app.command()(doctor.doctor)
 
 
 def main() -> None:

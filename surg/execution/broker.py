@@ -1,192 +1,254 @@
-"""The actor through which trials reach warm workers. It holds nothing that the study needs."""
+"""The Ray actor that queues trials' tasks and assigns them to warm workers.
+
+It holds no state that the study needs, so losing it loses no finished trial.
+"""
 
 import asyncio
 import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import Any
 
 from surg.execution.task import Outcome, Task
 
-MOST_WORKER_LOSSES = 5  # per trial: one that kills every worker is the cause, not a victim
-MOST_PASSING_FAULTS = 8  # which, as the waits double, take about a minute
-SECONDS_FOR_NEXT_ACTOR = 10.0
+MAX_WORKER_LOSSES = 5  # per trial; a trial that kills this many workers is itself the cause
+MAX_TRANSIENT_ERRORS = 8  # per trial; as the waits double, these take about a minute
+ACTOR_START_SECONDS = 10.0  # how long to wait for the next of Tune's trial actors
 FIRST_WAIT_SECONDS = 0.5
-LONGEST_WAIT_SECONDS = 120.0
+MAX_WAIT_SECONDS = 120.0
 
 
 class WorkerLostError(Exception):
-    pass
+    """The worker that was running a task has died."""
 
 
 @dataclass
 class _Request:
     task: Task
-    answer: asyncio.Future[Outcome] = field(default_factory=asyncio.Future)
+    outcome: asyncio.Future[Outcome] = field(default_factory=asyncio.Future)
 
 
 @dataclass(frozen=True)
-class Snapshot:
-    single: int  # tasks that have a single worker, or wait for one
-    gangs: list[int]  # the size of each gang that is at work, or waited for
-    progress: list[tuple[str, int, int]]
+class Workload:
+    """The work that is running or queued, from which the pool decides which workers to start."""
+
+    single_tasks: int  # tasks that have a single worker, or wait for one
+    group_sizes: list[int]  # of each worker group that is running or waited for
+    progress: list[tuple[str, int, int]]  # (label, done, total), reported since the last call
 
 
-def shared_prefix(first: dict[str, Any], second: dict[str, Any]) -> int:
-    """Recipes list their settings in stage order, so a longer run means more shared stages."""
-    pairs = zip(first.items(), second.items(), strict=False)
-    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+def count_shared_settings(first: dict[str, Any], second: dict[str, Any]) -> int:
+    """Count the leading settings that two recipes share.
+
+    Recipes list their settings in stage order, so a higher count means more shared stages.
+    """
+    count = 0
+    for first_item, second_item in zip(first.items(), second.items(), strict=False):
+        if first_item != second_item:
+            break
+        count += 1
+    return count
 
 
 class Broker:
-    def __init__(self, precision: str | None, idle_seconds: float, company: int = 1) -> None:
-        self._absent, self._last_arrival = company, 0.0
-        self._precision, self._idle_seconds = precision, idle_seconds
-        self._queue: deque[_Request] = deque()
-        self._gang_queue: list[tuple[int, _Request]] = []
-        self._gangs: dict[str, int] = {}  # the key of the stage that each was called for → size
+    """Matches trials with workers. Trials call `run`, and workers ask it for tasks.
+
+    Args:
+        precision: The sweep's precision. With None, the first worker's best one is used.
+        idle_seconds: How long a single worker waits for a task before it is released.
+        concurrency: How many trial actors Tune will start.
+    """
+
+    def __init__(self, precision: str | None, idle_seconds: float, concurrency: int = 1) -> None:
+        self._precision = precision
+        self._idle_seconds = idle_seconds
+        self._actors_to_start = concurrency
+        self._last_actor_started_at = 0.0
+
+        self._single_queue: deque[_Request] = deque()
+        self._group_queue: list[tuple[int, _Request]] = []  # (group size, request)
+        self._group_sizes: dict[str, int] = {}  # by the key of the stage that needs the group
+
+        # These are by worker id. A worker group has one id.
         self._assigned: dict[int, _Request] = {}
         self._idle: dict[int, asyncio.Future[Task | None]] = {}
-        self._warm: dict[int, dict[str, Any]] = {}  # single worker → the recipe that it ran last
+        self._last_recipe: dict[int, dict[str, Any]] = {}  # every live single worker has an item
         self._started: set[int] = set()
-        self._limit = float("inf")
+        self._max_single_workers = float("inf")
+
         self._progress: dict[str, tuple[str, int, int]] = {}
-        self._stage_ended, self._closed = asyncio.Event(), asyncio.Event()
+        self._stage_ended = asyncio.Event()
+        self._closed = asyncio.Event()
 
     async def run(self, task: Task) -> Outcome:
         """Run a trial to its end. While it waits for a shared stage, it holds no worker."""
-        self._absent, self._last_arrival = self._absent - 1, time.monotonic()
-        outcome = await self._see_through(task)
-        # Tune gives a freed actor to a trial whose own is still starting, and kills that one. With
-        # short trials most would never start, so the first results wait until all have.
-        while self._absent > 0 and time.monotonic() < self._last_arrival + SECONDS_FOR_NEXT_ACTOR:
-            await asyncio.sleep(0.05)
-        self._absent = 0
+        self._actors_to_start -= 1
+        self._last_actor_started_at = time.monotonic()
+        outcome = await self._run_with_retries(task)
+        await self._wait_for_trial_actors()
         return outcome
 
-    async def _see_through(self, task: Task) -> Outcome:
-        total, handover = Outcome(), None
-        losses, stumbles, patience = 0, 0, FIRST_WAIT_SECONDS
+    async def _wait_for_trial_actors(self) -> None:
+        """Hold back the first results until all of Tune's trial actors have started.
+
+        Tune gives a freed actor to a trial whose own is still starting, and kills that one. With
+        short trials, most actors would never start.
+        """
+        while (
+            self._actors_to_start > 0
+            and time.monotonic() < self._last_actor_started_at + ACTOR_START_SECONDS
+        ):
+            await asyncio.sleep(0.05)
+        self._actors_to_start = 0
+
+    async def _run_with_retries(self, task: Task) -> Outcome:
+        """Repeat attempts until the trial ends, and return their combined outcome."""
+        combined = Outcome()
+        handover = None
+        worker_losses = 0
+        transient_errors = 0
+        wait_seconds = FIRST_WAIT_SECONDS
         while True:
-            stage_ended = self._stage_ended
+            stage_ended = self._stage_ended  # taken now, so that no announcement is missed
             try:
                 outcome = await self._attempt(task, handover)
             except WorkerLostError as error:
-                message = (
-                    f"Its worker died {(losses := losses + 1)} times; it may need more memory."
-                )
-                outcome = Outcome(error=message, traceback=str(error))
-                if losses < MOST_WORKER_LOSSES:
+                worker_losses += 1
+                if worker_losses < MAX_WORKER_LOSSES:
                     handover = None
                     continue
-            if outcome.passing and not outcome.fatal:
+                message = f"Its worker died {worker_losses} times; it may need more memory."
+                outcome = Outcome(error=message, traceback=str(error))
+
+            if outcome.transient and not outcome.fatal:
                 # If it lasts, the sweep stops: a trial marked as failed would never run again.
-                outcome.fatal = (stumbles := stumbles + 1) >= MOST_PASSING_FAULTS
+                transient_errors += 1
+                outcome.fatal = transient_errors >= MAX_TRANSIENT_ERRORS
                 outcome.waiting = not outcome.fatal
-            total, handover = outcome.after(total), outcome.handover
+
+            combined = outcome.including(combined)
+            handover = outcome.handover
             if outcome.waiting:
-                # A holder outside this sweep announces nothing, so ask again now and then.
+                # A lease holder outside this sweep announces nothing, so also retry on a timer.
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(stage_ended.wait(), patience)
-                patience = min(2 * patience, LONGEST_WAIT_SECONDS)
+                    await asyncio.wait_for(stage_ended.wait(), wait_seconds)
+                wait_seconds = min(2 * wait_seconds, MAX_WAIT_SECONDS)
             elif handover is None:
-                return total
+                return combined
 
     async def _attempt(self, task: Task, handover: tuple[str, int] | None) -> Outcome:
+        """Queue the task for a single worker, or for the worker group that `handover` asks for."""
         request = _Request(task)
-        if handover is None or handover[1] == 1:
-            self._queue.append(request)
-            self._match()
-            return await request.answer
-        key, size = handover
-        if key in self._gangs:
+        stage_key, size = handover or ("", 1)
+        if size == 1:
+            self._single_queue.append(request)
+            self._dispatch()
+            return await request.outcome
+        if stage_key in self._group_sizes:  # another trial already has a group for this stage
             return Outcome(waiting=True)
-        self._gangs[key] = size
-        self._gang_queue.append((size, request))
+        self._group_sizes[stage_key] = size
+        self._group_queue.append((size, request))
         try:
-            return await request.answer
+            return await request.outcome
         finally:
-            del self._gangs[key]
+            del self._group_sizes[stage_key]
 
-    def _match(self) -> None:
-        """Give each task to the idle worker most likely to hold its features."""
-        while self._idle and len(self._warm) > self._limit:
+    def _dispatch(self) -> None:
+        """Give each queued task to the idle worker most likely to hold its features."""
+        while self._idle and len(self._last_recipe) > self._max_single_workers:
             self._release(next(iter(self._idle)))
-        while self._queue and self._idle:
-            request = self._queue.popleft()
+        while self._single_queue and self._idle:
+            request = self._single_queue.popleft()
             values = request.task.values
-            worker = max(self._idle, key=lambda idle: shared_prefix(self._warm[idle], values))
-            self._warm[worker] = values
-            self._idle.pop(worker).set_result(self._assign(worker, request))
+            worker_id = max(
+                self._idle, key=lambda idle: count_shared_settings(self._last_recipe[idle], values)
+            )
+            self._last_recipe[worker_id] = values
+            task = self._assign(worker_id, request)
+            self._idle.pop(worker_id).set_result(task)
 
-    def _assign(self, worker: int, request: _Request) -> Task:
-        self._assigned[worker] = request
+    def _assign(self, worker_id: int, request: _Request) -> Task:
+        """Record who runs the request, and return its task with the precision filled in."""
+        self._assigned[worker_id] = request
         precision = request.task.precision or self._precision
         return request.task.model_copy(update={"precision": precision})
 
-    def _release(self, worker: int) -> None:
-        self._warm.pop(worker, None)
-        if waiting := self._idle.pop(worker, None):
-            waiting.set_result(None)
+    def _release(self, worker_id: int) -> None:
+        self._last_recipe.pop(worker_id, None)
+        if next_task := self._idle.pop(worker_id, None):
+            next_task.set_result(None)
 
-    async def exchange(self, worker: int, precision: str, outcome: Outcome | None) -> Task | None:
-        """Take a single worker's last outcome, and give it a task; None releases it."""
+    async def exchange(
+        self, worker_id: int, precision: str, last_outcome: Outcome | None
+    ) -> Task | None:
+        """Take a single worker's last outcome, and return its next task. None tells it to exit."""
         self._precision = self._precision or precision
-        self._started.add(worker)
-        if outcome is not None:
-            self.finish(worker, outcome)
-        self._warm.setdefault(worker, {})
-        given = self._idle[worker] = asyncio.Future()
-        self._match()
-        await asyncio.wait([given], timeout=self._idle_seconds)
-        if not given.done():
-            self._release(worker)
-        return given.result()
+        self._started.add(worker_id)
+        if last_outcome is not None:
+            self.finish(worker_id, last_outcome)
+        self._last_recipe.setdefault(worker_id, {})
+        next_task: asyncio.Future[Task | None] = asyncio.Future()
+        self._idle[worker_id] = next_task
+        self._dispatch()
+        await asyncio.wait([next_task], timeout=self._idle_seconds)
+        if not next_task.done():
+            self._release(worker_id)
+        return next_task.result()
 
-    def gang_task(self, worker: int, size: int) -> Task | None:
-        self._started.add(worker)
-        for place, (wanted, request) in enumerate(self._gang_queue):
-            if wanted == size:
-                del self._gang_queue[place]
-                return self._assign(worker, request)
+    def request_group_task(self, worker_id: int, size: int) -> Task | None:
+        """Return a task that waits for a worker group of this size, if there is one."""
+        self._started.add(worker_id)
+        for index, (wanted_size, request) in enumerate(self._group_queue):
+            if wanted_size == size:
+                del self._group_queue[index]
+                return self._assign(worker_id, request)
         return None
 
-    def finish(self, worker: int, outcome: Outcome) -> None:
-        """Of a gang's ranks, the first to tell is heard."""
-        if request := self._assigned.pop(worker, None):
-            request.answer.set_result(outcome)
-            if (outcome.computed or outcome.error or outcome.pruned) and not outcome.passing:
+    def finish(self, worker_id: int, outcome: Outcome) -> None:
+        """Pass a worker's outcome to its trial. Of a group's ranks, only the first call counts."""
+        if request := self._assigned.pop(worker_id, None):
+            request.outcome.set_result(outcome)
+            if (outcome.computed or outcome.error or outcome.pruned) and not outcome.transient:
                 self.announce_stage_end()
 
     def announce_stage_end(self) -> None:
+        """Wake the trials that wait for a shared stage."""
         self._stage_ended.set()
         self._stage_ended = asyncio.Event()
 
-    def report(self, label: str, done: int, total: int) -> None:
+    def report_progress(self, label: str, done: int, total: int) -> None:
         self._progress[label] = (label, done, total)
 
-    def forget(self, worker: int, cause: str) -> bool:
-        """Its trainer has ended, so whatever it held goes to another. Whether it ever started."""
-        self._release(worker)
-        if request := self._assigned.pop(worker, None):
-            request.answer.set_exception(WorkerLostError(cause))
+    def remove_worker(self, worker_id: int, cause: str) -> bool:
+        """Drop a worker whose trainer has ended, and return whether it had ever started.
+
+        If it held a task, that task is retried on another worker.
+        """
+        self._release(worker_id)
+        if request := self._assigned.pop(worker_id, None):
+            request.outcome.set_exception(WorkerLostError(cause))
             self.announce_stage_end()
-        return worker in self._started
+        return worker_id in self._started
 
-    def limit(self, single_workers: int) -> None:
-        """Release single workers beyond this number as they fall idle."""
-        self._limit = single_workers
-        self._match()
+    def limit_single_workers(self, count: int) -> None:
+        """Release the single workers beyond this number as they become idle."""
+        self._max_single_workers = count
+        self._dispatch()
 
-    def snapshot(self) -> Snapshot:
-        progress, self._progress = list(self._progress.values()), {}
-        at_work = sum(worker in self._warm for worker in self._assigned)
-        return Snapshot(len(self._queue) + at_work, list(self._gangs.values()), progress)
+    def workload(self) -> Workload:
+        """Return the current work, and hand over the progress reports."""
+        progress = list(self._progress.values())
+        self._progress = {}
+        busy_single_workers = sum(worker_id in self._last_recipe for worker_id in self._assigned)
+        return Workload(
+            single_tasks=len(self._single_queue) + busy_single_workers,
+            group_sizes=list(self._group_sizes.values()),
+            progress=progress,
+        )
 
     def close(self) -> None:
         self._closed.set()
 
-    async def until_closed(self) -> None:
+    async def wait_until_closed(self) -> None:
         await self._closed.wait()

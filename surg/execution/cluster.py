@@ -1,4 +1,4 @@
-"""Reaching the Ray cluster that a sweep runs on."""
+"""Connects to the Ray cluster that a sweep runs on."""
 
 import logging
 import os
@@ -12,34 +12,39 @@ from surg.errors import UserError
 from surg.execution.head import running_head
 from surg.execution.local import LEAN_TUNE_AND_TRAIN, LOOPBACK_ONLY, start_local_head
 
-CONNECT_SECONDS = 5
+CONNECT_TIMEOUT_SECONDS = 5
 
 
 @contextmanager
 def connected() -> Iterator[None]:
-    """Use RAY_ADDRESS; else the head of `surg cluster up`; else a head that ends with us."""
+    """Connect to Ray for the length of the block.
+
+    It uses RAY_ADDRESS if that is set, else the head of `surg cluster up`. Failing both, it starts
+    a head that ends with the block.
+    """
     os.environ.update(LEAN_TUNE_AND_TRAIN)
     address = os.environ.get("RAY_ADDRESS")
     if not address and (head := running_head()):
         address = head.address
     if not address or address == "local" or address.startswith(("127.", "localhost")):
-        os.environ.update(LOOPBACK_ONLY)  # Ray reads them when it is imported
+        os.environ.update(LOOPBACK_ONLY)  # Ray reads these when it is imported
     import ray
 
     if ray.is_initialized():
         yield
         return
-    handler = signal.getsignal(signal.SIGTERM)
+    sigterm_handler = signal.getsignal(signal.SIGTERM)
     if address and address != "local":
         check_reachable(address)
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     else:
         start_local_head(include_dashboard=False)
-    if signal.getsignal(signal.SIGTERM) is not handler:
-        signal.signal(signal.SIGTERM, handler)  # Ray's own would exit before we close the runs
+    # Ray's own handler would exit before the MLflow runs are closed.
+    if signal.getsignal(signal.SIGTERM) is not sigterm_handler:
+        signal.signal(signal.SIGTERM, sigterm_handler)
     for library in ("ray.tune", "ray.train", "ray.air"):
         logging.getLogger(library).setLevel(logging.CRITICAL)
-    with redirect_stdout(sys.stderr):  # where Ray prints its warnings, which would spoil --json
+    with redirect_stdout(sys.stderr):  # Ray prints warnings on stdout, which would break --json
         try:
             yield
         finally:
@@ -47,7 +52,7 @@ def connected() -> Iterator[None]:
 
 
 def check_reachable(address: str) -> None:
-    """Ray itself would retry for many minutes."""
+    """Raise UserError unless the address accepts connections. Ray would retry for many minutes."""
     if address == "auto":
         return
     if "://" in address:
@@ -57,7 +62,8 @@ def check_reachable(address: str) -> None:
         )
     host, _, port = address.rpartition(":")
     try:
-        socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
+        endpoint = (host.strip("[]"), int(port))
+        socket.create_connection(endpoint, CONNECT_TIMEOUT_SECONDS).close()
     except (OSError, ValueError, OverflowError) as error:
         raise UserError(
             f"No Ray cluster answers at RAY_ADDRESS={address}. Start it, or unset RAY_ADDRESS."

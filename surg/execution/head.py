@@ -1,4 +1,7 @@
-"""The head of `surg cluster up`: one process that owns Ray's, so that `down` stops no other."""
+"""The Ray head of `surg cluster up`.
+
+One background process is the parent of all of Ray's, so `surg cluster down` stops no other Ray.
+"""
 
 import json
 import os
@@ -19,24 +22,28 @@ from surg.errors import UserError
 from surg.execution.local import start_local_head
 from surg.home import state_folder, surg_home, write_atomically
 
-RAY_USUAL_PORT = 8265
-START_SECONDS = 120
-STOP_SECONDS = 15
+DEFAULT_DASHBOARD_PORT = 8265
+START_TIMEOUT_SECONDS = 120
+STOP_TIMEOUT_SECONDS = 15
 
 
 @dataclass(frozen=True)
 class RayHead:
+    """A started head, as it is recorded in SURG_HOME."""
+
     pid: int
-    started: float  # tells the process from a later one with its number
+    started: float  # the creation time, since a later process may reuse the pid
     address: str
     jobs_url: str
     folder: str  # where jobs run
     ray_folder: str  # Ray's logs and sockets
 
     def process(self) -> psutil.Process | None:
+        """Return the head's process, or None if it has ended."""
         with suppress(psutil.Error):
             process = psutil.Process(self.pid)
-            if abs(process.create_time() - self.started) < 2 and process.status() != "zombie":
+            is_same_process = abs(process.create_time() - self.started) < 2
+            if is_same_process and process.status() != "zombie":
                 return process
         return None
 
@@ -54,6 +61,7 @@ def _ray_folder_name() -> str:
 
 
 def _recorded_head() -> RayHead | None:
+    """Return the head in the state file, if it still runs."""
     if not _state_file().exists():
         return None
     head = RayHead(**json.loads(_state_file().read_text()))
@@ -80,6 +88,7 @@ def _head_from_before_a_move() -> RayHead | None:
 
 
 def free_port(preferred: int) -> int:
+    """Return the preferred port if it is free on loopback, and otherwise any free port."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
@@ -90,11 +99,12 @@ def free_port(preferred: int) -> int:
 
 
 def start_head() -> RayHead:
+    """Start a head in the background, unless one is running, and return it."""
     log = _log_file()
     with FileLock(log.with_suffix(".lock")):
         if head := running_head():
             return head
-        # A sweep script's first line looks for `python`, which must be the one that has surg.
+        # A sweep script's shebang looks for `python`, which must be the one that has surg.
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
         environment = os.environ | {"PATH": path, "SURG_HOME": str(surg_home())}
         environment.pop("RAY_ADDRESS", None)
@@ -107,7 +117,7 @@ def start_head() -> RayHead:
                 stderr=output,
                 start_new_session=True,
             )
-        deadline = time.monotonic() + START_SECONDS
+        deadline = time.monotonic() + START_TIMEOUT_SECONDS
         while process.poll() is None and time.monotonic() < deadline:
             if head := running_head():
                 return head
@@ -117,34 +127,38 @@ def start_head() -> RayHead:
 
 
 def stop_head() -> bool:
-    """Whether there was one to stop."""
+    """Stop the head and all of its processes, and return whether one was running."""
     head = running_head() or _head_from_before_a_move()
-    if head is None or (process := head.process()) is None:
+    parent = head.process() if head else None
+    if head is None or parent is None:
         return False
-    family = [process, *process.children(recursive=True)]
-    process.terminate()
-    deadline = time.monotonic() + STOP_SECONDS
+    processes = [parent, *parent.children(recursive=True)]
+    parent.terminate()
+    deadline = time.monotonic() + STOP_TIMEOUT_SECONDS
     while head.process() and time.monotonic() < deadline:
         time.sleep(0.1)
-    for member in family:
+    kill_deadline = deadline + STOP_TIMEOUT_SECONDS
+    for process in processes:
         with suppress(psutil.NoSuchProcess):
-            member.kill()
-            while member.status() != "zombie" and time.monotonic() < deadline + STOP_SECONDS:
+            process.kill()
+            while process.status() != "zombie" and time.monotonic() < kill_deadline:
                 time.sleep(0.02)
     _state_file().unlink()
     return True
 
 
-def _keep_head() -> None:
-    # Ray tells a job the address that is noted in the head's temporary folder. Without a note it
+def _run_head() -> None:
+    """Start Ray, record it in the state file, and sleep until this process is terminated."""
+    # A job connects to the address that is written in the head's temporary folder. Without one it
     # picks any Ray on this machine, such as another sweep's. Sockets need that path to be short.
     folder = f"{os.environ.get('RAY_TMPDIR', '/tmp')}/{_ray_folder_name()}"
     context = start_local_head(
-        include_dashboard=True, dashboard_port=free_port(RAY_USUAL_PORT), _temp_dir=folder
+        include_dashboard=True, dashboard_port=free_port(DEFAULT_DASHBOARD_PORT), _temp_dir=folder
     )
     from ray._private.utils import write_ray_address
 
-    write_ray_address(address := context.address_info["gcs_address"], folder)
+    address = context.address_info["gcs_address"]
+    write_ray_address(address, folder)
     head = RayHead(
         pid=os.getpid(),
         started=psutil.Process().create_time(),
@@ -159,4 +173,4 @@ def _keep_head() -> None:
 
 
 if __name__ == "__main__":
-    _keep_head()
+    _run_head()

@@ -15,20 +15,23 @@ from surg.execution.task import LATENCY
 from surg.inference.loader import load_segmenter
 from surg.pipeline.recipe import Recipe
 
-WARM_UP_RUNS, TIMED_RUNS = 3, 15
+WARM_UP_RUNS = 3
+TIMED_RUNS = 15
 
 
 def measure_latency(
     recipe: Recipe, entries: Mapping[str, CacheEntry], dataset: Dataset, device: torch.device
 ) -> dict[str, float]:
-    """The median time from a decoded frame to its label map, both at the frame's own size.
+    """Measure the median time from a decoded frame to its label map, at the frame's own size.
 
     It depends on the machine, so it is never cached.
     """
-    frame = np.asarray(dataset.image(dataset.splits().index("train")))
+    first_train_row = dataset.splits().index("train")
+    frame = np.asarray(dataset.image(first_train_row))
     with TemporaryDirectory() as folder:
         recipe.package(entries, dataset, Path(folder))
-        segmenter, seconds = load_segmenter(Path(folder), device), []
+        segmenter = load_segmenter(Path(folder), device)
+        seconds = []
         for _ in range(WARM_UP_RUNS + TIMED_RUNS):
             started = time.perf_counter()
             segmenter.segment([frame])  # its result is on the host, so a GPU has finished

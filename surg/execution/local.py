@@ -1,4 +1,4 @@
-"""Starting a quiet Ray on loopback."""
+"""Starts Ray on loopback, with no telemetry and no requests to cloud metadata addresses."""
 
 import logging
 import os
@@ -17,9 +17,9 @@ LOOPBACK_ONLY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
-# The study and MLflow are the record, so Tune and Train need keep and print none of their own.
+# The study and MLflow are the record, so turn off the logs and output of Tune and Train.
 LEAN_TUNE_AND_TRAIN = {
-    # A call from a thread, after the shutdown, would start a Ray that nobody has made quiet.
+    # A thread's call after the shutdown would otherwise start a Ray without these settings.
     "RAY_ENABLE_AUTO_CONNECT": "0",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
@@ -39,14 +39,17 @@ OBJECT_STORE_BYTES = 100 * 2**20  # only small messages pass through Ray
 
 
 def start_local_head(**options: Any) -> Any:
-    """Start Ray in this process's care: on loopback, with a token, and contacting no one."""
+    """Start a head that this process owns, on loopback and with token authentication.
+
+    `options` go to `ray.init`, whose result is returned.
+    """
     os.environ.update(LOOPBACK_ONLY | LEAN_TUNE_AND_TRAIN | LOCAL_HEAD)
     import ray
     from ray._private import parameter
 
-    # Every Ray's agent wants one fixed port, and a head whose agent lacks it accepts no job.
-    any_port = partial(parameter.RayParams, dashboard_agent_listen_port=0)
-    with without_cloud_probe(), patch.object(parameter, "RayParams", any_port):
+    # By default every Ray's agent wants the same port, and a head without it accepts no job.
+    params_with_free_port = partial(parameter.RayParams, dashboard_agent_listen_port=0)
+    with without_cloud_probe(), patch.object(parameter, "RayParams", params_with_free_port):
         return ray.init(
             "local",
             object_store_memory=OBJECT_STORE_BYTES,
@@ -58,24 +61,25 @@ def start_local_head(**options: Any) -> Any:
 
 @contextmanager
 def without_cloud_probe() -> Iterator[None]:
-    """Ray's API server asks cloud metadata addresses where it runs, even with usage reports off.
+    """Keep a head that starts within this block from querying cloud metadata addresses.
 
-    It does not if its home holds a launcher's config. So that process alone gets a home of ours;
-    workers and jobs keep the user's, with its model caches and credentials.
+    Ray's dashboard process queries them even with usage reports off, unless its HOME holds a
+    cluster launcher's config. So that process alone gets such a HOME. Workers and jobs keep the
+    user's, with its model caches and credentials.
     """
     from ray._private import services
 
     home = state_folder("ray-home")
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     environment = {"HOME": str(home)}
-    if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
+    if "RAY_AUTH_TOKEN" not in os.environ and "RAY_AUTH_TOKEN_PATH" not in os.environ:
         environment["RAY_AUTH_TOKEN_PATH"] = str(Path.home() / ".ray" / "auth_token")
-    start = services.start_ray_process
+    original_start = services.start_ray_process
 
     def start_process(command: list[str], process_type: str, *args: Any, **kwargs: Any) -> Any:
         if process_type == "dashboard":
             kwargs["env_updates"] = (kwargs.get("env_updates") or {}) | environment
-        return start(command, process_type, *args, **kwargs)
+        return original_start(command, process_type, *args, **kwargs)
 
     with patch.object(services, "start_ray_process", start_process):
         yield

@@ -1,95 +1,154 @@
-"""Where each node keeps its state, and whether the nodes can work together."""
+"""Runs functions on a cluster's nodes, and checks that the nodes share the driver's files."""
 
 import os
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import ray
 
 from surg.engine.storage import VARIABLE, shared_storage
 from surg.errors import UserError
+from surg.execution.resources import Resources
 from surg.home import state_folder, surg_home
 
-PROBE_SECONDS = 120
-DRIVER_ONLY = ("SURG_HOME", "SURG_STUDY_URL")
+PROBE_TIMEOUT_SECONDS = 120
+DRIVER_ONLY_VARIABLES = ("SURG_HOME", "SURG_STUDY_URL")
 
 
-def _this_node() -> str:
+class NodeCallError(Exception):
+    """A function that was started on a node failed, timed out, or lost its node."""
+
+
+@dataclass(frozen=True)
+class RayNode:
+    id: str
+    address: str
+    resources: Resources
+
+
+def live_nodes() -> list[RayNode]:
+    return [
+        RayNode(node["NodeID"], node["NodeName"], node["Resources"])
+        for node in ray.nodes()
+        if node["Alive"]
+    ]
+
+
+def current_node_id() -> str:
     return str(ray.get_runtime_context().get_node_id())
 
 
-def _driver_variables() -> dict[str, str]:
-    ours = {name: value for name, value in os.environ.items() if name.startswith("SURG_")}
+def node_selector(node_id: str) -> dict[str, str]:
+    """Return the `label_selector` that places a Ray task or actor on this node."""
+    return {"ray.io/node-id": node_id}
+
+
+def _variables_for_workers() -> dict[str, str]:
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith("SURG_") and name not in DRIVER_ONLY_VARIABLES
+    }
     storage = shared_storage()
-    handed = {name: value for name, value in ours.items() if name not in DRIVER_ONLY}
-    return handed | {VARIABLE: storage.uri if storage else ""}
+    return variables | {VARIABLE: storage.uri if storage else ""}
 
 
 @dataclass(frozen=True)
 class DriverSettings:
-    """What a worker takes over from the driver."""
+    """The driver's home, working directory and environment variables, which workers adopt."""
 
-    node: str = field(default_factory=_this_node)
+    node_id: str = field(default_factory=current_node_id)
     home: str = field(default_factory=lambda: str(surg_home()))
     folder: Path = field(default_factory=Path.cwd)  # recipes may name files by relative paths
-    variables: dict[str, str] = field(default_factory=_driver_variables, repr=False)
+    variables: dict[str, str] = field(default_factory=_variables_for_workers, repr=False)
 
     def apply(self) -> None:
-        """Another node keeps its own home, unless the driver's is all that there is to share."""
+        """Adopt these settings in the current process.
+
+        Another node keeps its own home if it sets SURG_HOME, or if there is shared storage.
+        """
         os.environ.update(self.variables)
         if self.folder.is_dir():
             os.chdir(self.folder)
-        has_own = bool(os.environ.get("SURG_HOME") or self.variables[VARIABLE])
-        if self.node == _this_node() or not has_own:
+        has_own_home = bool(os.environ.get("SURG_HOME") or self.variables[VARIABLE])
+        if self.node_id == current_node_id() or not has_own_home:
             os.environ["SURG_HOME"] = self.home
 
 
-def _sees(settings: DriverSettings, token: str) -> bool:
+def _call_with_settings(settings: DriverSettings, function: Callable[..., Any], *args: Any) -> Any:
     settings.apply()
-    if storage := shared_storage():
-        return storage.exists(f"probes/{token}")
-    return Path(surg_home(), "probes", token).exists()
+    return function(*args)
+
+
+def start_on_node(
+    node: RayNode, settings: DriverSettings, function: Callable[..., Any], *args: Any, gpus: int = 0
+) -> "ray.ObjectRef[Any]":
+    """Start `function(*args)` on a node, with the driver's settings, and do not retry it."""
+    # With max_calls=1 the process then exits, so no later task inherits the settings.
+    remote_function = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(_call_with_settings)
+    placed = remote_function.options(num_gpus=gpus, label_selector=node_selector(node.id))
+    call: ray.ObjectRef[Any] = placed.remote(settings, function, *args)
+    return call
+
+
+def wait_for_result(call: "ray.ObjectRef[Any]", timeout_seconds: float) -> Any:
+    """Return the result of a call that `start_on_node` started, or raise NodeCallError."""
+    try:
+        return ray.get(call, timeout=timeout_seconds)
+    except ray.exceptions.RayError as error:
+        raise NodeCallError(root_cause(error)) from error
+
+
+def root_cause(error: Exception) -> str:
+    """Return the last line of an error's message, where Ray puts the error that it wraps."""
+    return str(error).strip().rpartition("\n")[2]
 
 
 def check_nodes_share_state(settings: DriverSettings) -> None:
-    others = [
-        node
-        for node in ray.nodes()
-        if node["Alive"] and node["NodeID"] != settings.node and node["Resources"].get("CPU")
+    """Raise UserError unless every node that can train sees a file that the driver writes."""
+    other_nodes = [
+        node for node in live_nodes() if node.id != settings.node_id and node.resources.get("CPU")
     ]
-    if not others:
+    if not other_nodes:
         return
-    token, storage = uuid.uuid4().hex, shared_storage()
-    (local := state_folder("probes") / token).touch()
+
+    name = uuid.uuid4().hex
+    local_probe = state_folder("probes") / name
+    local_probe.touch()
+    storage = shared_storage()
     if storage:
-        storage.write(f"probes/{token}", b"")
-    probe = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(_sees)
-    asked = {
-        probe.options(label_selector={"ray.io/node-id": node["NodeID"]}).remote(
-            settings, token
-        ): node
-        for node in others
-    }
+        storage.write(f"probes/{name}", b"")
+    calls = {start_on_node(node, settings, _probe_exists, name): node for node in other_nodes}
     try:
-        answered, _ = ray.wait(list(asked), num_returns=len(asked), timeout=PROBE_SECONDS)
-        blind = sorted({asked[answer]["NodeName"] for answer in answered if _is_blind(answer)})
+        finished, _ = ray.wait(list(calls), num_returns=len(calls), timeout=PROBE_TIMEOUT_SECONDS)
+        failed_addresses = {calls[call].address for call in finished if _missed_probe(call)}
     finally:
-        local.unlink()
+        local_probe.unlink()
         if storage:
-            storage.remove(f"probes/{token}")
-    if blind:
-        mend = (
-            f"cannot read {VARIABLE}. Check its mount or credentials there."
-            if storage
-            else f"do not see {settings.home}. Set {VARIABLE} to a folder or bucket that all share."
-        )
-        raise UserError(f"The nodes at {', '.join(blind)} {mend}")
+            storage.remove(f"probes/{name}")
+
+    if not failed_addresses:
+        return
+    nodes = f"The nodes at {', '.join(sorted(failed_addresses))}"
+    if storage:
+        raise UserError(f"{nodes} cannot read {VARIABLE}. Check its mount or credentials there.")
+    raise UserError(
+        f"{nodes} do not see {settings.home}. Set {VARIABLE} to a folder or bucket that all share."
+    )
 
 
-def _is_blind(answer: "ray.ObjectRef[bool]") -> bool:
+def _probe_exists(name: str) -> bool:
+    if storage := shared_storage():
+        return storage.exists(f"probes/{name}")
+    return Path(surg_home(), "probes", name).exists()
+
+
+def _missed_probe(call: "ray.ObjectRef[bool]") -> bool:
     try:
-        return not ray.get(answer)
+        return not ray.get(call)
     except ray.exceptions.RayTaskError:
         return True
     except ray.exceptions.RayError:  # the node has just been lost, which a sweep survives

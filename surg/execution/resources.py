@@ -1,77 +1,109 @@
-"""What each worker takes, and how many the cluster can hold."""
+"""Chooses each worker's cores and GPU share, and counts how many workers a cluster holds."""
 
 import math
 from dataclasses import dataclass
 
 from surg.errors import UserError
 
-Resources = dict[str, float]  # of one node, by Ray's names
+Resources = dict[str, float]  # of one node, by Ray's names, such as "CPU" and "GPU"
 
-CORES_PER_CPU_WORKER = 8  # beyond this, a small convolution gains little from more threads
-CORES_PER_GPU = 4
+MAX_CORES_PER_CPU_WORKER = 8  # beyond this, a small convolution gains little from more threads
+MAX_CORES_PER_GPU = 4
 LIGHT_GPU_SHARE = 0.25
-MOST_WORKERS = 64  # by default; docs/clusters.md says where one driver stops scaling
+MAX_WORKERS = 64  # by default; docs/clusters.md says where one driver stops scaling
+MAX_NODES_PER_TYPE = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
 class ResourceRequest:
-    gang: int = 1  # the most ranks that a stage asks for
-    light: bool = False  # trials differ in light stages alone
+    """What a sweep asks of a cluster."""
+
+    gang: int = 1  # the most workers that any stage trains on
+    light: bool = False  # trials differ only in light stages, so several can share a GPU
     gpu_share: float | None = None
     concurrency: int | None = None
 
 
 @dataclass(frozen=True)
 class WorkerResources:
-    cpus: int  # of each worker
+    """The cores and the share of a GPU that each worker gets."""
+
+    cpus: int
     gpus: float
 
-    def slots(self, nodes: list[Resources]) -> int:
-        wanted = {name: size for name, size in (("CPU", self.cpus), ("GPU", self.gpus)) if size}
-        return sum(
-            min(math.floor(node.get(name, 0) / size + 1e-9) for name, size in wanted.items())
-            for node in nodes
-        )
+    def count_slots(self, nodes: list[Resources]) -> int:
+        """Count how many such workers fit on these nodes."""
+        return sum(self._count_slots_on(node) for node in nodes)
+
+    def _count_slots_on(self, node: Resources) -> int:
+        needs = {"CPU": self.cpus, "GPU": self.gpus}
+        ratios = [node.get(name, 0) / amount for name, amount in needs.items() if amount]
+        return math.floor(min(ratios) + 1e-9)  # the margin absorbs rounding in shares like 0.1
 
 
-def choose_worker_resources(nodes: list[Resources], demand: ResourceRequest) -> WorkerResources:
-    """Refuses at once what the cluster can never hold: Ray would wait for ever."""
-    with_gpus = [node for node in nodes if node.get("GPU")]
-    if with_gpus and demand.gpu_share != 0:
-        share = demand.gpu_share or (LIGHT_GPU_SHARE if demand.light and demand.gang == 1 else 1)
-        if share < 1 and demand.gang > 1:
-            raise UserError("Each of --workers needs a whole GPU. Leave out --gpu-share.")
-        cores = min(CORES_PER_GPU, *(node.get("CPU", 0) / node["GPU"] for node in with_gpus))
-        shape = WorkerResources(int(cores * share), share)
-    elif demand.gpu_share:
+def choose_worker_resources(nodes: list[Resources], request: ResourceRequest) -> WorkerResources:
+    """Return the resources to give each worker.
+
+    Raises:
+        UserError: The cluster can never hold the request. Ray itself would wait forever.
+    """
+    gpu_nodes = [node for node in nodes if node.get("GPU")]
+    if gpu_nodes and request.gpu_share != 0:
+        resources = _choose_for_gpus(gpu_nodes, request)
+    elif request.gpu_share:
         raise UserError("--gpu-share asks for a GPU, and the cluster has none. Leave it out.")
     else:
-        smallest = min((int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1), default=1)
-        shapes = [
-            WorkerResources(cores, 0) for cores in range(min(smallest, CORES_PER_CPU_WORKER), 0, -1)
-        ]
-        wanted = max(demand.gang, demand.concurrency or 1)
-        shape = next((shape for shape in shapes if shape.slots(nodes) >= wanted), shapes[-1])
-    if (slots := shape.slots(nodes)) < demand.gang:
+        resources = _choose_for_cpus(nodes, request)
+
+    slots = resources.count_slots(nodes)
+    if slots < request.gang:
+        unit = "GPU" if resources.gpus else "core"
         raise UserError(
-            f"Training needs {demand.gang} worker(s), and the cluster can never hold more than "
-            f"{slots}, with a {'GPU' if shape.gpus else 'core'} each. Lower --workers or add nodes."
+            f"Training needs {request.gang} worker(s), and the cluster can never hold more "
+            f"than {slots}, with a {unit} each. Lower --workers or add nodes."
         )
-    return shape
+    return resources
 
 
-def cluster_nodes() -> list[Resources]:
-    """The nodes that there are or, if more, those that an autoscaler may start."""
+def _choose_for_gpus(gpu_nodes: list[Resources], request: ResourceRequest) -> WorkerResources:
+    default_share = LIGHT_GPU_SHARE if request.light and request.gang == 1 else 1
+    share = request.gpu_share or default_share
+    if share < 1 and request.gang > 1:
+        raise UserError("Each of --workers needs a whole GPU. Leave out --gpu-share.")
+    fewest_cores_per_gpu = min(node.get("CPU", 0) / node["GPU"] for node in gpu_nodes)
+    cores_per_gpu = min(MAX_CORES_PER_GPU, fewest_cores_per_gpu)
+    return WorkerResources(cpus=int(cores_per_gpu * share), gpus=share)
+
+
+def _choose_for_cpus(nodes: list[Resources], request: ResourceRequest) -> WorkerResources:
+    """Return the largest worker of which enough fit, or else a worker with one core."""
+    node_cores = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1]
+    max_cores = min(min(node_cores, default=1), MAX_CORES_PER_CPU_WORKER)
+    workers_wanted = max(request.gang, request.concurrency or 1)
+    for cores in range(max_cores, 1, -1):
+        resources = WorkerResources(cpus=cores, gpus=0)
+        if resources.count_slots(nodes) >= workers_wanted:
+            return resources
+    return WorkerResources(cpus=1, gpus=0)
+
+
+def cluster_capacity() -> list[Resources]:
+    """Return the live nodes or, if those have less in total, the nodes an autoscaler may start."""
     import ray
     from ray._private.state import state
 
-    alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    live_nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     config = state.get_cluster_config()
-    possible = [
-        dict(group.resources)
-        for group in (config.node_group_configs if config else [])
-        for _ in range(MOST_WORKERS if group.max_count < 0 else min(group.max_count, 1024))
-    ]
-    return max(
-        alive, possible, key=lambda nodes: [sum(n.get(r, 0) for n in nodes) for r in ("GPU", "CPU")]
-    )
+    node_types = config.node_group_configs if config else []
+    autoscaled_nodes: list[Resources] = []
+    for node_type in node_types:
+        is_unlimited = node_type.max_count < 0
+        count = MAX_WORKERS if is_unlimited else min(node_type.max_count, MAX_NODES_PER_TYPE)
+        autoscaled_nodes += [dict(node_type.resources) for _ in range(count)]
+    return max(live_nodes, autoscaled_nodes, key=_total_gpus_and_cores)
+
+
+def _total_gpus_and_cores(nodes: list[Resources]) -> tuple[float, float]:
+    gpus = sum(node.get("GPU", 0) for node in nodes)
+    cores = sum(node.get("CPU", 0) for node in nodes)
+    return gpus, cores

@@ -1,49 +1,58 @@
-"""What passes between a trial and a worker. It imports little, since every actor loads it."""
+"""The messages between a trial and a worker. Every actor loads this, so it imports little."""
 
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, Field
 
 LATENCY = "latency_ms"
 
 
 class Task(BaseModel):
-    """Take this recipe as far as it can go."""
+    """A request to run one trial's recipe, as far as the worker can take it."""
 
-    number: int
+    number: int  # of the trial
     pipeline: str
-    values: dict[str, Any]
+    values: dict[str, Any]  # the recipe's settings, by dotted key
     dataset_id: str
-    metric: str
-    inputs: dict[str, str] = {}  # location → the digest that the driver saw there
+    metric: str  # the objective
+    inputs: dict[str, str] = {}  # an external file's location → the digest that the driver saw
     edits: dict[str, str] | None = None  # the edited code that the driver saw; None: not checked
     diagnose: bool = False
-    latency: bool = False  # measure it too
+    latency: bool = False  # whether to measure it
     precision: str | None = None  # None: the broker fills in the sweep's
-    # Stage → (share of its training, lowest validation score that may go on, or None to measure).
+    # For pruning, by stage: (share of the training, lowest validation score that may continue).
+    # With None, the score is only recorded.
     bars: dict[str, list[tuple[float, float | None]]] = {}
 
 
 class Outcome(BaseModel):
+    """The result of a task. Studies store it, so the stored field names must not change."""
+
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
     metrics: dict[str, float] = {}
-    stages: dict[str, str] = {}  # name → key
+    stages: dict[str, str] = {}  # stage name → cache key
     counts: str | None = None  # packed `VideoCounts`, for the verdict
-    stage_seconds: dict[str, float] = {}  # what each took, whenever it was computed
-    computed: list[str] = []
+    stage_seconds: dict[str, float] = {}  # what each stage took, even if an earlier trial ran it
+    computed: list[str] = []  # the stages that were not in the cache
     seconds: float = 0.0  # of a worker's time
     precision: str | None = None
     error: str | None = None  # one line
     traceback: str | None = None
-    checks: dict[str, list[tuple[float, float]]] = {}  # stage → (share, score), at the task's bars
+    # The validations made for pruning, by stage: (share of the training, score).
+    checks: dict[str, list[tuple[float, float]]] = {}
     pruned: bool = False
-    # The key of the stage at which it is handed to another number of workers, and that number.
+    # Set if the next stage needs another number of workers: (that stage's key, the number).
     handover: tuple[str, int] | None = None
     waiting: bool = False  # for a stage that another worker is computing
-    passing: bool = False  # the error is one of storage or network, and worth another try
+    # The error came from storage or the network, so a retry may succeed.
+    transient: bool = Field(
+        default=False, validation_alias="passing", serialization_alias="passing"
+    )
     fatal: bool = False  # no other trial could succeed either, as on a full disk
 
-    def after(self, earlier: "Outcome") -> "Outcome":
-        """This outcome, with the work of the same trial's earlier turns."""
+    def including(self, earlier: "Outcome") -> "Outcome":
+        """Return this outcome, with the work of the same trial's earlier attempts added."""
         return self.model_copy(
             update={
                 "computed": list(dict.fromkeys(earlier.computed + self.computed)),

@@ -1,4 +1,4 @@
-"""One `TorchTrainer`, set up to serve a sweep and to end with it."""
+"""Runs one `TorchTrainer`, which serves a sweep's trials and ends with the sweep."""
 
 import gc
 import secrets
@@ -21,50 +21,57 @@ from surg.execution.nodes import DriverSettings
 from surg.execution.resources import WorkerResources
 
 
-class _SharedDevices(Backend):
+class _SharedGpusBackend(Backend):
     share_cuda_visible_devices = True  # NCCL connects a node's GPUs directly only if it sees them
 
 
 @dataclass
-class _OwnProcessGroup(BackendConfig):
-    """Train's own would listen on every interface, even for one worker. Gangs form theirs."""
+class _NoProcessGroupConfig(BackendConfig):
+    """Starts no process group; a worker group forms its own.
+
+    The one that Train forms would listen on every interface, even for one worker.
+    """
 
     backend: str = "none"
 
     @property
     def backend_cls(self) -> type[Backend]:
-        return _SharedDevices
+        return _SharedGpusBackend
 
 
-class _EndWithSweep(ControllerCallback):
-    """Train aborts a run only from a main thread, and a busy or unplaced one would outlast us."""
+class _KillWhenBrokerCloses(ControllerCallback):
+    """Kills the trainer's controller when the sweep ends.
+
+    Train aborts a run only from a main thread, so a busy or unplaced run would outlast the sweep.
+    """
 
     def __init__(self, broker: Any) -> None:
         self._broker = broker
 
     def after_controller_start(self, train_run_context: Any) -> None:
-        controller, closed = (
-            ray.get_runtime_context().current_actor,
-            self._broker.until_closed.remote(),
-        )
+        controller = ray.get_runtime_context().current_actor
+        closed = self._broker.wait_until_closed.remote()
 
-        def end() -> None:
+        def kill_when_closed() -> None:
             ray.wait([closed])
             ray.kill(controller)  # Ray then ends its workers too
 
-        threading.Thread(target=end, daemon=True).start()
+        threading.Thread(target=kill_when_closed, daemon=True).start()
 
 
 class _NoDatasets(WorkerGroupCallback):
-    """Frames come from the stage cache, so Train need not start an actor to shard datasets."""
+    """Skips the actor that shards Ray datasets, since frames come from the stage cache."""
 
     def before_init_train_context(self, workers: list[Any]) -> dict[str, list[Any]]:
         return {"dataset_shard_provider": [None] * len(workers)}
 
 
-class _PlacementAlone(FixedScalingPolicy):
-    """The workers' placement group tells an autoscaler what is wanted. Train would also start
-    an actor to say so, which takes a second, and whose request outlasts a killed trainer."""
+class _PlacementGroupOnlyPolicy(FixedScalingPolicy):
+    """Asks an autoscaler for nodes only through the workers' placement group.
+
+    Train would also start an actor to ask, which takes a second, and whose request outlasts a
+    killed trainer.
+    """
 
     def after_controller_start(self, train_run_context: Any) -> None:
         pass
@@ -73,69 +80,79 @@ class _PlacementAlone(FixedScalingPolicy):
         pass
 
 
-def _serve(config: dict[str, Any]) -> None:
-    config.pop("settings").apply()
-    gc.disable()  # torch is a million long-lived objects, which no collection need ever visit
-    from surg.execution import (
-        worker,  # only a worker should pay for these imports
-        worker_group,
-    )
+def _worker_loop(config: dict[str, Any]) -> None:
+    config["settings"].apply()
+    # Only a worker should pay for these imports. They create a million long-lived objects, which
+    # the garbage collector need never visit.
+    gc.disable()
+    from surg.execution import worker, worker_group
 
     gc.freeze()
     gc.enable()
-    (worker_group.serve if config.pop("size") > 1 else worker.serve)(**config)
+    serve = worker_group.serve if config["size"] > 1 else worker.serve
+    serve(config["broker"], config["worker_id"], config["resources"])
 
 
 def run_trainer(
     broker: Any,
-    worker: int,
+    worker_id: int,
     size: int,
-    shape: WorkerResources,
+    resources: WorkerResources,
     settings: DriverSettings,
     scratch: Path,
-    loop: Callable[[dict[str, Any]], None] = _serve,
+    loop: Callable[[dict[str, Any]], None] = _worker_loop,
 ) -> None:
-    """Returns when its workers have been released, and raises if one is lost."""
+    """Run `loop` on `size` workers until they return. Raise if one of them is lost."""
     from ray.train.torch import TorchTrainer
 
     class Trainer(TorchTrainer):
         def _create_default_callbacks(self) -> list[Any]:
-            # That cleaner is a detached actor, which without a dashboard never ends or cleans.
+            # The cleaner is a detached actor, which without a dashboard never ends or cleans.
             unwanted = (PlacementGroupCleanerCallback, DatasetsCallback)
-            every = super()._create_default_callbacks()  # type: ignore[misc]
-            return [_NoDatasets(), *(each for each in every if not isinstance(each, unwanted))]
+            defaults = super()._create_default_callbacks()  # type: ignore[misc]
+            wanted = [callback for callback in defaults if not isinstance(callback, unwanted)]
+            return [_NoDatasets(), *wanted]
 
-        def _initialize_and_run_controller(self, **parts: Any) -> Any:
-            parts["scaling_policy"] = _PlacementAlone(parts["scaling_policy"].scaling_config)
-            return super()._initialize_and_run_controller(**parts)  # type: ignore[misc]
+        def _initialize_and_run_controller(self, **kwargs: Any) -> Any:
+            scaling_config = kwargs["scaling_policy"].scaling_config
+            kwargs["scaling_policy"] = _PlacementGroupOnlyPolicy(scaling_config)
+            return super()._initialize_and_run_controller(**kwargs)  # type: ignore[misc]
 
-    # Train does not name its placement group, so a few unique bytes of memory mark it as ours.
-    mark = 2**20 + secrets.randbelow(2**22)
+    # Train does not name its placement group, so a small, random memory request identifies it.
+    memory_tag = 2**20 + secrets.randbelow(2**22)
     config = {
         "settings": settings,
         "size": size,
         "broker": broker,
-        "worker": worker,
-        "shape": shape,
+        "worker_id": worker_id,
+        "resources": resources,
     }
     try:
         Trainer(
             loop,
             train_loop_config=config,
-            torch_config=_OwnProcessGroup(),  # type: ignore[arg-type]
+            torch_config=_NoProcessGroupConfig(),  # type: ignore[arg-type]
             scaling_config=ScalingConfig(
                 num_workers=size,
-                use_gpu=shape.gpus > 0,
-                resources_per_worker={"CPU": shape.cpus, "GPU": shape.gpus, "memory": mark},
+                use_gpu=resources.gpus > 0,
+                resources_per_worker={
+                    "CPU": resources.cpus,
+                    "GPU": resources.gpus,
+                    "memory": memory_tag,
+                },
             ),
             run_config=RunConfig(
-                name=f"worker-{worker}",
+                name=f"worker-{worker_id}",
                 storage_path=str(scratch),
-                callbacks=[_EndWithSweep(broker)],  # type: ignore[list-item]
+                callbacks=[_KillWhenBrokerCloses(broker)],  # type: ignore[list-item]
             ),
         ).fit()
     finally:
-        for group_id, group in ray.util.placement_group_table().items():
-            if group["state"] != "REMOVED" and group["bundles"][0].get("memory") == mark:
-                identity = ray.PlacementGroupID(bytes.fromhex(group_id))
-                ray.util.remove_placement_group(PlacementGroup(identity))
+        _remove_placement_group(memory_tag)
+
+
+def _remove_placement_group(memory_tag: int) -> None:
+    for hex_id, group in ray.util.placement_group_table().items():
+        if group["state"] != "REMOVED" and group["bundles"][0].get("memory") == memory_tag:
+            group_id = ray.PlacementGroupID(bytes.fromhex(hex_id))
+            ray.util.remove_placement_group(PlacementGroup(group_id))

@@ -1,4 +1,4 @@
-"""Ray Tune runs the trials; a sweep's own state decides which, and hears how each ended.
+"""Runs a sweep's trials on Ray Tune. A `TrialSource` chooses them, and receives their outcomes.
 
 Tune's `OptunaSearch` is not used: it leaves NaN trials running, repeats configurations, and loses
 finished trials when it is restored.
@@ -16,6 +16,8 @@ from surg.execution.task import Outcome, Task
 
 
 class TrialSource(Protocol):
+    """What Tune needs from a sweep's driver."""
+
     def next_task(self) -> Task | None: ...
     def is_done(self) -> bool: ...
     def should_stop(self) -> bool: ...
@@ -24,39 +26,41 @@ class TrialSource(Protocol):
 
 
 class _Searcher(Searcher):
+    """Passes a `TrialSource`'s tasks to Tune, and their outcomes back."""
+
     def __init__(self, trials: TrialSource) -> None:
         super().__init__()
         self._trials = trials
-        self._numbers: dict[str, int] = {}
+        self._trial_numbers: dict[str, int] = {}  # by Tune's trial id
 
     def suggest(self, trial_id: str) -> Any:
         if task := self._trials.next_task():
-            self._numbers[trial_id] = task.number
-            return {"task": _Sealed(task)}
+            self._trial_numbers[trial_id] = task.number
+            return {"task": _OpaqueTask(task)}
         # With no trial running, Tune waits for one, and does not ask its stopper.
         return Searcher.FINISHED if self._trials.is_done() or self._trials.should_stop() else None
 
     def on_trial_complete(
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
     ) -> None:
-        number = self._numbers.pop(trial_id)
+        number = self._trial_numbers.pop(trial_id)
         if result and "outcome" in result:
             self._trials.finish(number, Outcome.model_validate_json(result["outcome"]))
         else:
             self._trials.requeue(number)
 
     def save(self, checkpoint_path: str) -> None:
-        """The study is the state."""
+        """Save nothing: the Optuna study holds all the state."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {}  # Tune pickles its settings at the start
+        return {}  # Tune pickles its settings at the start, and the driver cannot be pickled
 
 
-class _Sealed:
-    """Tune copies, flattens and prints a config many times, unless it is an opaque object."""
+class _OpaqueTask:
+    """Hides a task from Tune, which would copy, flatten and print a plain config many times."""
 
     def __init__(self, task: Task) -> None:
-        self.text = task.model_dump_json()
+        self.json = task.model_dump_json()
 
 
 class _Stopper(tune.Stopper):
@@ -73,28 +77,30 @@ class _Stopper(tune.Stopper):
         return {}
 
 
-class _ForgetFinished(tune.Callback):
-    """Tune walks its list of trials at every step, so each trial would cost more than the last."""
+class _DropFinishedTrials(tune.Callback):
+    """Shortens Tune's list of trials, which it scans at every step and would slow down on."""
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
         trials[:-1] = [trial for trial in trials[:-1] if not trial.is_finished()]
 
 
-def _trainable(broker: Any) -> type[tune.Trainable]:
-    class Trial(tune.Trainable):
+def _make_trainable(broker: Any) -> type[tune.Trainable]:
+    class BrokerTrial(tune.Trainable):
         def step(self) -> dict[str, Any]:
-            task = Task.model_validate_json(self.config["task"].text)
-            return {"outcome": ray.get(broker.run.remote(task)).model_dump_json(), "done": True}
+            task = Task.model_validate_json(self.config["task"].json)
+            outcome = ray.get(broker.run.remote(task))
+            return {"outcome": outcome.model_dump_json(), "done": True}
 
         def reset_config(self, new_config: dict[str, Any]) -> bool:
-            return True
+            return True  # lets Tune reuse the actor
 
-    return Trial
+    return BrokerTrial
 
 
 def tune_trials(trials: TrialSource, broker: Any, scratch: Path) -> None:
-    # A trial only waits for a worker. If it held a CPU, trials could starve the workers for ever.
-    trainable = tune.with_resources(_trainable(broker), {"memory": 1e6})
+    """Run trials until `trials` is done or asks to stop."""
+    # A trial only waits for a worker. If it held a CPU, trials could starve the workers forever.
+    trainable = tune.with_resources(_make_trainable(broker), {"memory": 1e6})
     tuner = tune.Tuner(
         trainable,
         tune_config=tune.TuneConfig(
@@ -108,7 +114,7 @@ def tune_trials(trials: TrialSource, broker: Any, scratch: Path) -> None:
             storage_path=str(scratch),
             verbose=0,
             stop=_Stopper(trials),
-            callbacks=[_ForgetFinished()],
+            callbacks=[_DropFinishedTrials()],
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
         ),
     )

@@ -1,4 +1,7 @@
-"""A Ray Train worker's loop. It stays warm between trials, with its data, models and features."""
+"""The loop of a single Ray Train worker.
+
+The worker stays alive between trials, with its data, models and features in memory.
+"""
 
 import gc
 import math
@@ -35,89 +38,101 @@ from surg.redact import without_credentials
 from surg.training.device import Precision, best_precision
 from surg.training.ranks import RankLostError
 
-SECONDS_BETWEEN_REPORTS = 0.5
+REPORT_INTERVAL_SECONDS = 0.5
 
 
-def start_runner(kind: type[Runner], broker: Any, shape: WorkerResources) -> Runner:
-    torch.set_num_threads(max(shape.cpus, 1))
+def make_runner(runner_class: type[Runner], broker: Any, resources: WorkerResources) -> Runner:
+    """Set up this worker's threads and device, and return a runner that reports to the broker."""
+    torch.set_num_threads(max(resources.cpus, 1))
     device = torch.device("cpu")
-    if shape.gpus and torch.cuda.is_available():
+    if resources.gpus and torch.cuda.is_available():
         from ray.train.torch import get_device
 
-        torch.cuda.set_device(device := get_device())
+        device = get_device()
+        torch.cuda.set_device(device)
     reported_at = 0.0
 
     def report(label: str, done: int, total: int) -> None:
         nonlocal reported_at
-        if done >= total or time.monotonic() > reported_at + SECONDS_BETWEEN_REPORTS:
+        if done >= total or time.monotonic() > reported_at + REPORT_INTERVAL_SECONDS:
             reported_at = time.monotonic()
-            broker.report.remote(label, done, total)
+            broker.report_progress.remote(label, done, total)
 
-    def announce(node: Node) -> None:
+    def on_computed(node: Node) -> None:
         if not node.stage.light:
             broker.announce_stage_end.remote()
 
-    return kind(workspace=Workspace(device, shape.gpus), report=report, on_computed=announce)
+    workspace = Workspace(device, resources.gpus)
+    return runner_class(workspace=workspace, report=report, on_computed=on_computed)
 
 
-def serve(broker: Any, worker: int, shape: WorkerResources) -> None:
-    runner = start_runner(Runner, broker, shape)
+def serve(broker: Any, worker_id: int, resources: WorkerResources) -> None:
+    """Run the broker's tasks until it releases this worker."""
+    runner = make_runner(Runner, broker, resources)
     runner.workers = 1
-    precision, outcome = best_precision(runner.workspace.device), None
-    while task := ray.get(broker.exchange.remote(worker, precision, outcome)):
+    precision = best_precision(runner.workspace.device)
+    outcome = None
+    while task := ray.get(broker.exchange.remote(worker_id, precision, outcome)):
         outcome = run_task(runner, task)
         if outcome.error and runner.workspace.device.type == "cuda":
-            ray.get(broker.finish.remote(worker, outcome))
-            torch.cuda.synchronize()  # a spoilt CUDA context raises here, and gets a new worker
+            ray.get(broker.finish.remote(worker_id, outcome))
+            # A broken CUDA context raises here, so that the pool replaces this worker.
+            torch.cuda.synchronize()
 
 
 def run_task(runner: Runner, task: Task) -> Outcome:
-    """Never raises for a fault of the trial: such a fault would recur, and is not retried."""
+    """Run a task as far as this runner can, and return its outcome.
+
+    An error in the trial is returned, not raised: it would recur, so it must not be retried.
+    """
     started = time.perf_counter()
-    walk = PlanState(pruners={stage: Pruner(bars) for stage, bars in task.bars.items()})
+    pruners = {stage: Pruner(thresholds) for stage, thresholds in task.bars.items()}
+    state = PlanState(pruners=pruners)
     try:
-        outcome = _advance(runner, task, walk)
+        outcome = _run_plan(runner, task, state)
     except BusyError:
         outcome = Outcome(waiting=True)
-    except WorkerCountError as wanted:
-        outcome = Outcome(handover=(wanted.key, wanted.workers))
+    except WorkerCountError as error:
+        outcome = Outcome(handover=(error.key, error.workers))
     except PrunedError:
         outcome = Outcome(pruned=True)
     except RankLostError:
         raise
     except Exception as error:
-        outcome = failed_outcome(error)
+        outcome = outcome_from_error(error)
     if outcome.error:  # it may have run out of memory; the next trial starts clean
         runner.workspace.clear()
         gc.collect()
         torch.cuda.empty_cache()
-    outcome.stages = {name: entry.key for name, entry in walk.entries.items()}
-    outcome.stage_seconds = {name: entry.manifest.seconds for name, entry in walk.entries.items()}
-    outcome.checks = {
-        stage: pruner.checks for stage, pruner in walk.pruners.items() if pruner.checks
-    }
-    outcome.computed, outcome.precision = walk.computed, task.precision
+    outcome.stages = {name: entry.key for name, entry in state.entries.items()}
+    outcome.stage_seconds = {name: entry.manifest.seconds for name, entry in state.entries.items()}
+    outcome.checks = {stage: pruner.checks for stage, pruner in pruners.items() if pruner.checks}
+    outcome.computed = state.computed
+    outcome.precision = task.precision
     outcome.seconds = time.perf_counter() - started
     return outcome
 
 
-def failed_outcome(error: Exception) -> Outcome:
-    message = str(error).strip().partition("\n")[0]
-    summary = (
-        str(error)
-        if isinstance(error, UserError | StoppedError)
-        else f"{type(error).__name__}: {message}"
-    )
+def outcome_from_error(error: Exception) -> Outcome:
+    """Return the outcome of a trial that raised this error, with credentials hidden."""
+    if is_disk_full(error):
+        summary = FULL_DISK
+    elif isinstance(error, UserError | StoppedError):
+        summary = str(error)
+    else:
+        first_line = str(error).strip().partition("\n")[0]
+        summary = f"{type(error).__name__}: {first_line}"
     return Outcome(
-        error=without_credentials(FULL_DISK if is_disk_full(error) else summary),
+        error=without_credentials(summary),
         traceback=without_credentials("".join(traceback.format_exception(error))),
-        passing=type(error) is OSError or isinstance(error, ConnectionError | TimeoutError),
+        transient=type(error) is OSError or isinstance(error, ConnectionError | TimeoutError),
         fatal=is_disk_full(error) or isinstance(error, StoppedError),
     )
 
 
 @lru_cache(maxsize=2)
-def _dataset(dataset_id: str, home: str | None) -> Dataset:
+def _open_dataset(dataset_id: str, home: str | None) -> Dataset:
+    """Open a dataset once per worker. `home` only serves as part of the memo's key."""
     try:
         return dataset_by_id(dataset_id)
     except UserError as error:  # such as on a node that joined after the driver's check
@@ -128,9 +143,14 @@ def _dataset(dataset_id: str, home: str | None) -> Dataset:
 
 
 def plan_task(task: Task) -> tuple[Recipe, Dataset, Plan]:
+    """Build a task's recipe and plan.
+
+    Raises:
+        StoppedError: An input file or the code differs from what the driver saw.
+    """
     recipe = build_recipe(task.pipeline, task.values)
     precision = recipe.resolve_precision(cast(Precision, task.precision))
-    dataset = _dataset(task.dataset_id, os.environ.get("SURG_HOME"))
+    dataset = _open_dataset(task.dataset_id, os.environ.get("SURG_HOME"))
     plan = recipe.full_plan(dataset, precision, diagnose=task.diagnose)
     if location := changed_input(plan, task.values, task.inputs):
         raise StoppedError(
@@ -145,30 +165,29 @@ def plan_task(task: Task) -> tuple[Recipe, Dataset, Plan]:
     return recipe, dataset, plan
 
 
-def _advance(runner: Runner, task: Task, walk: PlanState) -> Outcome:
+def _run_plan(runner: Runner, task: Task, state: PlanState) -> Outcome:
     recipe, dataset, plan = plan_task(task)
-    runner.advance(plan, walk)
+    runner.advance(plan, state)
     try:
-        return _collect(runner, task, recipe, dataset, walk)
+        return _collect_results(runner, task, recipe, dataset, state)
     except DamagedEntryError as error:  # in a file that no stage reads, so the runner missed it
         runner.cache.discard(error.entry)
-        runner.advance(plan, walk)
-        return _collect(runner, task, recipe, dataset, walk)
+        runner.advance(plan, state)
+        return _collect_results(runner, task, recipe, dataset, state)
 
 
-def _collect(
-    runner: Runner, task: Task, recipe: Recipe, dataset: Dataset, walk: PlanState
+def _collect_results(
+    runner: Runner, task: Task, recipe: Recipe, dataset: Dataset, state: PlanState
 ) -> Outcome:
-    metrics = {
-        name: value for name, value in recipe.metrics(walk.entries).items() if math.isfinite(value)
-    }
+    all_metrics = recipe.metrics(state.entries)
+    metrics = {name: value for name, value in all_metrics.items() if math.isfinite(value)}
     if task.latency:
-        metrics |= measure_latency(recipe, walk.entries, dataset, runner.workspace.device)
+        metrics |= measure_latency(recipe, state.entries, dataset, runner.workspace.device)
     if task.metric not in metrics:
         raise ArithmeticError(
             f"The objective {task.metric} is not a number. Is its class in the validation split?"
         )
-    # The record keeps the counts, so that a verdict outlives the cache.
-    tables = load_file(walk.entries["evaluate"].path(COUNTS_FILE))
+    # The study stores the counts, so that a verdict needs no cache entry.
+    tables = load_file(state.entries["evaluate"].path(COUNTS_FILE))
     counts = VideoCounts.of(tables, dataset.classes, *recipe.old_and_new(dataset))
     return Outcome(metrics=metrics, counts=counts.pack())

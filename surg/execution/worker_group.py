@@ -1,7 +1,7 @@
-"""A Ray Train worker that is one rank of a data-parallel stage.
+"""The loop of a Ray Train worker that is one rank of a data-parallel stage.
 
-Rank 0 walks the plan, holds the leases and commits. The others compute what it names, and keep
-nothing.
+Rank 0 runs the plan, holds the leases and commits to the cache. It broadcasts each stage that it
+starts. The other ranks compute that stage with it, and discard their outputs.
 """
 
 import socket
@@ -22,7 +22,7 @@ from surg.engine.pruner import PrunedError, Pruner
 from surg.engine.stage import BaseJob, Node
 from surg.execution.resources import WorkerResources
 from surg.execution.task import Outcome, Task
-from surg.execution.worker import failed_outcome, plan_task, run_task, start_runner
+from surg.execution.worker import make_runner, outcome_from_error, plan_task, run_task
 from surg.home import state_folder
 from surg.pipeline.runner import Runner
 from surg.training.ranks import RankLostError, broadcast_object, is_rank_zero, world_size
@@ -32,11 +32,13 @@ COLLECTIVE_TIMEOUT = timedelta(hours=1)
 
 
 class WorkerGroupRunner(Runner):
+    """A runner that, on rank 0, broadcasts each stage to the other ranks before it computes it."""
+
     def run_stage(self, node: Node, job: BaseJob) -> None:
         if is_rank_zero():
             checkpoint = job.checkpoint.read_bytes() if job.checkpoint.exists() else None
-            parents = {role: entry.manifest for role, entry in job.parents.items()}
-            broadcast_object((node.name, parents, checkpoint, job.pruner))
+            manifests = {role: entry.manifest for role, entry in job.parents.items()}
+            broadcast_object((node.name, manifests, checkpoint, job.pruner))
         try:
             super().run_stage(node, job)
         except DamagedEntryError as error:  # the ranks are out of step now, so all start again
@@ -44,54 +46,58 @@ class WorkerGroupRunner(Runner):
             raise RankLostError(str(error)) from error
 
 
-def serve(broker: Any, worker: int, shape: WorkerResources) -> None:
-    runner = start_runner(WorkerGroupRunner, broker, shape)
-    join_group(runner.workspace.device)
+def serve(broker: Any, worker_id: int, resources: WorkerResources) -> None:
+    """Run one of the broker's tasks, together with the group's other ranks."""
+    runner = make_runner(WorkerGroupRunner, broker, resources)
+    join_process_group(runner.workspace.device)
     runner.workers = world_size()
-    task = broadcast_object(
-        ray.get(broker.gang_task.remote(worker, world_size())) if is_rank_zero() else None
-    )
+    task = None
+    if is_rank_zero():
+        task = ray.get(broker.request_group_task.remote(worker_id, world_size()))
+    task = broadcast_object(task)
     if task is None:
         return
-    outcome = run_task(runner, task) if is_rank_zero() else _follow(runner, task)
+    outcome = run_task(runner, task) if is_rank_zero() else _follow_rank_zero(runner, task)
     if outcome is not None:
-        ray.get(broker.finish.remote(worker, outcome))
-    if outcome is not None and outcome.error:
-        raise RuntimeError(outcome.error)  # Train then ends the ranks that wait for this one
+        ray.get(broker.finish.remote(worker_id, outcome))
+        if outcome.error:
+            raise RuntimeError(outcome.error)  # Train then ends the ranks that wait for this one
     if is_rank_zero():
-        broadcast_object(None)
+        broadcast_object(None)  # no more stages
     dist.destroy_process_group()
 
 
-def _follow(runner: Runner, task: Task) -> Outcome | None:
-    """An outcome only if this rank fails."""
+def _follow_rank_zero(runner: Runner, task: Task) -> Outcome | None:
+    """Compute each stage that rank 0 broadcasts. Return an outcome only if this rank fails."""
     try:
-        nodes = {node.name: node for node in plan_task(task)[-1]}
-        while order := broadcast_object(None):
-            _follow_stage(runner, nodes, *order)
+        _, _, plan = plan_task(task)
+        nodes = {node.name: node for node in plan}
+        while message := broadcast_object(None):
+            name, manifests, checkpoint, pruner = message
+            _compute_and_discard(runner, nodes[name], manifests, checkpoint, pruner)
     except RankLostError:
         raise
     except Exception as error:
-        return failed_outcome(error)
+        return outcome_from_error(error)
     return None
 
 
-def _follow_stage(
+def _compute_and_discard(
     runner: Runner,
-    nodes: dict[str, Node],
-    name: str,
+    node: Node,
     manifests: dict[str, Any],
     checkpoint: bytes | None,
     pruner: Pruner | None,
 ) -> None:
     cache = runner.cache
     parents = {
-        role: CacheEntry(cache.root / m.key, m, cache.storage) for role, m in manifests.items()
+        role: CacheEntry(cache.root / manifest.key, manifest, cache.storage)
+        for role, manifest in manifests.items()
     }
     with TemporaryDirectory(dir=state_folder("scratch")) as scratch:
         Path(scratch, VIEWS).mkdir()
         job = BaseJob(
-            name=name,
+            name=node.name,
             parents=parents,
             folder=Path(scratch),
             checkpoint=Path(scratch, "checkpoint"),
@@ -100,18 +106,22 @@ def _follow_stage(
         )
         if checkpoint:
             job.checkpoint.write_bytes(checkpoint)
-        with suppress(PrunedError):  # the leader reports it
-            runner.run_stage(nodes[name], job)
+        with suppress(PrunedError):  # rank 0 reports it
+            runner.run_stage(node, job)
 
 
-def join_group(device: torch.device) -> None:
-    """NCCL on GPUs, Gloo on CPUs. The ranks meet at a store that listens on one address only."""
+def join_process_group(device: torch.device) -> None:
+    """Form the ranks' process group, with NCCL on GPUs and Gloo on CPUs.
+
+    Rank 0 opens the store's socket itself, so that it listens on one address only.
+    """
     context = get_context()
-    rank, size = context.get_world_rank(), context.get_world_size()
+    rank = context.get_world_rank()
+    size = context.get_world_size()
     listener = socket.create_server((ray.util.get_node_ip_address(), 0)) if rank == 0 else None
     host, port = broadcast_from_rank_zero(listener.getsockname() if listener else None)
     descriptor = listener.detach() if listener else None
-    store = dist.TCPStore(host, port, size, rank == 0, master_listen_fd=descriptor)
+    store = dist.TCPStore(host, port, size, is_master=rank == 0, master_listen_fd=descriptor)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT

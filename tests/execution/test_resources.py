@@ -6,11 +6,12 @@ from surg.search.define import define_sweep, read_space, space_file
 from surg.search.resources import prepare_resource_request
 from tests.support import make_tiny
 
-HEAD, GPU_NODE = {"CPU": 0}, {"CPU": 32, "GPU": 4}
+HEAD = {"CPU": 0}
+GPU_NODE = {"CPU": 32, "GPU": 4}
 
 
 @pytest.mark.parametrize(
-    ("nodes", "demand", "shape", "slots"),
+    ("nodes", "wanted", "resources", "slots"),
     [
         ([{"CPU": 2}], ResourceRequest(), WorkerResources(2, 0), 1),
         ([{"CPU": 2}], ResourceRequest(gang=2), WorkerResources(1, 0), 2),
@@ -23,13 +24,13 @@ HEAD, GPU_NODE = {"CPU": 0}, {"CPU": 32, "GPU": 4}
         ([GPU_NODE], ResourceRequest(gpu_share=0), WorkerResources(8, 0), 4),
     ],
 )
-def test_workers_fit_the_cluster(nodes, demand, shape, slots):
-    assert choose_worker_resources(nodes, demand) == shape
-    assert shape.slots(nodes) == slots
+def test_workers_fit_the_cluster(nodes, wanted, resources, slots):
+    assert choose_worker_resources(nodes, wanted) == resources
+    assert resources.count_slots(nodes) == slots
 
 
 @pytest.mark.parametrize(
-    ("nodes", "demand", "message"),
+    ("nodes", "wanted", "message"),
     [
         ([HEAD], ResourceRequest(), "never hold more than 0"),
         ([GPU_NODE], ResourceRequest(gang=5), "never hold more than 4"),
@@ -37,13 +38,13 @@ def test_workers_fit_the_cluster(nodes, demand, shape, slots):
         ([{"CPU": 8}], ResourceRequest(gpu_share=1), "has none"),
     ],
 )
-def test_impossible_requests_are_refused(nodes, demand, message):
+def test_impossible_requests_are_refused(nodes, wanted, message):
     with pytest.raises(UserError, match=message):
-        choose_worker_resources(nodes, demand)
+        choose_worker_resources(nodes, wanted)
 
 
 @pytest.mark.parametrize(("space", "light"), [("dwf", True), ("cdl", False), ("blend", False)])
-def test_only_trials_that_train_nothing_are_packed(space, light):
+def test_only_trials_that_train_nothing_share_a_gpu(space, light):
     make_tiny()
     definition = define_sweep(read_space(space_file(space)), "tiny", "demo", {})
     assert prepare_resource_request(definition, None, None).light is light
