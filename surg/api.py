@@ -1,9 +1,10 @@
-"""surg from Python, on the same code as the commands. `surg.run` and the rest are these functions.
+"""The Python API: `surg.run`, `surg.sweep` and the rest. The commands call the same functions.
 
-import surg
+Example:
+    import surg
 
-surg.sweep("dwf", name="fusion", trials=30)
-surg.trials("fusion").nlargest(5, "value")
+    surg.sweep("dwf", name="fusion", trials=30)
+    surg.trials("fusion").nlargest(5, "value")
 """
 
 import os
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from surg.engine.dotted_keys import Values, flatten
 from surg.progress import Progress
 
-if TYPE_CHECKING:  # each function imports what it needs, so that a table loads no torch
+if TYPE_CHECKING:  # each function imports what it needs, so `trials` never loads torch
     import pandas
     import torch
 
@@ -21,11 +22,11 @@ if TYPE_CHECKING:  # each function imports what it needs, so that a table loads 
     from surg.report.write import Written
     from surg.single_run import RunResult
 
-Source = str | os.PathLike[str]
+NameOrPath = str | os.PathLike[str]
 
 
 def run(
-    recipe: Source,
+    recipe: NameOrPath,
     *,
     data: str = "phantom",
     preset: str | None = None,
@@ -33,7 +34,10 @@ def run(
     seed: int | None = None,
     diagnose: bool = False,
 ) -> "RunResult":
-    """`surg run`: one recipe in this process. The result has `metrics`, `computed` and `reused`."""
+    """Run one recipe in this process, as `surg run` does.
+
+    The result has the `metrics`, and the names of the stages that were `computed` and `reused`.
+    """
     from surg.single_run import run_recipe
 
     with Progress() as progress:
@@ -41,14 +45,14 @@ def run(
             os.fspath(recipe),
             data,
             preset=preset,
-            overrides=_overrides(set, seed),
+            overrides=merge_overrides(set, seed),
             diagnose=diagnose,
             report=progress,
         )
 
 
 def sweep(
-    space: Source,
+    space: NameOrPath,
     *,
     data: str = "phantom",
     name: str | None = None,
@@ -64,7 +68,10 @@ def sweep(
     repeats: int | None = None,
     dry_run: bool = False,
 ) -> dict[str, Any]:
-    """`surg sweep`: run or continue a sweep. It returns what `status` does, or the forecast."""
+    """Run or continue a sweep, as `surg sweep` does, and return its `status`.
+
+    With `dry_run`, return an estimate of its time and disk space instead.
+    """
     from surg.search.driver import run_sweep
     from surg.search.request import request_sweep
     from surg.search.summary import summarise
@@ -74,7 +81,7 @@ def sweep(
         data,
         name,
         preset,
-        _overrides(set, seed),
+        merge_overrides(set, seed),
         trials=trials,
         timeout=timeout,
         gpu_share=gpu_share,
@@ -91,7 +98,7 @@ def sweep(
 
 
 def status(sweep: str) -> dict[str, Any]:
-    """`surg status SWEEP --json`: `best`, `verdict` and `trials`, among others."""
+    """Return what `surg status SWEEP --json` prints: `best`, `verdict`, `trials` and more."""
     from surg.search.record import open_sweep
     from surg.search.summary import summarise
 
@@ -99,17 +106,21 @@ def status(sweep: str) -> dict[str, Any]:
 
 
 def trials(sweep: str) -> "pandas.DataFrame":
-    """A row per trial, with its parameters and metrics: the table that `surg report` exports."""
+    """Return a table of parameters and metrics, with a row per trial, indexed by its number."""
     from surg.report.exports import trial_table
     from surg.report.gather import gather_trials
     from surg.search.record import open_sweep
 
     record = open_sweep(sweep)
-    return trial_table(gather_trials(record, record.trials())).to_pandas().set_index("number")
+    rows = gather_trials(record, record.trials())
+    return trial_table(rows).to_pandas().set_index("number")
 
 
-def write_report(sweep: str, out: Source | None = None, *, frames: bool = True) -> "Written":
-    """`surg report`. The file's ending chooses its format: .html, .csv, .parquet or .tex."""
+def write_report(sweep: str, out: NameOrPath | None = None, *, frames: bool = True) -> "Written":
+    """Write a sweep's report, as `surg report` does.
+
+    The suffix of `out` chooses the format: .html, .csv, .parquet or .tex.
+    """
     from surg.report import write
 
     return write.write_report(sweep, out, frames=frames)
@@ -123,7 +134,10 @@ def promote(
     alias: str = "champion",
     force: bool = False,
 ) -> "Promoted":
-    """`surg promote`. The result has the model's `uri`, its `metrics`, and the test `verdict`."""
+    """Register a trial's model under an alias, as `surg promote` does. By default, the best trial.
+
+    The result has the model's `uri`, its `metrics`, and the `verdict` on the test split.
+    """
     from surg.search.winner import promote_sweep
 
     with Progress() as progress:
@@ -132,8 +146,8 @@ def promote(
         )
 
 
-def load_model(model: Source, device: "str | torch.device | None" = None) -> Any:
-    """A promoted model, by its URI or folder. By default it runs on a GPU if there is one.
+def load_model(model: NameOrPath, device: "str | torch.device | None" = None) -> Any:
+    """Load a promoted model from its URI or folder. By default it runs on a GPU if there is one.
 
     `segment(frames)` turns RGB arrays of any size into maps of class ids, which `classes` names.
     """
@@ -146,5 +160,9 @@ def load_model(model: Source, device: "str | torch.device | None" = None) -> Any
         return open_bundle(bundle, None if device is None else torch.device(device))
 
 
-def _overrides(values: Mapping[str, Any] | None, seed: int | None) -> Values:
-    return flatten(values or {}) | ({} if seed is None else {"seed": seed})
+def merge_overrides(values: Mapping[str, Any] | None, seed: int | None) -> Values:
+    """Return the values by dotted key, with the seed added if one is given."""
+    overrides = flatten(values or {})
+    if seed is not None:
+        overrides["seed"] = seed
+    return overrides

@@ -1,4 +1,4 @@
-"""`surg cache`: the stage cache's disk use."""
+"""`surg cache`: shows and frees the stage cache's disk space."""
 
 from typing import Annotated
 
@@ -21,22 +21,24 @@ def status(shared: SharedOption = False, as_json: JsonOption = False) -> None:
 
     from surg.search.cache_maintenance import cache_status
 
-    found = cache_status(shared=shared)
+    usage = cache_status(shared=shared)
     if as_json:
-        print_json(found)
+        print_json(usage)
         return
     rows = [
-        [stage, usage["entries"], decimal(usage["bytes"]), decimal(usage["needed_bytes"])]
-        for stage, usage in found["stages"].items()
+        [stage, totals["entries"], decimal(totals["bytes"]), decimal(totals["needed_bytes"])]
+        for stage, totals in usage["stages"].items()
     ]
     print_table(["stage", "entries", "size", "needed"], rows)
-    print(f"{decimal(found['bytes'])} in all; prune would free {decimal(found['freeable_bytes'])}.")
+    print(f"{decimal(usage['bytes'])} in all; prune would free {decimal(usage['freeable_bytes'])}.")
 
 
 @app.command()
 def prune(
     shared: SharedOption = False,
-    everything: Annotated[bool, Option("--all", help="Kept results' stages too.")] = False,
+    everything: Annotated[
+        bool, Option("--all", help="Also remove the stages that stored results need.")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Free all but the stages of baselines, winners, unfinished sweeps and the latest runs."""
@@ -44,8 +46,8 @@ def prune(
 
     from surg.search.cache_maintenance import prune_cache
 
-    done = prune_cache(shared=shared, everything=everything)
+    pruned = prune_cache(shared=shared, everything=everything)
     if as_json:
-        print_json(done)
+        print_json(pruned)
     else:
-        print(f"Removed {done['removed']} entries, and freed {decimal(done['freed_bytes'])}.")
+        print(f"Removed {pruned['removed']} entries, and freed {decimal(pruned['freed_bytes'])}.")

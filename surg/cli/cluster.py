@@ -1,10 +1,7 @@
-"""`surg cluster`: a local Ray head for jobs."""
+"""`surg cluster`: starts and stops a local Ray head for jobs."""
 
-import shlex
-import shutil
 import sys
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import typer
@@ -22,7 +19,7 @@ def up(as_json: JsonOption = False) -> None:
     """Start a Ray head on loopback, with token authentication."""
     from surg.execution.head import start_head
 
-    _describe(start_head(), as_json)
+    _print_head(start_head(), as_json)
 
 
 @app.command()
@@ -30,7 +27,7 @@ def status(as_json: JsonOption = False) -> None:
     """Say whether the head is running, and how to reach it."""
     from surg.execution.head import running_head
 
-    _describe(running_head(), as_json)
+    _print_head(running_head(), as_json)
 
 
 @app.command()
@@ -41,7 +38,7 @@ def down() -> None:
     print("The head is stopped." if stop_head() else "No head is running.")
 
 
-def _describe(head: "RayHead | None", as_json: bool) -> None:
+def _print_head(head: "RayHead | None", as_json: bool) -> None:
     if as_json:
         print_json({"running": head is not None} | (asdict(head) if head else {}))
     elif head is None:
@@ -51,6 +48,4 @@ def _describe(head: "RayHead | None", as_json: bool) -> None:
         print(f"Ray is up. Jobs run in {head.folder}.", file=sys.stderr)
         print("Its token stays in ~/.ray/auth_token, where `ray` finds it.", file=sys.stderr)
         print("Before `ray job submit`, run:", file=sys.stderr, flush=True)
-        print(f"export RAY_API_SERVER_ADDRESS={head.jobs_url}")
-        if (tools := Path(sys.executable).parent) != Path(shutil.which("ray") or ".").parent:
-            print(f'export PATH={shlex.quote(str(tools))}:"$PATH"')
+        print(head.shell_exports())

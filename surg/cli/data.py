@@ -1,5 +1,6 @@
-"""`surg data`: import and inspect datasets."""
+"""`surg data`: imports and inspects datasets."""
 
+import math
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -27,7 +28,7 @@ def import_(
         Option("--format", help="The layout, if it is not recognised: once, or once per source."),
     ] = None,
     classes: Annotated[
-        Path | None, Option(help="A classes.csv, if it does not lie beside your frames.")
+        Path | None, Option(help="A classes.csv, if it is not next to your frames.")
     ] = None,
     class_map: Annotated[
         str | None, Option(help="How sources' classes merge: 'benchmark18', or a YAML file.")
@@ -38,7 +39,8 @@ def import_(
             "--unlabelled",
             "--unlabeled",
             metavar="SOURCE[:CLASS]",
-            help="Leave a class that a source lacks, or all such, out of loss and score there.",
+            help="Leave a class that SOURCE does not label out of its loss and scores. "
+            "Without CLASS, all such classes.",
         ),
     ] = None,
     year: Annotated[
@@ -52,7 +54,7 @@ def import_(
         Option(metavar="REGEX", help="Finds the video in a frame's name, such as '(case\\d+)_'."),
     ] = None,
     keep_empty: Annotated[
-        bool, Option("--keep-empty", help="COCO frames with no shapes truly show no class.")
+        bool, Option("--keep-empty", help="Treat COCO frames without annotations as background.")
     ] = False,
     test_videos: Annotated[
         str, Option(metavar="A,B,...", help="Videos to hold out for test.", show_default=False)
@@ -99,19 +101,27 @@ def _print_summary(summary: dict[str, Any], as_json: bool) -> None:
 
 
 def _print_counts(summary: dict[str, Any]) -> None:
-    frames, by_split = summary["class_frames"], summary["class_frames_by_split"]
-    most = max([1, *list(frames.values())[1:]])
-    rows: list[list[object]] = [
-        ["", f"all {kind}", *summary[kind].values(), sum(summary[kind].values()), ""]
-        for kind in ("videos", "frames")
-    ]
-    for number, name in list(enumerate(summary["classes"]))[1:]:
-        bar = "#" * -(-BAR_WIDTH * frames[name] // most)
-        rows.append([number, name, *(each[name] for each in by_split.values()), frames[name], bar])
-    print_table(["id", "frames with", *by_split, "total", ""], rows, summary["name"])
+    """Print a dataset's videos and frames by split and class, then its sources, folds and tasks."""
+    splits = summary["class_frames_by_split"]
+    rows: list[list[object]] = []
+    for unit in ("videos", "frames"):
+        split_counts = summary[unit].values()
+        rows.append(["", f"all {unit}", *split_counts, sum(split_counts), ""])
+
+    class_frames = summary["class_frames"]
+    foreground = summary["classes"][1:]
+    max_frames = max([1, *(class_frames[name] for name in foreground)])
+    for class_id, name in enumerate(foreground, start=1):
+        split_counts = [frames[name] for frames in splits.values()]
+        bar = "#" * math.ceil(BAR_WIDTH * class_frames[name] / max_frames)
+        rows.append([class_id, name, *split_counts, class_frames[name], bar])
+    print_table(["id", "frames with", *splits, "total", ""], rows, summary["name"])
+
     for source, count in summary["sources"].items():
-        unlabelled = ", ".join(summary["unlabelled"].get(source, []))
-        print(f"Source {source}: {count:,} frames" + (unlabelled and f"; unlabelled: {unlabelled}"))
+        line = f"Source {source}: {count:,} frames"
+        if unlabelled := summary["unlabelled"].get(source):
+            line += f"; unlabelled: {', '.join(unlabelled)}"
+        print(line)
     if summary["folds"]:
         print(f"Folds: 0 to {summary['folds'] - 1}, chosen with --set data.fold=N")
     if summary["tasks"]:
@@ -127,7 +137,7 @@ def show(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Count frames per split and class, and draw the long tail and a contact sheet."""
+    """Count frames per split and class, and draw a chart of them and a contact sheet."""
     from surg.data.phantom import find_dataset
     from surg.data.store.preview import write_previews
     from surg.data.store.summary import summarise
@@ -151,23 +161,24 @@ def list_(as_json: JsonOption = False) -> None:
     elif not datasets:
         print("There are no datasets yet. To add one: surg data import SOURCE --name NAME")
     else:
-        rows = [
-            [
-                each["name"] or f"(earlier version {each['id'][:8]})",
-                *(each.get(key, "") for key in ("frames", "classes")),
-                f"{each.get('bytes', 0) / 1e6:,.0f}",
-                each.get("problem") or ", ".join(each["sources"]),
-                ", ".join(each["sweeps"]),
-            ]
-            for each in datasets
-        ]
+        rows = [_dataset_row(dataset) for dataset in datasets]
         print_table(["name", "frames", "classes", "MB", "sources", "sweeps"], rows)
+
+
+def _dataset_row(dataset: dict[str, Any]) -> list[object]:
+    """Return a row of `surg data list`. An unreadable dataset has a problem, and no counts."""
+    name = dataset["name"] or f"(earlier version {dataset['id'][:8]})"
+    frames = dataset.get("frames", "")
+    classes = dataset.get("classes", "")
+    megabytes = f"{dataset.get('bytes', 0) / 1e6:,.0f}"
+    sources = dataset.get("problem") or ", ".join(dataset["sources"])
+    return [name, frames, classes, megabytes, sources, ", ".join(dataset["sweeps"])]
 
 
 @app.command()
 def remove(
     name: NameArgument,
-    force: Annotated[bool, Option("--force", help="Remove it although sweeps use it.")] = False,
+    force: Annotated[bool, Option("--force", help="Remove it even if sweeps use it.")] = False,
 ) -> None:
     """Delete a dataset from the store. The files that it was imported from stay."""
     from surg.data.store.catalog import remove_dataset

@@ -1,4 +1,4 @@
-"""`surg demo`: the main job, on the phantom."""
+"""`surg demo`: sweeps, promotes and predicts on the phantom."""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +8,7 @@ from typer import Option
 from surg.cli import models, predict, sweep
 from surg.cli.options import SetOption
 
-SWEEP = "demo"
+SWEEP_NAME = "demo"
 
 
 def demo(
@@ -20,11 +20,11 @@ def demo(
     from surg.data.phantom import NAME, PHANTOM_REMARK, find_dataset
     from surg.inference.inputs import claim_folders
 
-    claim_folders(out)  # now, so that a wrong --out costs no sweep
+    claim_folders(out)  # first, so that a wrong --out fails before the sweep
     print(PHANTOM_REMARK)
-    sweep.sweep("dwf", data=NAME, name=SWEEP, trials=trials, assignments=assignments)
-    models.promote(SWEEP)
+    sweep.sweep("dwf", data=NAME, name=SWEEP_NAME, trials=trials, assignments=assignments)
+    models.promote(SWEEP_NAME)
     dataset = find_dataset(NAME)
     dataset.image(dataset.splits().index("test")).save(frame := out / "phantom-frame.png")
-    predict.predict(f"models:/{SWEEP}@champion", frame, out)
+    predict.predict(f"models:/{SWEEP_NAME}@champion", frame, out)
     print("Browse the trials with: surg ui")

@@ -25,19 +25,16 @@ def promote(
     model: Annotated[str | None, Option(help="The model's name. Default: the sweep's.")] = None,
     alias: AliasOption = "champion",
     force: Annotated[
-        bool, Option("--force", help="Even if it is worse than the alias's holder, or unlike it.")
+        bool,
+        Option("--force", help="Even if the alias's current model is better, or not comparable."),
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Check a trial's model, score it on the test split, and make it the champion."""
-    from surg.progress import Progress
+    from surg import api
     from surg.registry.model_card import SCORE_COLUMNS, score_rows
-    from surg.search.winner import promote_sweep
 
-    with Progress() as progress:
-        promoted = promote_sweep(
-            sweep, trial=trial, model=model, alias=alias, force=force, report=progress
-        )
+    promoted = api.promote(sweep, trial=trial, model=model, alias=alias, force=force)
     if as_json:
         print_json(asdict(promoted))
         return
@@ -46,7 +43,9 @@ def promote(
         print(f"Verdict on test: {promoted.verdict['text']}")
     for remark in promoted.remarks:
         print(remark)
-    version = f"version {promoted.version}{'' if promoted.new_version else ', registered earlier'}"
+    version = f"version {promoted.version}"
+    if not promoted.new_version:
+        version += ", registered earlier"
     print(f"Trial {promoted.trial} is {promoted.uri} ({version}).")
     if promoted.replaced:
         option = "" if alias == "champion" else f" --alias {alias}"
@@ -75,8 +74,7 @@ def list_models(
         print("There are no models yet. Make one with: surg promote SWEEP")
     else:
         rows = [version | {"aliases": ", ".join(version["aliases"])} for version in versions]
-        cells = [["-" if cell is None else cell for cell in row.values()] for row in rows]
-        print_table(list(rows[0]), cells)
+        print_table(list(rows[0]), [list(row.values()) for row in rows])
 
 
 @app.command()
@@ -104,11 +102,11 @@ def rollback(
     model: Annotated[str, Argument(help="The model's name.")],
     alias: AliasOption = "champion",
     to: Annotated[
-        int | None, Option(min=1, metavar="VERSION", help="Default: the alias's previous holder.")
+        int | None, Option(min=1, metavar="VERSION", help="Default: the alias's previous one.")
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Give an alias back to an earlier version. No version is deleted."""
+    """Move an alias back to an earlier version. No version is deleted."""
     from surg.registry.versions import changing_registry
 
     with changing_registry() as registry:

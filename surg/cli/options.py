@@ -1,4 +1,4 @@
-"""Options that `run` and `sweep` share."""
+"""Options that several commands share."""
 
 from typing import Annotated, Any
 
@@ -24,8 +24,10 @@ EvalDataOption = Annotated[
 ]
 
 
-def teaching(parent: str | None, data: str, eval_data: str | None) -> tuple[str, dict[str, Any]]:
-    """The dataset and the overrides that `--from` stands for."""
+def resolve_from_option(
+    parent: str | None, data: str, eval_data: str | None
+) -> tuple[str, dict[str, Any]]:
+    """Return the dataset's name and the overrides that `--from` stands for."""
     if parent is None:
         if eval_data:
             raise UserError("--eval-data scores what a taught model retains. Add --from MODEL.")
@@ -37,7 +39,9 @@ def teaching(parent: str | None, data: str, eval_data: str | None) -> tuple[str,
         return prepare_teaching(parent, data, eval_data, progress)
 
 
-def overrides(assignments: list[str] | None, seed: int | None) -> dict[str, Any]:
+def parse_overrides(assignments: list[str] | None, seed: int | None) -> dict[str, Any]:
+    """Return the values of `--set` and `--seed`, by dotted key."""
+    from surg.api import merge_overrides
     from surg.engine.dotted_keys import parse_assignments
 
-    return parse_assignments(assignments or []) | ({} if seed is None else {"seed": seed})
+    return merge_overrides(parse_assignments(assignments or []), seed)

@@ -1,4 +1,4 @@
-"""What every command's output shares: `--json` on standard output, tables for people."""
+"""Prints JSON, tables and errors, in the same way for every command."""
 
 import atexit
 import gc
@@ -21,6 +21,7 @@ def print_json(result: object) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
+    """Print a table, with floats rounded to two decimals, and None as a dash."""
     from rich import box
     from rich.console import Console
     from rich.table import Column, Table
@@ -28,17 +29,27 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: 
     columns = [Column(name, overflow="fold") for name in header]
     table = Table(*columns, title=title or None, box=box.SIMPLE_HEAD, title_justify="left")
     for row in rows:
-        table.add_row(*(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row))
-    # Without markup, users' names stay text. A log has no width to fit.
+        table.add_row(*map(_format_cell, row))
+    # Without markup, a name such as "[red]" is printed as it is.
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
-        console.width = 200
+        console.width = 200  # a log file has no width to fit
     console.print(table)
 
 
+def _format_cell(cell: object) -> str:
+    if cell is None:
+        return "-"
+    return f"{cell:.2f}" if isinstance(cell, float) else str(cell)
+
+
 def run_reporting_mistakes(command: Callable[[], object]) -> None:
-    """A user's mistake ends with status 2, and work that could not go on with status 1."""
-    # The libraries are a million long-lived objects; visiting them costs seconds at start and exit.
+    """Run a command, and print an expected error as one line instead of a traceback.
+
+    The exit status is 2 for a user's mistake, and 1 for work that could not continue.
+    """
+    # The libraries create a million long-lived objects. Garbage collections that visit them would
+    # cost seconds at the start and at the exit.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     try:
@@ -47,6 +58,8 @@ def run_reporting_mistakes(command: Callable[[], object]) -> None:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)
     except Exception as error:
-        if not (is_disk_full(error) or isinstance(error, FloatingPointError)):
-            raise
-        sys.exit(f"Error: {FULL_DISK if is_disk_full(error) else error}")
+        if is_disk_full(error):
+            sys.exit(f"Error: {FULL_DISK}")
+        if isinstance(error, FloatingPointError):  # a training diverged
+            sys.exit(f"Error: {error}")
+        raise

@@ -1,4 +1,4 @@
-"""`surg prompts`: a prompt file to edit."""
+"""`surg prompts`: prints a prompt file to edit."""
 
 from surg.cli.options import DataOption
 

@@ -1,4 +1,4 @@
-"""`surg report`."""
+"""`surg report`: writes a sweep's results to a file."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -21,11 +21,12 @@ def report(
     as_json: JsonOption = False,
 ) -> None:
     """Write a sweep's verdict and results as one HTML page, or its trials as a table."""
-    from surg.report.write import write_report
+    from surg import api
 
-    written = write_report(sweep, out, frames=frames)
+    written = api.write_report(sweep, out, frames=frames)
     if as_json:
         print_json(asdict(written))
-    else:
-        print(written.verdict["text"])
-        print(f"Wrote {written.path}{', and logged it to MLflow' * bool(written.mlflow_run_id)}.")
+        return
+    print(written.verdict["text"])
+    logged = ", and logged it to MLflow" if written.mlflow_run_id else ""
+    print(f"Wrote {written.path}{logged}.")

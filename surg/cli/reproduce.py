@@ -1,10 +1,10 @@
-"""`surg reproduce`: a paper's tables, on any dataset."""
+"""`surg reproduce`: fills in a paper's tables, on any dataset."""
 
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from surg.cli.options import DataOption, PresetOption, SeedOption, SetOption, overrides
+from surg.cli.options import DataOption, PresetOption, SeedOption, SetOption, parse_overrides
 from surg.cli.output import JsonOption, print_json, print_table
 
 
@@ -34,32 +34,41 @@ def reproduce(
         data,
         tables=table or (),
         preset=preset,
-        overrides=overrides(assignments, seed),
+        overrides=parse_overrides(assignments, seed),
         name=name,
         split=split,
     )
     if as_json:
         print_json(result)
         return
-    for number, filled in result["tables"].items():
-        print(f"Table {number}: {filled['title']}")
-        print(f"On the {filled['split']} split of {data}, with the {result['preset']} preset.")
-        _print_figures(filled)
+    for number, scores in result["tables"].items():
+        print(f"Table {number}: {scores['title']}")
+        print(f"On the {scores['split']} split of {data}, with the {result['preset']} preset.")
+        _print_scores(scores)
 
 
-def _print_figures(table: dict[str, Any]) -> None:
-    def cell(row: dict[str, Any], column: str) -> str:
-        ours = f"{row['ours'][column]:.2f}" if column in row["ours"] else "-"
-        return f"{ours} ({row['published'][column]:.2f})" if column in row["published"] else ours
-
+def _print_scores(table: dict[str, Any]) -> None:
+    if table["compared"]:
+        print("Published figures are in brackets.")
+    else:
+        print("No published figure compares.")
     columns = table["columns"]
-    print(
-        "Published figures are in brackets."
-        if table["compared"]
-        else "No published figure compares."
-    )
-    rows = [[name, *(cell(row, c) for c in columns)] for name, row in table["rows"].items()]
+    rows = [
+        [name, *(_format_score(row, column) for column in columns)]
+        for name, row in table["rows"].items()
+    ]
     if rows:
         print_table(["", *columns], rows)
-    for line in [*(f"Skipped {what}" for what in table["skipped"]), *table["failed"], ""]:
-        print(line)
+    for skipped in table["skipped"]:
+        print(f"Skipped {skipped}")
+    for failure in table["failed"]:
+        print(failure)
+    print()
+
+
+def _format_score(row: dict[str, Any], column: str) -> str:
+    """Return our score, followed by the published one in brackets if there is one."""
+    ours = f"{row['ours'][column]:.2f}" if column in row["ours"] else "-"
+    if column not in row["published"]:
+        return ours
+    return f"{ours} ({row['published'][column]:.2f})"

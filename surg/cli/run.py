@@ -1,4 +1,4 @@
-"""`surg run`: one pipeline, in this process."""
+"""`surg run`: runs one recipe in this process."""
 
 from dataclasses import asdict
 from typing import Annotated
@@ -12,8 +12,8 @@ from surg.cli.options import (
     PresetOption,
     SeedOption,
     SetOption,
-    overrides,
-    teaching,
+    parse_overrides,
+    resolve_from_option,
 )
 from surg.cli.output import JsonOption, print_json, print_table
 
@@ -30,23 +30,15 @@ def run(
     as_json: JsonOption = False,
 ) -> None:
     """Run one recipe, reusing every stage that is cached."""
-    from surg.progress import Progress
-    from surg.single_run import run_recipe
+    from surg import api
 
-    data, inherited = teaching(parent, data, eval_data)
-    with Progress() as progress:
-        result = run_recipe(
-            recipe,
-            data,
-            preset=preset,
-            overrides=inherited | overrides(assignments, seed),
-            diagnose=diagnose,
-            report=progress,
-        )
+    data, inherited = resolve_from_option(parent, data, eval_data)
+    overrides = inherited | parse_overrides(assignments, seed)
+    result = api.run(recipe, data=data, preset=preset, set=overrides, diagnose=diagnose)
     if as_json:
         print_json(asdict(result))
         return
-    shown = [row for row in result.metrics.items() if "/share/" not in row[0]]
-    print_table([f"On {data}", "%"], shown)
+    rows = [(name, value) for name, value in result.metrics.items() if "/share/" not in name]
+    print_table([f"On {data}", "%"], rows)
     print(f"Computed: {', '.join(result.computed) or 'nothing'}")
     print(f"Reused: {', '.join(result.reused) or 'nothing'}")

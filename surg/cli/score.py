@@ -1,4 +1,4 @@
-"""`surg score`: score label maps from any tool."""
+"""`surg score`: scores label maps from any tool."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from surg.cli.output import JsonOption, print_json, print_table
 
-SUMMARY = {
+METRIC_TITLES = {
     "challenge_iou": "Challenge IoU",
     "isi_iou": "ISINet IoU",
     "mc_iou": "Mean class IoU",
@@ -51,10 +51,11 @@ def score(
     if as_json:
         print_json(scores)
         return
-    summary = [(title, scores[key]) for key, title in SUMMARY.items() if key in scores]
+    summary = [(title, scores[key]) for key, title in METRIC_TITLES.items() if key in scores]
     print_table([f"{scores['frames']:,} frames", "%"], summary)
-    names = dict.fromkeys(key.partition("/")[2] for key in scores if "/" in key)
-    print_table(
-        ["class", "IoU, mean over frames", "IoU, pooled pixels"],
-        [[n, scores.get(f"class_iou/{n}", "-"), scores.get(f"iou/{n}", "-")] for n in names],
-    )
+    # Per-class scores have keys such as "iou/hook".
+    class_names = dict.fromkeys(key.partition("/")[2] for key in scores if "/" in key)
+    rows = [
+        [name, scores.get(f"class_iou/{name}"), scores.get(f"iou/{name}")] for name in class_names
+    ]
+    print_table(["class", "IoU, mean over frames", "IoU, pooled pixels"], rows)

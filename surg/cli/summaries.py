@@ -1,108 +1,116 @@
-"""Sweeps and their forecasts, as the terminal shows them."""
+"""Prints sweeps and their dry runs in the terminal."""
 
 from typing import Any
 
 from surg.cli.output import print_table
 from surg.report.wording import count_states
 
-TRIALS_SHOWN = 10
+MAX_TRIALS_SHOWN = 10
 
 
-def print_forecast(forecast: dict[str, Any]) -> None:
+def print_dry_run(estimate: dict[str, Any]) -> None:
+    """Print what a sweep would compute, and the time and disk space that it would take."""
     from rich.filesize import decimal
 
     from surg.progress import duration
 
-    reruns = f" and {forecast['reruns']} reruns" if forecast["reruns"] else ""
-    print(f"Sweep {forecast['name']} would run {forecast['trials']} trials{reruns}.")
-    rows = [
-        [stage["stage"], stage["cached"], stage["to_compute"]]
-        + (
-            [stage["seconds_each"], decimal(stage["bytes_each"])]
-            if stage["known_by"]
-            else ["?"] * 2
-        )
-        + [stage["known_by"] or "-"]
-        for stage in forecast["stages"]
-    ]
-    if not rows:
+    reruns = f" and {estimate['reruns']} reruns" if estimate["reruns"] else ""
+    print(f"Sweep {estimate['name']} would run {estimate['trials']} trials{reruns}.")
+    if not estimate["stages"]:
         return
-    print_table(["stage", "cached", "to compute", "seconds each", "disk each", "known by"], rows)
-    print(
-        f"{'At most about' if forecast['is_upper_bound'] else 'About'} "
-        f"{duration(forecast['seconds'])} for one worker, and {decimal(forecast['bytes'])} of disk."
-    )
-    if unknown := forecast["unknown"]:
-        print(f"That leaves out {', '.join(unknown)}. Give the rehearsal longer with --timeout.")
+
+    rows = []
+    for stage in estimate["stages"]:
+        cost = ["?", "?", "-"]
+        if stage["known_by"]:
+            source = "cache" if stage["known_by"] == "cache" else "estimate"
+            cost = [stage["seconds_each"], decimal(stage["bytes_each"]), source]
+        rows.append([stage["stage"], stage["cached"], stage["to_compute"], *cost])
+    print_table(["stage", "cached", "to compute", "seconds each", "disk each", "source"], rows)
+
+    about = "At most about" if estimate["is_upper_bound"] else "About"
+    total_time = duration(estimate["seconds"])
+    print(f"{about} {total_time} for one worker, and {decimal(estimate['bytes'])} of disk.")
+    if unknown := estimate["unknown"]:
+        print(f"That leaves out {', '.join(unknown)}. Give the estimate longer with --timeout.")
 
 
-def print_sweeps(sweeps: list[dict[str, Any]]) -> None:
-    if not sweeps:
+def print_sweeps(summaries: list[dict[str, Any]]) -> None:
+    """Print a table with a row for each sweep."""
+    if not summaries:
         print("There are no sweeps yet. Try: surg sweep dwf")
         return
-    rows = [
-        [s["name"], s["data"], _progress(s), s["best"]["value"] if s["best"] else "-"]
-        for s in sweeps
-    ]
+    rows = []
+    for summary in summaries:
+        best_value = summary["best"]["value"] if summary["best"] else "-"
+        rows.append([summary["name"], summary["data"], _describe_progress(summary), best_value])
     print_table(["sweep", "data", "trials", "best"], rows)
 
 
-def _progress(summary: dict[str, Any]) -> str:
+def print_sweep(summary: dict[str, Any]) -> None:
+    """Print one sweep's best trials, its confirmation, its verdicts and its failures."""
+    print(f"Sweep {summary['name']} on {summary['data']}: {_describe_progress(summary)}")
+    _print_best_trials(summary)
+    if summary["confirmation"] and summary["confirmation"]["ranking"]:
+        _print_confirmation(summary["confirmation"], summary["objective"]["metric"])
+    for verdict in (summary["verdict"], *summary["test_verdicts"]):
+        print(f"Verdict on {verdict['split']}: {verdict['text']}")
+    _print_failures(summary["trials"])
+
+
+def _describe_progress(summary: dict[str, Any]) -> str:
     return count_states(trial["state"] for trial in summary["trials"])
 
 
-def print_sweep(summary: dict[str, Any]) -> None:
-    objective, trials = summary["objective"], summary["trials"]
-    print(f"Sweep {summary['name']} on {summary['data']}: {_progress(summary)}")
-    complete = [trial for trial in trials if trial["state"] == "COMPLETE"]
+def _print_best_trials(summary: dict[str, Any]) -> None:
+    """Print the Pareto front if there is one, or else the top trials. The baseline is added."""
+    objective = summary["objective"]
+    complete = [trial for trial in summary["trials"] if trial["state"] == "COMPLETE"]
     complete.sort(key=lambda trial: trial["value"], reverse=objective["direction"] == "maximize")
-    shown = [trial for at, trial in enumerate(complete) if at < TRIALS_SHOWN or not trial["number"]]
-    if front := summary["front"]:
+    front = summary["front"]
+    if front:
         print(f"The Pareto front has {len(front)}. Take one with: surg promote --trial N")
-        shown = [trial for trial in complete if trial["number"] in front or not trial["number"]]
-    keys = list(dict.fromkeys(key for trial in trials for key in trial["params"]))
-    rows = [
-        [
-            _trial_name(trial["number"])
-            + ", beaten" * bool(front and trial["number"] not in front),
-            *trial["values"],
-            *(_cell(trial["params"].get(key, "-")) for key in keys),
-            trial["seconds"],
-        ]
-        for trial in shown
-    ]
+    best_numbers = front or [trial["number"] for trial in complete[:MAX_TRIALS_SHOWN]]
+    shown_numbers = {0, *best_numbers}
+
+    keys = list(dict.fromkeys(key for trial in summary["trials"] for key in trial["params"]))
+    rows = []
+    for trial in complete:
+        if trial["number"] not in shown_numbers:
+            continue
+        name = _trial_name(trial["number"])
+        if front and trial["number"] not in front:
+            name += ", dominated"
+        params = [_format_param(trial["params"].get(key, "-")) for key in keys]
+        rows.append([name, *trial["values"], *params, trial["seconds"]])
     if rows:
-        metrics = [each["metric"] for each in (objective, *summary["against"])]
+        metrics = [objective["metric"], *(other["metric"] for other in summary["against"])]
         print_table(["trial", *metrics, *keys, "seconds"], rows)
-    if summary["confirmation"] and summary["confirmation"]["ranking"]:
-        _print_confirmation(summary["confirmation"], objective["metric"])
-    for verdict in (summary["verdict"], *summary["test_verdicts"]):
-        print(f"Verdict on {verdict['split']}: {verdict['text']}")
+
+
+def _print_confirmation(confirmation: dict[str, Any], metric: str) -> None:
+    ranking = confirmation["ranking"]
+    rerun_names = [
+        f"{key} {value}" for changes in confirmation["fresh"] for key, value in changes.items()
+    ]
+    rows = [[_trial_name(trial["number"]), trial["mean"], *trial["scores"]] for trial in ranking]
+    print_table(["trial", "mean", *rerun_names], rows, f"Confirmation: {metric}")
+    reseeded_stages = dict.fromkeys(stage for trial in ranking for stage in trial["reseeded"])
+    if reseeded_stages:
+        print(f"Reseeded, or fed by a reseeded stage: {', '.join(reseeded_stages)}")
+
+
+def _print_failures(trials: list[dict[str, Any]]) -> None:
     failed = [trial for trial in trials if trial["error"]]
-    for trial in failed[-TRIALS_SHOWN:]:
+    for trial in failed[-MAX_TRIALS_SHOWN:]:
         print(f"Trial {trial['number']} failed: {trial['error']}")
     if failed and failed[-1]["traceback"]:
         print(f"\nThe last failure, in full:\n{failed[-1]['traceback']}")
 
 
-def _print_confirmation(confirmation: dict[str, Any], metric: str) -> None:
-    ranking = confirmation["ranking"]
-    changes = [f"{key} {value}" for fresh in confirmation["fresh"] for key, value in fresh.items()]
-    rows = [
-        [
-            _trial_name(each["number"]),
-            *("-" if x is None else x for x in [each["mean"], *each["scores"]]),
-        ]
-        for each in ranking
-    ]
-    print_table(["trial", "mean", *changes], rows, f"Confirmation: {metric}")
-    if stages := dict.fromkeys(stage for each in ranking for stage in each["reseeded"]):
-        print(f"Reseeded, or fed by a reseeded stage: {', '.join(stages)}")
-
-
 def _trial_name(number: int) -> str:
-    return str(number or "0 (baseline)")
+    return "0 (baseline)" if number == 0 else str(number)
 
 
-def _cell(value: object) -> str:
+def _format_param(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -14,11 +14,11 @@ from surg.cli.options import (
     PresetOption,
     SeedOption,
     SetOption,
-    overrides,
-    teaching,
+    parse_overrides,
+    resolve_from_option,
 )
 from surg.cli.output import JsonOption, print_json, run_reporting_mistakes
-from surg.cli.summaries import print_forecast, print_sweep, print_sweeps
+from surg.cli.summaries import print_dry_run, print_sweep, print_sweeps
 
 
 def sweep(
@@ -43,7 +43,11 @@ def sweep(
     ] = None,
     gpu_share: Annotated[
         float | None,
-        Option(min=0, max=1, help="Of a GPU, per worker. Default: 1, or 0.25 for light trials."),
+        Option(
+            min=0,
+            max=1,
+            help="Each worker's share of a GPU. Default: 1, or 0.25 if trials train nothing.",
+        ),
     ] = None,
     concurrency: Annotated[
         int | None, Option(min=1, help="Trials at once. Default: as many as the cluster holds.")
@@ -53,10 +57,10 @@ def sweep(
         Option(min=1, metavar="K", help="Then rerun the top K and the baseline; rank by the mean."),
     ] = None,
     confirm_on: Annotated[
-        Literal["seeds", "folds"], Option(help="What is fresh in each rerun.")
+        Literal["seeds", "folds"], Option(help="What changes between reruns.")
     ] = "seeds",
     repeats: Annotated[
-        int | None, Option(min=1, max=100, help="Reruns of each. Default: 3 seeds, or all folds.")
+        int | None, Option(min=1, max=100, help="Reruns per trial. Default: 3 seeds, or all folds.")
     ] = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Show what is cached, and estimate time and disk.")
@@ -66,14 +70,17 @@ def sweep(
     """Search a space. Kill it at any time; the same command continues it."""
     from surg import api
 
-    data, inherited = teaching(parent, data, eval_data)
+    data, inherited = resolve_from_option(parent, data, eval_data)
+    overrides = inherited | parse_overrides(assignments, seed)
+    if workers:
+        overrides["workers"] = workers
     result = api.sweep(
         space,
         data=data,
         name=name,
         trials=trials,
         preset=preset,
-        set=inherited | overrides(assignments, seed) | ({"workers": workers} if workers else {}),
+        set=overrides,
         timeout=timeout,
         gpu_share=gpu_share,
         concurrency=concurrency,
@@ -85,7 +92,7 @@ def sweep(
     if as_json:
         print_json(result)
     elif dry_run:
-        print_forecast(result)
+        print_dry_run(result)
     else:
         print_sweep(result)
         name = result["name"]
@@ -93,10 +100,11 @@ def sweep(
 
 
 def sweep_script(space: str) -> None:
-    """The whole of a script in `sweeps/`."""
+    """Run `surg sweep SPACE` with this process's arguments. The scripts in `sweeps/` call it."""
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     app.command()(sweep)
-    run_reporting_mistakes(lambda: app([space, *sys.argv[1:]], prog_name=Path(sys.argv[0]).name))
+    script, *arguments = sys.argv
+    run_reporting_mistakes(lambda: app([space, *arguments], prog_name=Path(script).name))
 
 
 def status(
@@ -107,15 +115,23 @@ def status(
     from surg import api
     from surg.search.record import sweep_names
 
-    if name is not None:
-        (print_json if as_json else print_sweep)(api.status(name))
+    if name is None:
+        summaries = [api.status(sweep_name) for sweep_name in sweep_names()]
+        if as_json:
+            print_json({"sweeps": summaries})
+        else:
+            print_sweeps(summaries)
     elif as_json:
-        print_json({"sweeps": [api.status(name) for name in sweep_names()]})
+        print_json(api.status(name))
     else:
-        print_sweeps([api.status(name) for name in sweep_names()])
+        print_sweep(api.status(name))
 
 
-def ui(port: Annotated[int, Option(min=1, max=65535, help="Or the next best.")] = 5000) -> None:
+def ui(
+    port: Annotated[
+        int, Option(min=1, max=65535, help="If it is taken, a free port is used.")
+    ] = 5000,
+) -> None:
     """Browse sweeps, stages and models in the MLflow UI, on this machine only."""
     from surg.execution.head import free_port
     from surg.search.mlflow_sync import sync_to_mlflow
@@ -124,8 +140,12 @@ def ui(port: Annotated[int, Option(min=1, max=65535, help="Or the next best.")] 
 
     for name in (names := sweep_names()):
         sync_to_mlflow(open_sweep(name))
-    address = ui_address(port := free_port(port))
-    print(f"MLflow is at {address}" + ("" if is_served() else " in a moment. Ctrl-C stops it."))
+    port = free_port(port)
+    address = ui_address(port)
+    if is_served():
+        print(f"MLflow is at {address}")
+    else:
+        print(f"MLflow is at {address} in a moment. Ctrl-C stops it.")
     for name, link in view_addresses(address, names).items():
         print(f"  {name}, best first: {link}")
     if not is_served():

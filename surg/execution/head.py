@@ -5,6 +5,8 @@ One background process is the parent of all of Ray's, so `surg cluster down` sto
 
 import json
 import os
+import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -46,6 +48,15 @@ class RayHead:
             if is_same_process and process.status() != "zombie":
                 return process
         return None
+
+    def shell_exports(self) -> str:
+        """Return the `export` lines that a shell needs before `ray job submit`."""
+        lines = [f"export RAY_API_SERVER_ADDRESS={self.jobs_url}"]
+        our_scripts = Path(sys.executable).parent
+        ray_on_path = shutil.which("ray")
+        if ray_on_path is None or Path(ray_on_path).parent != our_scripts:
+            lines.append(f'export PATH={shlex.quote(str(our_scripts))}:"$PATH"')
+        return "\n".join(lines)
 
 
 def _state_file() -> Path:
