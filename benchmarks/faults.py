@@ -21,62 +21,79 @@ from tests.execution.watching import mlflow_differences, start, trials_of, wait_
 from tests.services import TwoNodes
 from tests.support import TINY_OPTIONS, make_tiny, surg_json
 
-VICTIMS = ("driver", "worker", "node")
+TARGETS = ("driver", "worker", "node")
+ENDLESS = 100_000  # trials
 
 
 def kill_worker(nodes, rng):
+    """Kill a random Ray Train worker, and return whether there was one."""
     workers = []
     for process in nodes.processes():
         with suppress(psutil.Error):
-            workers += [process] * ("RayTrainWorker" in " ".join(process.cmdline()))
+            if "RayTrainWorker" in " ".join(process.cmdline()):
+                workers.append(process)
     if workers:
         with suppress(psutil.NoSuchProcess):
             rng.choice(workers).kill()
     return bool(workers)
 
 
-def torment(nodes, words, name, victims, rng, longest_pause):
-    """Returns the finished trials that were ever seen, and the kills made."""
-    seen, made = {}, Counter()
+def run_with_kills(nodes, arguments, name, targets, rng, max_pause_seconds):
+    """Run the sweep `surg ARGUMENTS`, and kill each of the targets in turn.
 
-    def look():
-        found = {t.number: (t.params, t.value) for t in trials_of(name) if t.state == "COMPLETE"}
-        seen.update(found | seen)
-        return len(found)
+    Returns:
+        The parameters and value of each trial that was ever seen complete, by trial number, and
+        the number of kills by target.
+    """
+    seen = {}
+    kills = Counter()
 
-    driver = start("surg", *words, "--trials", 100_000)
+    def poll_complete_trials():
+        """Add new complete trials to `seen`, and return how many the study has now."""
+        complete = [trial for trial in trials_of(name) if trial.state == "COMPLETE"]
+        for trial in complete:
+            seen.setdefault(trial.number, (trial.params, trial.value))
+        return len(complete)
+
+    def wait_for_next_trial():
+        count_before = poll_complete_trials()
+        wait_for(lambda: poll_complete_trials() > count_before)
+
+    driver = start("surg", *arguments, "--trials", ENDLESS)
     try:
-        for victim in victims:
-            if rng.random() < 0.6:  # else the blow may land during start-up or recovery
-                wait_for(lambda before=look(): look() > before)  # noqa: B008
-            time.sleep(rng.uniform(0, longest_pause))
-            look()
-            assert driver.poll() is None, "The driver gave up."
-            if victim == "driver":
+        for target in targets:
+            if rng.random() < 0.6:  # otherwise the kill may come during start-up or recovery
+                wait_for_next_trial()
+            time.sleep(rng.uniform(0, max_pause_seconds))
+            poll_complete_trials()
+            assert driver.poll() is None, "The driver exited by itself."
+            if target == "driver":
                 driver.kill()
                 driver.wait()
-                driver = start("surg", *words, "--trials", 100_000)
-            elif victim == "node":
+                driver = start("surg", *arguments, "--trials", ENDLESS)
+            elif target == "node":
                 nodes.lose_node()
             else:
                 wait_for(lambda: kill_worker(nodes, rng))
-            made[victim] += 1
+            kills[target] += 1
     finally:
         driver.kill()
         driver.wait()
-    look()
-    return seen, made
+    poll_complete_trials()
+    return seen, kills
 
 
-def audit(words, name, seen):
-    """Let the sweep finish, then compare."""
-    trials = surg_json(*words, "--trials", len(trials_of(name)) + 2)["trials"]
+def count_losses(arguments, name, seen):
+    """Let the sweep finish, and compare its trials with those seen earlier and with MLflow."""
+    trials = surg_json(*arguments, "--trials", len(trials_of(name)) + 2)["trials"]
     final = {trial["number"]: (trial["params"], trial["value"]) for trial in trials}
+    distinct_params = {json.dumps(trial["params"], sort_keys=True) for trial in trials}
+    not_complete = [trial for trial in trials if trial["state"] != "COMPLETE"]
     return {
         "trials": len(trials),
         "lost": sum(final.get(number) != result for number, result in seen.items()),
-        "duplicates": len(trials) - len({json.dumps(t["params"], sort_keys=True) for t in trials}),
-        "not_complete": [(t["state"], t["error"]) for t in trials if t["state"] != "COMPLETE"],
+        "duplicates": len(trials) - len(distinct_params),
+        "not_complete": [(trial["state"], trial["error"]) for trial in not_complete],
         "mlflow_differences": mlflow_differences(name),
     }
 
@@ -92,10 +109,12 @@ def main():
         with closing(TwoNodes(Path(folder))) as nodes:
             os.environ["RAY_ADDRESS"] = nodes.address
             make_tiny()
-            words = ["sweep", "cdl", *TINY_OPTIONS, "--name", "faults"]
-            victims = rng.choices(VICTIMS, k=options.kills)
-            seen, made = torment(nodes, words, "faults", victims, rng, longest_pause=3)
-            print(json.dumps({"kills": made} | audit(words, "faults", seen)))
+            arguments = ["sweep", "cdl", *TINY_OPTIONS, "--name", "faults"]
+            targets = rng.choices(TARGETS, k=options.kills)
+            seen, kills = run_with_kills(
+                nodes, arguments, "faults", targets, rng, max_pause_seconds=3
+            )
+            print(json.dumps({"kills": kills} | count_losses(arguments, "faults", seen)))
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ ENV HOME=/home/surg \
     ORT_DISABLE_TELEMETRY=1 \
     DO_NOT_TRACK=1 \
     AWS_EC2_METADATA_DISABLED=true
-# Without this file in its home, a Ray head asks cloud metadata addresses where it runs.
+# Without this file in its home, a Ray head queries cloud metadata addresses.
 RUN mkdir --mode=700 "$SURG_HOME" "$HOME/.ray" && echo '{}' > "$HOME/ray_bootstrap_config.yaml"
 
 CMD ["surg", "--help"]

@@ -65,9 +65,9 @@ file_mounts:
 setup_commands: []
 head_setup_commands: []
 
-# The launcher puts ray_bootstrap_config.yaml in the head's home, so Ray probes for no cloud.
+# The launcher puts ray_bootstrap_config.yaml in the head's home, which stops Ray's cloud probe.
 # The autoscaler needs the head's role, which the metadata service hands out. So the variable that
-# forbids asking is unset here; surg's own processes set it again, unless surg.env says "false".
+# disables it is unset here; surg's own processes set it again, unless surg.env says "false".
 head_start_ray_commands:
   - ray stop
   - >-

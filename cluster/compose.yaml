@@ -63,7 +63,7 @@ services:
 
   bucket:
     image: surg:0.1.0
-    pull_policy: never  # it is built here; a registry's image of that name would be a stranger's
+    pull_policy: never  # it is built here; a registry's image of that name could be anyone's
     depends_on:
       s3: {condition: service_healthy}
     environment:

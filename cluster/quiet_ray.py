@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""The `ray` command, with no telemetry and no probe of cloud metadata addresses."""
+"""Runs the `ray` command, with no telemetry and no probe of cloud metadata addresses."""
 
 from surg.execution.local import without_cloud_probe
 

@@ -5,7 +5,7 @@ kind: ConfigMap
 metadata:
   name: surg-ray-home
 data:
-  # Without this file in its home, a Ray head asks cloud metadata addresses where it runs.
+  # Without this file in its home, a Ray head queries cloud metadata addresses.
   ray_bootstrap_config.yaml: "{}"
 ---
 apiVersion: networking.k8s.io/v1

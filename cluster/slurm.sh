@@ -36,8 +36,8 @@ export RAY_AUTH_MODE=token RAY_AUTH_TOKEN
 export RAY_TMPDIR="${RAY_TMPDIR:-/tmp/surg-$SLURM_JOB_ID}"
 
 PRIVATE_ADDRESS='^(10|127|192\.168|172\.(1[6-9]|2[0-9]|3[01]))\.'
-steps=()
-child=
+steps=() # the pids of the srun steps, one per node
+child=   # the pid of the command that this script is waiting for
 
 fail() {
   echo "Error: $2" >&2
@@ -57,7 +57,7 @@ or, behind a firewall, set ALLOW_PUBLIC_ADDRESSES=1."
 start_node() {
   local index=$1
   shift
-  # quiet_ray.py keeps the head from asking cloud metadata addresses where it runs.
+  # quiet_ray.py keeps the head from querying cloud metadata addresses.
   srun --nodes=1 --ntasks=1 --nodelist="${nodes[index]}" --cpus-per-task="$SLURM_CPUS_PER_TASK" \
     --export=ALL python cluster/quiet_ray.py start --block "$@" \
     --node-ip-address="${addresses[index]}" \
@@ -79,19 +79,19 @@ await_nodes() {
   wait "$child"
 }
 
-end_process() {
+stop_process() {
   if kill "$1" 2>/dev/null; then wait "$1" || true; fi
 }
 
-# The driver goes first, so that it can close its runs, and the head last.
-end_all() {
-  end_process "$child"
-  for ((index = ${#steps[@]} - 1; index >= 0; index--)); do end_process "${steps[index]}"; done
+# The driver stops first, so that it can close its runs, and the head last.
+stop_all() {
+  stop_process "$child"
+  for ((index = ${#steps[@]} - 1; index >= 0; index--)); do stop_process "${steps[index]}"; done
 }
 
 # The same command continues a sweep, so a job that is about to run out of time queues again.
 requeue() {
-  end_all
+  stop_all
   scontrol requeue "$SLURM_JOB_ID"
   exit 0
 }
@@ -108,7 +108,7 @@ done
 port=${HEAD_PORT:-6379}
 export RAY_ADDRESS="${addresses[0]}:$port"
 
-trap end_all EXIT
+trap stop_all EXIT
 trap 'exit 143' TERM
 trap requeue USR1
 
@@ -120,6 +120,6 @@ for ((worker = 1; worker < ${#nodes[@]}; worker++)); do
 done
 await_nodes "${#nodes[@]}"
 
-"$@" & # in the background, or the shell would put off its traps until the command ends
+"$@" & # in the background, or the shell would delay its traps until the command ends
 child=$!
 wait "$child"

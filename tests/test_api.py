@@ -8,7 +8,7 @@ from surg.errors import UserError
 from tests.support import ROOT, command
 
 
-def test_the_manuals_examples_run(tmp_path):
+def test_the_documented_examples_run(tmp_path):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "api.md").read_text(), re.DOTALL)
     (tmp_path / "examples.py").write_text("\n".join(examples))
     printed = command(sys.executable, "examples.py", cwd=tmp_path).stdout
@@ -24,7 +24,7 @@ def test_importing_surg_loads_no_library():
     assert command(sys.executable, "-c", script).stdout == "set()\n"
 
 
-def test_the_api_is_listed_and_nothing_else_is_invented():
+def test_dir_lists_the_api_and_unknown_names_raise():
     assert all(callable(getattr(surg, name)) and name in dir(surg) for name in surg.__all__)
     assert not hasattr(surg, "sweeep")
 

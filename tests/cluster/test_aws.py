@@ -1,27 +1,33 @@
 import shlex
 import subprocess
+from itertools import pairwise
 
 import pytest
 from jsonschema import ValidationError
 from ray.autoscaler._private.util import prepare_config, validate_config
 
-from tests.cluster.files import assert_quiet, documents, read_environment, stand_in
+from tests.cluster.files import (
+    assert_no_telemetry,
+    read_environment,
+    write_fake_program,
+    yaml_documents,
+)
 
 
 @pytest.fixture
 def config():
-    """With Ray's defaults filled in, as `ray up` would see it."""
-    return prepare_config(documents("aws.yaml")[0])
+    """Return aws.yaml with Ray's defaults filled in, as `ray up` would see it."""
+    return prepare_config(yaml_documents("aws.yaml")[0])
 
 
 def container_variables(config):
     words = shlex.split(" ".join(config["docker"]["run_options"]))
-    return dict(words[at + 1].split("=", 1) for at, word in enumerate(words) if word == "--env")
+    return dict(value.split("=", 1) for option, value in pairwise(words) if option == "--env")
 
 
-def start(config, role, folder, settings):
+def run_start_command(config, role, folder, settings):
     """Run a node's start command on a `ray` that only records how it was called."""
-    stand_in(folder, "ray", 'env -0 > ~/environment; echo "$@"')
+    write_fake_program(folder, "ray", 'env -0 > ~/environment; echo "$@"')
     (folder / "surg.env").write_text(settings)
     variables = {"HOME": str(folder), "PATH": f"{folder}:/usr/bin:/bin", "RAY_HEAD_IP": "head"}
     words = subprocess.check_output(
@@ -32,13 +38,13 @@ def start(config, role, folder, settings):
     return words.split(), read_environment(folder / "environment")
 
 
-def test_it_fits_rays_schema(config):
+def test_the_config_matches_rays_schema(config):
     validate_config(config)
     with pytest.raises(ValidationError):
         validate_config(config | {"idle_timeout": 5})
 
 
-def test_the_nodes_fit_the_ec2_api(config):
+def test_the_nodes_match_the_ec2_api(config):
     from botocore.loaders import Loader
     from botocore.model import ServiceModel
     from botocore.validate import validate_parameters
@@ -57,7 +63,7 @@ def test_gpu_nodes_scale_from_zero_and_install_nothing(config):
     assert config["head_setup_commands"] == config["worker_setup_commands"] == []
 
 
-def test_nothing_faces_the_world(config, tmp_path):
+def test_nothing_is_exposed_to_the_internet(config, tmp_path):
     assert config["auth_mode"] == "token"
     assert config["provider"]["use_internal_ips"] is True
     assert config["provider"]["cache_stopped_nodes"] is False
@@ -67,21 +73,25 @@ def test_nothing_faces_the_world(config, tmp_path):
         assert node["MetadataOptions"]["HttpTokens"] == "required"
         assert all(disk["Ebs"]["Encrypted"] for disk in node["BlockDeviceMappings"])
         assert ("IamInstanceProfile" in node) == (name == config["head_node_type"])
-    assert "--dashboard-host=127.0.0.1" in start(config, "head", tmp_path, "")[0]
+    assert "--dashboard-host=127.0.0.1" in run_start_command(config, "head", tmp_path, "")[0]
 
 
-def test_workers_are_quiet_and_get_the_settings_verbatim(config, tmp_path):
+def test_workers_send_no_telemetry_and_get_the_settings_verbatim(config, tmp_path):
     storage = "s3://surg?scheme=http&endpoint_override=store:8333"
-    words, variables = start(config, "worker", tmp_path, f"# A note\n\nSURG_STORAGE={storage}")
+    words, variables = run_start_command(
+        config, "worker", tmp_path, f"# A note\n\nSURG_STORAGE={storage}"
+    )
     assert words == ["start", "--address=head:6379"]
     assert variables["SURG_STORAGE"] == storage
-    assert_quiet(variables)
+    assert_no_telemetry(variables)
 
 
-def test_the_autoscaler_may_use_the_heads_role_and_surg_only_by_choice(config, tmp_path):
-    _, variables = start(config, "head", tmp_path, "")
+def test_the_autoscaler_may_use_the_heads_role_and_surg_only_if_enabled(config, tmp_path):
+    _, variables = run_start_command(config, "head", tmp_path, "")
     assert "AWS_EC2_METADATA_DISABLED" not in variables
-    assert_quiet(variables | {"AWS_EC2_METADATA_DISABLED": "true"})
+    assert_no_telemetry(variables | {"AWS_EC2_METADATA_DISABLED": "true"})
     for role in ("head", "worker"):
-        _, variables = start(config, role, tmp_path, "AWS_EC2_METADATA_DISABLED=false\n")
+        _, variables = run_start_command(
+            config, role, tmp_path, "AWS_EC2_METADATA_DISABLED=false\n"
+        )
         assert variables["AWS_EC2_METADATA_DISABLED"] == "false"

@@ -1,4 +1,4 @@
-"""The script runs for real, on stand-ins for Slurm's commands that keep every node on loopback."""
+"""Runs slurm.sh for real, with fake Slurm commands that keep every node on loopback."""
 
 import os
 import signal
@@ -9,12 +9,12 @@ from tempfile import TemporaryDirectory
 import psutil
 import pytest
 
-from tests.cluster.files import CLUSTER, assert_quiet, read_environment, stand_in
+from tests.cluster.files import CLUSTER, assert_no_telemetry, read_environment, write_fake_program
 from tests.support import ROOT, environment
 
 SCRIPT = CLUSTER / "slurm.sh"
 # In place of Python, and so of Ray: a node records how it was started, and then idles.
-RECORDER = """
+FAKE_PYTHON = """
 if [[ $1 == *await_nodes.py ]]; then
   until [[ -f $LOG/node$2.started ]]; do sleep 0.02; done
   exit
@@ -27,24 +27,24 @@ exec sleep 60
 
 @pytest.fixture
 def allocation(tmp_path):
-    """The variables of a job on two nodes."""
-    stand_in(tmp_path, "getent", 'echo "${ADDRESS:-127.0.0.1} STREAM $2"')
-    stand_in(
+    """Return the variables of a job on two nodes, with fake Slurm commands on its PATH."""
+    write_fake_program(tmp_path, "getent", 'echo "${ADDRESS:-127.0.0.1} STREAM $2"')
+    write_fake_program(
         tmp_path,
         "scontrol",
         'if [[ $1 == show ]]; then seq -f node%g 2; else echo "$@" > "$LOG/scontrol.log"; fi',
     )
-    stand_in(
+    write_fake_program(
         tmp_path,
         "srun",
         """while [[ $1 == --* ]]; do [[ $1 == --nodelist=* ]] && export NODE=${1#*=}; shift; done
         SURG_HOME=$LOG/$NODE exec "$@" """,
     )
-    with TemporaryDirectory() as short:  # Ray's sockets need a short path
+    with TemporaryDirectory() as short_path:  # Ray's sockets need a short path
         yield {
             "PATH": f"{tmp_path}{os.pathsep}{environment()['PATH']}",
             "LOG": str(tmp_path),
-            "RAY_TMPDIR": short,
+            "RAY_TMPDIR": short_path,
             "SLURM_JOB_ID": "7",
             "SLURM_JOB_NODELIST": "node[1-2]",
             "SLURM_CPUS_PER_TASK": "1",
@@ -53,8 +53,11 @@ def allocation(tmp_path):
 
 @pytest.fixture
 def submit(allocation, tmp_path):
-    """Without Ray, and without this process's variables, which are quiet already."""
-    stand_in(tmp_path, "python", RECORDER)
+    """Return a function that starts the script, with a fake Python in place of Ray.
+
+    The script gets none of this process's variables, in which telemetry is already off.
+    """
+    write_fake_program(tmp_path, "python", FAKE_PYTHON)
 
     def start(*words, **variables):
         return subprocess.Popen(
@@ -72,22 +75,24 @@ def running_nodes(folder):
     return [path.stem for path in folder.glob("*.pid") if psutil.pid_exists(int(path.read_text()))]
 
 
-def test_it_passes_shellcheck():
+def test_the_script_passes_shellcheck():
     subprocess.run(["shellcheck", SCRIPT], env=environment(), check=True)
 
 
-def test_nodes_are_quiet_and_share_a_fresh_token_that_no_command_line_shows(submit, tmp_path):
+def test_nodes_send_no_telemetry_and_share_a_fresh_token_that_no_command_line_shows(
+    submit, tmp_path
+):
     tokens = []
     for _ in range(2):
-        for mark in tmp_path.glob("*.started"):
-            mark.unlink()
+        for marker in tmp_path.glob("*.started"):
+            marker.unlink()
         assert submit("sh", "-c", "exit 3", SLURM_GPUS_ON_NODE="4").wait() == 3
         head, worker = (read_environment(tmp_path / f"node{n}.environment") for n in (1, 2))
         tokens.append(head["RAY_AUTH_TOKEN"])
         assert worker["RAY_AUTH_TOKEN"] == tokens[-1] and len(tokens[-1]) == 64
     assert tokens[0] != tokens[1]
     for number, variables in enumerate((head, worker), 1):
-        assert_quiet(variables)
+        assert_no_telemetry(variables)
         assert variables["RAY_AUTH_MODE"] == "token"
         words = (tmp_path / f"node{number}.words").read_text()
         assert words.startswith("cluster/quiet_ray.py start") and "--num-gpus=4" in words
@@ -97,32 +102,34 @@ def test_nodes_are_quiet_and_share_a_fresh_token_that_no_command_line_shows(subm
 
 
 def test_a_public_address_is_refused_before_any_node_starts(submit, tmp_path):
-    job = submit("true", ADDRESS="203.0.113.5")  # only ever a word to the recorder
+    job = submit("true", ADDRESS="203.0.113.5")  # never contacted: only the fakes see it
     assert job.wait() == 2 and "NODE_SUFFIX" in job.stderr.read()
     assert not list(tmp_path.glob("*.started"))
 
 
 def test_a_node_that_cannot_start_ends_the_job(submit, tmp_path):
-    stand_in(tmp_path, "python", "[[ $1 == *await_nodes.py ]] && exec sleep 60; exit 1")
+    write_fake_program(tmp_path, "python", "[[ $1 == *await_nodes.py ]] && exec sleep 60; exit 1")
     job = submit("true")
     assert job.wait(10) == 1 and "Ray ended on a node" in job.stderr.read()
 
 
-@pytest.mark.parametrize(("warning", "requeued"), [(signal.SIGUSR1, True), (signal.SIGTERM, False)])
+@pytest.mark.parametrize(
+    ("signal_number", "requeued"), [(signal.SIGUSR1, True), (signal.SIGTERM, False)]
+)
 def test_the_driver_ends_first_and_only_the_time_limit_requeues(
-    submit, tmp_path, warning, requeued
+    submit, tmp_path, signal_number, requeued
 ):
-    stand_in(
+    write_fake_program(
         tmp_path,
         "driver",
         """trap 'kill -0 "$(cat "$LOG/node1.pid")" && touch "$LOG/closed"; exit' TERM
-        touch "$LOG/driving"; for _ in {1..500}; do sleep 0.02; done""",
+        touch "$LOG/driver_started"; for _ in {1..500}; do sleep 0.02; done""",
     )
     job = submit("driver")
-    while not (tmp_path / "driving").exists():
+    while not (tmp_path / "driver_started").exists():
         assert job.poll() is None
         time.sleep(0.02)
-    job.send_signal(warning)
+    job.send_signal(signal_number)
     job.wait(10)
     assert (tmp_path / "closed").exists() and running_nodes(tmp_path) == []
     log = tmp_path / "scontrol.log"

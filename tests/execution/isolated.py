@@ -1,4 +1,4 @@
-"""Run the main job, and print what it showed as JSON: FRAME OUT [--in-namespace].
+"""Runs the main job, and prints its results as JSON. Arguments: FRAME OUT [--in-namespace].
 
 In a network namespace that has only loopback, the kernel counts every attempt to reach another
 address. Outside one, the script uses free ports and looks only at the processes that it started.
@@ -25,11 +25,13 @@ import psutil
 from surg.execution.head import free_port
 from tests.support import TINY_OPTIONS, command, environment, surg, surg_json
 
-SET_INTERFACE_FLAGS, UP = 0x8914, 1
-USUAL_AGENT_PORT = 52365
+SIOCSIFFLAGS = 0x8914  # the ioctl that sets a network interface's flags
+IFF_UP = 1
+DEFAULT_AGENT_PORT = 52365
 
 
-def attempts_to_leave():
+def count_outbound_attempts():
+    """Return the kernel's count of packets that had no route out of this namespace."""
     names, values = (line.split() for line in Path("/proc/net/snmp").read_text().splitlines()[:2])
     count = int(values[names.index("OutNoRoutes")])
     with suppress(FileNotFoundError):  # no IPv6
@@ -40,14 +42,21 @@ def attempts_to_leave():
 
 def connections_of(*pids):
     """Return the sockets of these processes and of their descendants."""
-    family = set(pids)
+    processes = set(pids)
     for pid in pids:
         with suppress(psutil.NoSuchProcess):
-            family.update(child.pid for child in psutil.Process(pid).children(recursive=True))
-    return [each for each in psutil.net_connections("inet") if each.pid in family]
+            processes.update(child.pid for child in psutil.Process(pid).children(recursive=True))
+    return [
+        connection for connection in psutil.net_connections("inet") if connection.pid in processes
+    ]
 
 
-def exposed(connections):
+def listening_ports(pid):
+    connections = connections_of(pid)
+    return {connection.laddr.port for connection in connections if connection.status == "LISTEN"}
+
+
+def exposed_sockets(connections):
     """Describe the sockets that are bound to an address other than loopback."""
     found = set()
     for connection in connections:
@@ -57,19 +66,20 @@ def exposed(connections):
     return found
 
 
-def check_the_instruments():
+def check_detectors_work():
+    """Check that a packet without a route and an exposed socket are noticed. Bring loopback up."""
     with socket.socket() as probe:
         assert probe.connect_ex(("127.0.0.1", 9)) != 0  # loopback is still down, so has no route
-        assert attempts_to_leave() > 0
-        fcntl.ioctl(probe, SET_INTERFACE_FLAGS, struct.pack("16sH14x", b"lo", UP))
+        assert count_outbound_attempts() > 0
+        fcntl.ioctl(probe, SIOCSIFFLAGS, struct.pack("16sH14x", b"lo", IFF_UP))
     with socket.create_server(("", 0)):
-        assert exposed(psutil.net_connections("inet"))
-        assert exposed(connections_of(os.getpid()))
+        assert exposed_sockets(psutil.net_connections("inet"))
+        assert exposed_sockets(connections_of(os.getpid()))
 
 
 @contextmanager
-def other_rays():
-    """What Ray takes for other clusters on this machine. None may get or hinder our job.
+def decoy_clusters():
+    """Imitate other Ray clusters on this machine, which must not get or block our job.
 
     Only for a namespace: elsewhere they would take a fixed port, and mislead other people's Ray.
     """
@@ -77,12 +87,12 @@ def other_rays():
     words = ["raylet", "-c", "read line", *addresses]
     with (
         subprocess.Popen(words, executable="sh", stdin=subprocess.PIPE),
-        socket.create_server(("127.0.0.1", USUAL_AGENT_PORT)),
+        socket.create_server(("127.0.0.1", DEFAULT_AGENT_PORT)),
     ):
         yield
 
 
-def browse():
+def fetch_experiment_from_ui():
     """Start `surg ui`, and ask it for the sweep's experiment."""
     words = ["surg", "ui", "--port", str(free_port(0))]
     with subprocess.Popen(words, env=environment(), stdout=subprocess.PIPE, text=True) as server:
@@ -91,7 +101,7 @@ def browse():
             url = f"{address}/api/2.0/mlflow/experiments/get-by-name?experiment_name=dwf"
             for _ in range(600):
                 # Someone else may take the port first, so ask only once our server listens on it.
-                ports = {c.laddr.port for c in connections_of(server.pid) if c.status == "LISTEN"}
+                ports = listening_ports(server.pid)
                 if urlsplit(address).port in ports:
                     with suppress(OSError):
                         return json.load(urllib.request.urlopen(url))
@@ -102,48 +112,49 @@ def browse():
 
 
 def run_job(frame, out, in_namespace):
-    """Run the main job, and return what it showed."""
-    listeners, our_pids = set(), [os.getpid()]
+    """Run the main job, and return its results."""
+    listeners = set()
+    our_pids = [os.getpid()]
 
     def watch():
         while True:
             # Outside a namespace, the machine's other sockets are other people's.
             sockets = psutil.net_connections("inet") if in_namespace else connections_of(*our_pids)
-            listeners.update(exposed(sockets))
+            listeners.update(exposed_sockets(sockets))
             time.sleep(0.5)
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
-    seen = {}
+    results = {}
     options = [*TINY_OPTIONS, "--name", "dwf", "--trials"]
     head = surg_json("cluster", "up")
     our_pids.append(head["pid"])  # it outlives its parent, so it is no descendant of ours
     try:
         try:
             urllib.request.urlopen(f"{head['jobs_url']}/api/jobs/")
-        except urllib.error.HTTPError as refusal:
-            seen["without_token"] = refusal.code
-        family = psutil.Process(head["pid"]).children(recursive=True)
+        except urllib.error.HTTPError as error:
+            results["without_token"] = error.code
+        processes = psutil.Process(head["pid"]).children(recursive=True)
         job = ["ray", "job", "submit", "--address", head["jobs_url"], "--"]
-        seen["job"] = command(*job, "sweeps/dwf_search.py", *options, 4).stdout
+        results["job"] = command(*job, "sweeps/dwf_search.py", *options, 4).stdout
     finally:
         surg("cluster", "down")
-    seen["survivors"] = [p.pid for p in family if p.is_running() and p.status() != "zombie"]
-    seen["sweep"] = surg_json("sweep", "dwf", *options, 6)
-    seen["experiment"] = browse()
-    seen["promoted"] = surg_json("promote", "dwf")
+    results["survivors"] = [p.pid for p in processes if p.is_running() and p.status() != "zombie"]
+    results["sweep"] = surg_json("sweep", "dwf", *options, 6)
+    results["experiment"] = fetch_experiment_from_ui()
+    results["promoted"] = surg_json("promote", "dwf")
     surg("predict", "models:/dwf@champion", frame, "--out", out)
     assert watcher.is_alive()
-    return seen | {"listeners": sorted(listeners)}
+    return results | {"listeners": sorted(listeners)}
 
 
 def run_job_in_namespace(frame, out):
     """Run the job beside decoy clusters, and count its attempts to leave the machine."""
-    check_the_instruments()
-    before = attempts_to_leave()
-    with other_rays():
-        seen = run_job(frame, out, in_namespace=True)
-    return seen | {"attempts": attempts_to_leave() - before}
+    check_detectors_work()
+    before = count_outbound_attempts()
+    with decoy_clusters():
+        results = run_job(frame, out, in_namespace=True)
+    return results | {"attempts": count_outbound_attempts() - before}
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""From `ray job submit` to a prediction, as a user would.
+"""Runs the main job as a user would, from `ray job submit` to a prediction.
 
 Where the system allows it, the job runs in a network namespace that nothing can leave.
 """
@@ -32,10 +32,12 @@ def namespace_error():
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory, namespace_error):
+    """Run the job once, and return its results, its folder and an MLflow client."""
     folder = tmp_path_factory.mktemp("job")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SURG_HOME", str(folder / "home"))
-        make_tiny().image(0).save(frame := folder / "frame.jpg")
+        frame = folder / "frame.jpg"
+        make_tiny().image(0).save(frame)
         script = [sys.executable, "-m", "tests.execution.isolated", frame, folder / "out"]
         if namespace_error:
             try:
@@ -57,7 +59,7 @@ def test_nothing_listens_beyond_loopback(job):
     assert job["listeners"] == []
 
 
-def test_the_head_wants_its_token_and_stops_whole(job):
+def test_the_head_requires_its_token_and_leaves_no_process(job):
     assert job["without_token"] == 401
     assert job["survivors"] == []
 
@@ -65,7 +67,8 @@ def test_the_head_wants_its_token_and_stops_whole(job):
 def test_a_job_shows_progress_and_a_later_command_extends_it(job):
     assert "Trial 0 leads" in job["job"]
     assert "4 complete" in job["job"]
-    first, *later = trials = job["sweep"]["trials"]
+    trials = job["sweep"]["trials"]
+    first, *later = trials
     assert [(trial["number"], trial["state"]) for trial in trials] == [
         (n, "COMPLETE") for n in range(6)
     ]
@@ -85,10 +88,8 @@ def test_mlflow_has_each_trial_and_each_shared_stage_once(job):
         assert float(run.data.params["fuse.top_k"]) == trial["params"]["fuse.top_k"]
         assert "val/iou/hook" in run.data.metrics
     files = Path(client.download_artifacts(run.info.run_id, "", str(job["folder"])))
-    assert (
-        yaml.safe_load((files / "recipe.yaml").read_text())["fuse"]["mode"]
-        == trial["params"]["fuse.mode"]
-    )
+    recipe = yaml.safe_load((files / "recipe.yaml").read_text())
+    assert recipe["fuse"]["mode"] == trial["params"]["fuse.mode"]
     assert (files / "overlays.jpg").is_file()
     assert [path.name for path in (files / "checkpoint").iterdir()] == ["head.safetensors"]
     base = run.data.tags["stage.base"]

@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing
 import psycopg
 import pytest
 
-from benchmarks.faults import VICTIMS, audit, torment
+from benchmarks.faults import TARGETS, count_losses, run_with_kills
 from surg.engine.cache import StageCache
 from surg.engine.storage import shared_storage
 from surg.errors import BusyError
@@ -80,19 +80,21 @@ def test_a_two_worker_sweep_loses_a_node_finishes_and_promotes(nodes, tmp_path, 
     (reserved := socket.socket()).bind(("127.0.0.1", 0))
     port = reserved.getsockname()[1]
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
-    words = ["sweep", "dwf", *TINY_OPTIONS, "--name", "two", "--workers", 2, "--trials", 6]
-    words += ["--set", "base.max_updates=150", "--set", "base.min_updates=150"]
+    arguments = ["sweep", "dwf", *TINY_OPTIONS, "--name", "two", "--workers", 2, "--trials", 6]
+    arguments += ["--set", "base.max_updates=150", "--set", "base.min_updates=150"]
     storage = shared_storage()
 
     def checkpoints():
         return [f for f in storage.list("cache", recursive=True) if "checkpoint" in f.base_name]
 
-    with (tmp_path / "log").open("w+") as log, start("surg", *words, output=log) as driver:
+    with (tmp_path / "log").open("w+") as log, start("surg", *arguments, output=log) as driver:
         try:
             wait_for(lambda: checkpoints() or driver.poll() is not None)
             assert checkpoints(), "the base stage must still be training"
             nodes.lose_node()
-            assert "already running" in surg(*words, status=2, SURG_HOME=tmp_path / "else").stderr
+            assert (
+                "already running" in surg(*arguments, status=2, SURG_HOME=tmp_path / "else").stderr
+            )
             wait_for(lambda: "MLflow does not answer" in (tmp_path / "log").read_text())
             reserved.close()
             with services.tracking_server(tmp_path, port):  # absent until now
@@ -115,9 +117,11 @@ def test_a_two_worker_sweep_loses_a_node_finishes_and_promotes(nodes, tmp_path, 
 
 
 def test_kills_lose_nothing(nodes):
-    words = ["sweep", "dwf", *TINY_OPTIONS, "--name", "kills"]
-    seen, _ = torment(nodes, words, "kills", VICTIMS[::-1], random.Random(1), longest_pause=1)
-    found = audit(words, "kills", seen)
+    arguments = ["sweep", "dwf", *TINY_OPTIONS, "--name", "kills"]
+    seen, _ = run_with_kills(
+        nodes, arguments, "kills", TARGETS[::-1], random.Random(1), max_pause_seconds=1
+    )
+    found = count_losses(arguments, "kills", seen)
     assert len(seen) > 0
     assert (found["lost"], found["duplicates"]) == (0, 0)
     assert found["not_complete"] == found["mlflow_differences"] == []

@@ -1,4 +1,4 @@
-"""Watching a sweep from outside."""
+"""Helpers that start a sweep in another process, and watch it."""
 
 import signal
 import subprocess
@@ -13,21 +13,23 @@ MLFLOW_STATUS = {"COMPLETE": "FINISHED", "FAIL": "FAILED", "PRUNED": "KILLED", "
 
 
 def wait_for(condition, seconds=180):
+    """Poll the condition until its result is true, and return that result."""
     deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "Waited in vain."
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"The condition did not hold within {seconds} s."
         time.sleep(0.1)
-    return found
+    return result
 
 
 def start(*words, output=subprocess.DEVNULL):
+    """Start a program in the background, and return its process."""
     command = list(map(str, words))
     # A shell that runs the tests in the background makes its children ignore Ctrl-C.
-    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    previous_handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         return subprocess.Popen(command, env=environment(), cwd=ROOT, stdout=output, stderr=output)
     finally:
-        signal.signal(signal.SIGINT, earlier)
+        signal.signal(signal.SIGINT, previous_handler)
 
 
 def trials_of(name):
@@ -35,19 +37,24 @@ def trials_of(name):
 
 
 def mlflow_differences(name):
-    """Between MLflow and the study: missing, doubled, stuck or differently scored runs."""
-    record, client = open_sweep(name), connect()
-    runs = client.search_runs([client.get_experiment_by_name(name).experiment_id], max_results=9999)
+    """List a sweep's MLflow runs that are missing, duplicated, stuck or unlike the study's."""
+    record = open_sweep(name)
+    client = connect()
+    experiment_id = client.get_experiment_by_name(name).experiment_id
+    runs = client.search_runs([experiment_id], max_results=9999)
     problems = [f"{run.info.run_name} is running" for run in runs if run.info.status == "RUNNING"]
+
+    # Each of these lists has a (number, status, value) per trial.
     metric = record.definition.space.objective.metric
-    logged = sorted(
-        (
-            int(run.data.tags[IDENTITY_TAG].rpartition("/")[2]),
-            run.info.status,
-            run.data.metrics.get(metric),
-        )
-        for run in runs
-        if "mlflow.parentRunId" in run.data.tags
-    )
-    studied = [(trial.number, MLFLOW_STATUS[trial.state], trial.value) for trial in record.trials()]
-    return problems + ([] if logged == studied else [f"MLflow has {logged}, not {studied}"])
+    logged = []
+    for run in runs:
+        if "mlflow.parentRunId" in run.data.tags:
+            number = int(run.data.tags[IDENTITY_TAG].rpartition("/")[2])
+            logged.append((number, run.info.status, run.data.metrics.get(metric)))
+    logged.sort()
+    expected = [
+        (trial.number, MLFLOW_STATUS[trial.state], trial.value) for trial in record.trials()
+    ]
+    if logged != expected:
+        problems.append(f"MLflow has {logged}, not {expected}")
+    return problems
