@@ -62,8 +62,8 @@ def decode(pair: tuple[Path, Path]) -> int:
 
 
 def run_arm(arm: str, table: Path) -> dict[str, float]:
-    from surg.data.decoding import core_count
     from surg.data.importing import import_dataset
+    from surg.data.importing.decoding import core_count
 
     start = time.perf_counter()
     if arm == "import":

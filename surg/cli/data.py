@@ -190,7 +190,7 @@ def remove(
 @app.command("class-map")
 def print_class_map(name: Annotated[str, Argument()] = "benchmark18") -> None:
     """Print a built-in class map, to save, edit and give to `import --class-map`."""
-    from surg.data.class_map import class_map_path
+    from surg.data.importing.class_map import class_map_path
     from surg.data.readers.files import read_text
 
     print(read_text(class_map_path(name)), end="")

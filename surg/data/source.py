@@ -5,13 +5,10 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from surg.data.findings import BadFile, Findings, counted, examples
+from surg.data.findings import Findings, counted, examples
 from surg.data.readers.files import Tree
 from surg.data.readers.masks import Mask
 from surg.data.readers.pictures import Box, Size
-
-BACKGROUND = "background"
-MOST_CLASSES = 255  # with background; ids are bytes, and 255 means ignore
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,15 +69,6 @@ class Importer:
     # Claims a path in another layout, if this layout is being imported too.
     completed_by: Callable[[Tree], bool] | None = None
     replaces: Sequence[str] = ()  # the importers that would otherwise read such a path
-
-
-def check_class_count(path: Path | str, classes: Sequence[str]) -> None:
-    if len(classes) > MOST_CLASSES:
-        raise BadFile(
-            path,
-            f"has {len(classes) - 1:,} classes, and the limit is {MOST_CLASSES - 1} besides "
-            "background. Give related classes one name.",
-        )
 
 
 def by_key[Key: Hashable](files: Iterable[tuple[Key, Path]], findings: Findings) -> dict[Key, Path]:

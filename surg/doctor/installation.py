@@ -58,7 +58,7 @@ def _check_extras() -> CheckResult:
 def _check_devices() -> CheckResult:
     import torch
 
-    from surg.data.decoding import core_count
+    from surg.data.importing.decoding import core_count
     from surg.training.device import best_precision, default_device
 
     device = default_device()

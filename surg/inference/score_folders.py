@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from surg.data.class_list import read_classes
+from surg.data.checks.mask_values import Legend
 from surg.data.findings import BadFile, Findings, counted, examples
 from surg.data.names import fold_case
+from surg.data.readers.classes import read_classes
 from surg.data.readers.files import PICTURE, Tree
-from surg.data.readers.masks import Legend, MaskFile
+from surg.data.readers.masks import MaskFile
 from surg.data.readers.pictures import describe
 from surg.data.store.dataset import IGNORE
 from surg.errors import UserError

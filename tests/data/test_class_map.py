@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from surg.data.class_map import class_map_path
+from surg.data.importing.class_map import class_map_path
 from surg.data.store.frames import Frames, decode_dataset
 from tests.data import downloads
 

@@ -6,8 +6,7 @@ import pytest
 from PIL import Image
 
 from surg.cli.main import app, run_reporting_mistakes
-from surg.data import decoding
-from surg.data.importing import import_dataset
+from surg.data.importing import decoding, import_dataset
 from surg.data.store.overlay import PALETTE
 from tests.data.downloads import frames_csv
 

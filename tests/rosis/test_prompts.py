@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 
 from surg.cli.main import app
 from surg.data import phantom
-from surg.data.class_map import class_map_path, read_class_map
 from surg.data.importers import _endovis, cholecseg8k, endovis2018, sar_rarp50
+from surg.data.importing.class_map import class_map_path, read_class_map
 from surg.data.names import word_key
 from surg.data.store.frames import Frames, decode_dataset
 from surg.errors import UserError

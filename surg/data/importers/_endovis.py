@@ -6,19 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from surg.data.checks.mask_values import Legend
 from surg.data.findings import Findings
-from surg.data.readers.files import Locator, Tree
-from surg.data.readers.masks import Layers, Legend, Mask, MaskFile
-from surg.data.source import (
-    BACKGROUND,
-    CropBox,
-    DataSource,
-    Importer,
-    Options,
-    Sample,
-    by_key,
-    pair,
-)
+from surg.data.readers.classes import BACKGROUND
+from surg.data.readers.files import FileLocator, Tree
+from surg.data.readers.masks import LayeredMask, Mask, MaskFile
+from surg.data.source import CropBox, DataSource, Importer, Options, Sample, by_key, pair
 from surg.data.splits.stated import split_named
 
 _FIRST = (BACKGROUND, "Bipolar Forceps", "Prograsp Forceps", "Large Needle Driver")
@@ -213,8 +206,8 @@ def typed_files(
             layer = MaskFile(file.path, binary_legends[file.type_id])
             layers.setdefault(_shot(file, year), []).append(layer)
         else:
-            findings.problem(file.path, f"is not named for a known type. {legend.mend}")
-    return of_kind("images"), masks | {shot: Layers(each) for shot, each in layers.items()}
+            findings.problem(file.path, f"is not named for a known type. {legend.advice}")
+    return of_kind("images"), masks | {shot: LayeredMask(each) for shot, each in layers.items()}
 
 
 def find_typed(tree: Tree, *endings: str) -> Iterator[Typed]:
@@ -223,7 +216,7 @@ def find_typed(tree: Tree, *endings: str) -> Iterator[Typed]:
 
 def holds_typed(tree: Tree, ending: str) -> bool:
     """Users' own files may have such names too, but then they come with their own classes."""
-    own = Locator()(tree.root, "classes.csv")
+    own = FileLocator().find(tree.root, "classes.csv")
     masks = (file for file in find_typed(tree, ending) if file.kind != "images")
     return any(not own or year_named(file) for file in masks)
 

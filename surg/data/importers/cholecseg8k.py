@@ -2,14 +2,16 @@
 
 from pathlib import Path
 
+from surg.data.checks.mask_values import Legend, MaskValue
 from surg.data.findings import Findings
+from surg.data.readers.classes import BACKGROUND
 from surg.data.readers.files import PICTURE, Tree
-from surg.data.readers.masks import Legend, MaskFile, Value
-from surg.data.source import BACKGROUND, DataSource, Importer, Options, Sample, by_key, pair
+from surg.data.readers.masks import MaskFile
+from surg.data.source import DataSource, Importer, Options, Sample, by_key, pair
 from surg.data.store.dataset import IGNORE
 
 # In the order of the official ids: the value in watershed masks, and the colour in colour masks.
-CLASSES: dict[str, tuple[Value, Value]] = {
+CLASSES: dict[str, tuple[MaskValue, MaskValue]] = {
     BACKGROUND: (50, (127, 127, 127)),
     "Abdominal Wall": (11, (210, 140, 140)),
     "Liver": (21, (255, 114, 114)),
@@ -41,7 +43,7 @@ def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
     # The watershed mask comes last, and so wins. The third kind, `_mask`, holds only strokes.
     for column, suffix in ((1, "_color_mask"), (0, "_watershed_mask")):
         meanings = {values[column]: place for place, values in enumerate(CLASSES.values())}
-        legend = Legend(meanings | {UNLABELLED: IGNORE, RIM: IGNORE}, strays=IGNORE)
+        legend = Legend(meanings | {UNLABELLED: IGNORE, RIM: IGNORE}, fallback=IGNORE)
         masks |= {key: MaskFile(path, legend) for key, path in files(suffix).items()}
     samples = [
         Sample(name=f"{video}_{clip}/frame_{frame}", video=video, image=image, mask=mask)

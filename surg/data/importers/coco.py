@@ -3,12 +3,12 @@
 import re
 from pathlib import Path
 
-from surg.data.class_list import ClassList
 from surg.data.findings import BadFile, Findings, examples
 from surg.data.names import clean
+from surg.data.readers.classes import ClassList, check_class_count
 from surg.data.readers.coco import Annotation, CocoMask, CocoShape, Document, read_document
-from surg.data.readers.files import MOST_TEXT_BYTES, Locator, Tree, read_bytes
-from surg.data.source import DataSource, Importer, Options, Sample, check_class_count
+from surg.data.readers.files import MAX_TEXT_BYTES, FileLocator, Tree, read_bytes
+from surg.data.source import DataSource, Importer, Options, Sample
 from surg.data.splits.grouping import tell_videos
 from surg.data.splits.stated import own_source, split_in, split_named, study_of
 from surg.data.store.dataset import IGNORE
@@ -20,7 +20,7 @@ def _documents(tree: Tree) -> list[Path]:
     return [path for path, _ in tree.find(r"instances[^/]*\.json")] or [
         path
         for path, _ in tree.find(r"[^/]+\.json")
-        if b'"categories"' in read_bytes(path, MOST_TEXT_BYTES)
+        if b'"categories"' in read_bytes(path, MAX_TEXT_BYTES)
     ]
 
 
@@ -49,17 +49,17 @@ def _samples(
 ) -> list[Sample]:
     document = read_document(path)
     categories = sorted(document.categories, key=lambda category: category.id)
-    places = {category.id: classes.place(clean(category.name)) for category in categories}
+    places = {category.id: classes.add(clean(category.name)) for category in categories}
     check_class_count(path, classes.names)
     shapes = _shapes(path, document, places, findings)
-    folder, locate = _export_folder(path), Locator()
+    folder, locator = _export_folder(path), FileLocator()
     subset = re.sub(r"(?i)^instances_?", "", path.stem)
     study, split = study_of(tree, folder)
     split = split_in(subset) or split_named(path.parent.name) or split
     homes = [folder / "images" / subset, folder / "images", path.parent, folder / subset, folder]
     samples = []
     for entry in document.images:
-        image = next(filter(None, (locate(home, entry.file_name) for home in homes)), None)
+        image = next(filter(None, (locator.find(home, entry.file_name) for home in homes)), None)
         drawn = shapes[entry.id]
         outlined = any(shape.annotation.is_outlined for shape in drawn)
         if not outlined and (drawn or not options.keep_empty):

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
+from surg.data.checks.mask_values import Legend
 from surg.data.findings import Findings, counted
 from surg.data.importers._endovis import TYPES, Shot, shot_2017, source_2017, type_legend
 from surg.data.names import word_key
 from surg.data.readers.files import PICTURE, Tree
-from surg.data.readers.masks import Layers, Legend, Mask, MaskFile
+from surg.data.readers.masks import LayeredMask, Mask, MaskFile
 from surg.data.source import CropBox, DataSource, Importer, Options, by_key, pair
 
 SEQUENCE = r"instrument_dataset_(?P<sequence>\d+)"
@@ -86,7 +87,7 @@ def _layered_masks(tree: Tree, findings: Findings) -> dict[Shot, Mask]:
         # With one instrument's file missing, that instrument would be read as background.
         if wanted and all((shot, folder.name) in paths for _, folder in wanted):
             layers = [MaskFile(paths[shot, f.name], _part_legend(type_id)) for type_id, f in wanted]
-            masks[shot] = Layers(layers)
+            masks[shot] = LayeredMask(layers)
     return masks
 
 

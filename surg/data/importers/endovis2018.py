@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from surg.data.checks.mask_values import Colour, Legend, MaskValue
 from surg.data.findings import Findings
 from surg.data.importers import isinet, surgicalsam
 from surg.data.importers._endovis import (
@@ -16,9 +17,10 @@ from surg.data.importers._endovis import (
     typed_source,
     year_named,
 )
+from surg.data.readers.classes import BACKGROUND
 from surg.data.readers.files import PICTURE, Tree
-from surg.data.readers.masks import Colour, Legend, MaskFile, Value
-from surg.data.source import BACKGROUND, DataSource, Importer, Options, by_key, pair
+from surg.data.readers.masks import MaskFile
+from surg.data.source import DataSource, Importer, Options, by_key, pair
 
 SCENE: dict[str, Colour] = {
     BACKGROUND: (0, 0, 0),
@@ -73,7 +75,7 @@ def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
 
 def _scene(tree: Tree, images: dict[Shot, Path], findings: Findings) -> DataSource:
     classes = tuple(SCENE)
-    colours: dict[Value, int] = {colour: place for place, colour in enumerate(SCENE.values())}
+    colours: dict[MaskValue, int] = {colour: place for place, colour in enumerate(SCENE.values())}
     legend = Legend(colours | {OTHER_THREAD_COLOUR: classes.index("Thread")})
     paths = by_key(_shots(tree, "labels", findings), findings)
     masks = {shot: MaskFile(path, legend) for shot, path in paths.items()}

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from surg.data.class_list import find_classes
 from surg.data.findings import Findings
 from surg.data.names import fold_case
+from surg.data.readers.classes import find_classes_file, read_classes
 from surg.data.readers.files import PICTURE, Tree
 from surg.data.readers.masks import MaskFile
 from surg.data.source import DataSource, Importer, Options, Sample, by_key, pair
@@ -41,7 +41,8 @@ def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
     keys = ((_key(name), path) for path, name in mask_names.items())
     masks = by_key(((k if k in images else MASK_SUFFIX.sub("", k), p) for k, p in keys), findings)
     study, split = study_of(tree, tree.root)
-    classes, legend = find_classes([tree.root, study], list(masks.values()), options, findings)
+    classes_file = options.classes or find_classes_file([tree.root, study], list(masks.values()))
+    classes, legend = read_classes(classes_file, findings)
     samples = [
         Sample(
             name=(tree.root.relative_to(study) / names[image]).as_posix(),

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from surg.data.class_list import find_classes
 from surg.data.findings import BadFile, Findings
-from surg.data.readers.files import Locator, Tree
+from surg.data.readers.classes import find_classes_file, read_classes
+from surg.data.readers.files import FileLocator, Tree
 from surg.data.readers.masks import MaskFile
 from surg.data.readers.tables import read_table
 from surg.data.source import DataSource, Importer, Options, Sample
@@ -21,7 +21,7 @@ NO_VALUE = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
 
 
 def _table(tree: Tree) -> Path | None:
-    return Locator()(tree.root, "frames.csv") if tree.root.is_dir() else tree.root
+    return FileLocator().find(tree.root, "frames.csv") if tree.root.is_dir() else tree.root
 
 
 def recognises(tree: Tree) -> bool:
@@ -32,12 +32,12 @@ def recognises(tree: Tree) -> bool:
 def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
     if (table := _table(tree)) is None:
         raise BadFile(tree.root, "holds no frames.csv. Name the table itself.")
-    folder, locate = table.parent, Locator()
+    folder, locator = table.parent, FileLocator()
     rows = read_table(table, COLUMNS, ["image", "mask"], findings)
     found = []
     for line, cells in rows:
         cells = {name: "" if cell.lower() in NO_VALUE else cell for name, cell in cells.items()}
-        image, mask = locate(folder, cells["image"]), locate(folder, cells["mask"])
+        image, mask = locator.find(folder, cells["image"]), locator.find(folder, cells["mask"])
         split = split_named(cells.get("split", ""))
         problems = []
         if image is None:
@@ -55,7 +55,8 @@ def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
 
     study, table_split = study_of(tree, folder)
     masks = [mask for _, mask, _, _ in found]
-    classes, legend = find_classes([folder, study], masks, options, findings)
+    classes_file = options.classes or find_classes_file([folder, study], masks)
+    classes, legend = read_classes(classes_file, findings)
     videos = one_spelling([video for _, _, video, _ in found])
     samples = [
         Sample(

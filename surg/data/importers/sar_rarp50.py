@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
+from surg.data.checks.mask_values import Legend
 from surg.data.findings import Findings, counted
+from surg.data.readers.classes import BACKGROUND
 from surg.data.readers.files import PICTURE, Tree
-from surg.data.readers.masks import Legend, MaskFile
-from surg.data.source import BACKGROUND, DataSource, Importer, Options, Sample, by_key
+from surg.data.readers.masks import MaskFile
+from surg.data.source import DataSource, Importer, Options, Sample, by_key
 
 CLASSES = (
     BACKGROUND,

@@ -13,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat,
 
 from surg.data.findings import BadFile
 from surg.data.readers.files import read_text
-from surg.data.readers.pictures import LONGEST_SIDE
+from surg.data.readers.pictures import MAX_SIDE
 from surg.data.run_length import RunLengthMask
 
 # pycocotools' own use of NumPy, which no user can mend.
@@ -24,7 +24,7 @@ class _Part(BaseModel):
     model_config = ConfigDict(coerce_numbers_to_str=True, str_strip_whitespace=True)
 
 
-Side = Annotated[int, Field(gt=0, le=LONGEST_SIDE)]
+Side = Annotated[int, Field(gt=0, le=MAX_SIDE)]
 
 
 class ImageEntry(_Part):
@@ -144,7 +144,7 @@ def _covered(annotation: Annotation, height: int, width: int) -> NDArray[np.bool
     for polygon in outline:
         if len(polygon) < 6 or len(polygon) % 2:
             raise ValueError("a polygon needs three or more x, y pairs")
-        if not (np.abs(polygon) <= 2 * LONGEST_SIDE).all():
+        if not (np.abs(polygon) <= 2 * MAX_SIDE).all():
             raise ValueError("a point lies far outside the image")
     parts = coco_mask.frPyObjects([polygon.tolist() for polygon in outline], height, width)
     return np.asarray(coco_mask.decode(coco_mask.merge(parts)), bool)

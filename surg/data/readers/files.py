@@ -10,8 +10,8 @@ from surg.data.findings import BadFile
 from surg.data.names import fold_case
 
 PICTURE = r"\.(?:png|jpe?g|bmp|tiff?|webp)"
-MOST_FILES = 2_000_000
-MOST_TEXT_BYTES = 1 << 30
+MAX_FILES = 2_000_000
+MAX_TEXT_BYTES = 1 << 30
 
 
 def is_litter(name: str) -> bool:
@@ -48,9 +48,9 @@ class Tree:
         for root in self.roots:
             for path in _walk(root, ()) if root.is_dir() else [root.as_posix()]:
                 files.add(path)
-                if len(files) > MOST_FILES:
+                if len(files) > MAX_FILES:
                     raise BadFile(
-                        root, f"holds over {MOST_FILES:,} files. Name the dataset's own folder."
+                        root, f"holds over {MAX_FILES:,} files. Name the dataset's own folder."
                     )
         return sorted(files)
 
@@ -86,13 +86,13 @@ def _walk(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[str]:
             yield f"{prefix}/{name}"
 
 
-class Locator:
+class FileLocator:
     """Finds the files that a table names, though it was written on another system."""
 
     def __init__(self) -> None:
         self._listings: dict[Path, dict[str, list[str]]] = {}
 
-    def __call__(self, folder: Path, written: str) -> Path | None:
+    def find(self, folder: Path, written: str) -> Path | None:
         path = folder / written.replace("\\", "/")
         try:
             if path.is_file():
@@ -125,7 +125,7 @@ def read_bytes(path: Path, most: int) -> bytes:
         raise BadFile(path, f"cannot be read: {error.strerror}.") from error
 
 
-def read_text(path: Path, most: int = MOST_TEXT_BYTES) -> str:
+def read_text(path: Path, most: int = MAX_TEXT_BYTES) -> str:
     try:
         return read_bytes(path, most).decode("utf-8-sig")
     except UnicodeDecodeError as error:

@@ -1,8 +1,7 @@
-"""Reading masks: from the values or colours in a file to the classes of its source."""
+"""Reads mask files, in any encoding, as indices into their source's classes."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import reduce
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,70 +9,43 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from surg.data.findings import BadFile, examples
+from surg.data.checks.mask_values import Colour, Legend, MaskValue, check_mask_values
+from surg.data.findings import BadFile
 from surg.data.readers.files import read_bytes
-from surg.data.readers.pictures import MOST_FILE_BYTES, describe, is_turned, opened, pixel_view
+from surg.data.readers.pictures import MAX_IMAGE_BYTES, describe, has_exif_rotation, open_image
 from surg.data.run_length import RunLengthMask, align
-from surg.data.store.dataset import IGNORE
+from surg.data.store.frames import pixel_view
 
-Colour = tuple[int, int, int]
-Value = int | Colour
-
-WIDENED = 257  # converting 8 bits to 16 multiplies by this
-MOST_VALUES = 4096  # a mask with more is a photograph
-
-
-@dataclass(frozen=True)
-class Legend:
-    """What a mask's values mean: a place in the source's classes, or `IGNORE`."""
-
-    meanings: Mapping[Value, int]
-    mend: str = "Check that the file is an unchanged copy of the download."
-    strays: int | None = None  # the meaning of undeclared values, where they are no error
-    seen_strays: set[Value] = field(default_factory=set, compare=False)
-
-    def meaning(self, value: Value) -> int | None:
-        if value in self.meanings:
-            return self.meanings[value]
-        if isinstance(value, tuple):
-            return self.meanings.get(value[0]) if len(set(value)) == 1 else None
-        if value and value % WIDENED == 0 and value // WIDENED in self.meanings:
-            return self.meanings[value // WIDENED]
-        return self.meanings.get((value, value, value))
-
-    def is_class(self, value: Value) -> bool:
-        return self.meaning(value) not in (None, IGNORE)
+MAX_DISTINCT_VALUES = 4096  # a file with more is a photograph
 
 
 class Mask(Protocol):
+    """A frame's annotation, which is not read until the frame is decoded."""
+
     @property
     def path(self) -> Path:
-        """The file that messages name."""
+        """Return the file that error messages name."""
 
     def read(self) -> RunLengthMask:
-        """Places in the source's classes, or `IGNORE`."""
+        """Return each pixel's index into the source's classes, or `IGNORE`."""
 
 
 @dataclass(frozen=True, slots=True)
 class MaskFile:
+    """A mask that is one image file."""
+
     path: Path
     legend: Legend
 
     def read(self) -> RunLengthMask:
-        runs, values, places = read_values(self.path, self.legend)
-        meanings = [self.legend.meaning(value) for value in values]
-        if strays := [v for v, meaning in zip(values, meanings, strict=True) if meaning is None]:
-            if self.legend.strays is None:
-                listed = examples(dict.fromkeys(map(plain, strays)), 8)
-                raise BadFile(self.path, f"has undeclared values: {listed}. {self.legend.mend}")
-            self.legend.seen_strays.update(map(plain, strays))
-            meanings = [self.legend.strays if meaning is None else meaning for meaning in meanings]
-        return runs.with_values(np.array(meanings, np.uint8)[places])
+        runs, values, value_of_run = read_values(self.path, self.legend)
+        class_of_value = np.array(check_mask_values(self.path, values, self.legend), np.uint8)
+        return runs.with_values(class_of_value[value_of_run])
 
 
 @dataclass(frozen=True, slots=True)
-class Layers:
-    """A file per instrument. Where instruments overlap, the later layer is on top."""
+class LayeredMask:
+    """A mask with a file per instrument. Where instruments overlap, the later layer is on top."""
 
     layers: Sequence[MaskFile]
 
@@ -82,48 +54,57 @@ class Layers:
         return self.layers[0].path
 
     def read(self) -> RunLengthMask:
-        read, errors = [], []
+        masks, errors = [], []
         for layer in self.layers:
             try:
-                read.append(layer.read())
+                mask = layer.read()
             except BadFile as error:
                 errors.append(error)
                 continue
-            if read[-1].shape != read[0].shape:
-                sizes = describe(read[-1].shape[::-1]), describe(read[0].shape[::-1])
-                problem = "is {}, but this frame's other masks are {}.".format(*sizes)
+            masks.append(mask)
+            if mask.size != masks[0].size:
+                size, expected = describe(mask.size), describe(masks[0].size)
+                problem = f"is {size}, but this frame's other masks are {expected}."
                 errors.append(BadFile(layer.path, problem))
         if errors:
             raise ExceptionGroup("bad layers", errors)
-        return stack(read)
+        return merge_layers(masks)
 
 
-def stack(layers: Sequence[RunLengthMask]) -> RunLengthMask:
+def merge_layers(layers: Sequence[RunLengthMask]) -> RunLengthMask:
+    """Paint each layer's foreground over the layers before it."""
     aligned, lengths = align(layers)
-    values = reduce(lambda below, above: np.where(above > 0, above, below), aligned)
+    values = aligned[0]
+    for above in aligned[1:]:
+        values = np.where(above > 0, above, values)
     return RunLengthMask(layers[0].shape, values, lengths).with_values(values)
 
 
 def read_values(
     path: Path, legend: Legend
-) -> tuple[RunLengthMask, Sequence[Value], NDArray[np.intp]]:
-    """A mask's runs, its distinct values, and each run's place among them."""
-    data = read_bytes(path, MOST_FILE_BYTES)
-    with opened(path, data) as image:
+) -> tuple[RunLengthMask, Sequence[MaskValue], NDArray[np.intp]]:
+    """Return a mask file's runs, its distinct values, and each run's index into those values.
+
+    The legend only decides how to read palette and 1-bit images, which are ambiguous.
+    """
+    data = read_bytes(path, MAX_IMAGE_BYTES)
+    with open_image(path, data) as image:
         if image.format in ("JPEG", "MPO"):
             raise BadFile(path, "is a JPEG, which blurs class ids. Export the masks as PNG.")
-        image = _narrowed(data) if _has_wide_channels(image) else image
+        if _is_16_bit_colour(image):
+            image = _decode_16_bit_colour(data)
         image.load()
-        if is_turned(image):
+        if has_exif_rotation(image):
             image = ImageOps.exif_transpose(image)
-        coloured = image.mode in ("RGB", "RGBA")
-        runs = RunLengthMask.of(_packed_colours(image) if coloured else _first_channel(path, image))
+        is_colour = image.mode in ("RGB", "RGBA")
+        pixels = _pack_colours(image) if is_colour else _first_channel(path, image)  # (H, W)
+        runs = RunLengthMask.of(pixels)
     distinct = np.unique(runs.values)
-    if len(distinct) > MOST_VALUES:
+    if len(distinct) > MAX_DISTINCT_VALUES:
         raise BadFile(path, f"has {len(distinct):,} distinct values, so it is not a mask.")
     values = distinct.tolist()
-    if coloured:
-        values = [_unpack(value) for value in values]
+    if is_colour:
+        values = [_unpack_colour(value) for value in values]
     elif image.mode in ("P", "PA"):
         values = _palette_values(image, values, legend)
     elif image.mode == "1" and legend.is_class(255):
@@ -131,35 +112,33 @@ def read_values(
     return runs, values, np.searchsorted(distinct, runs.values)
 
 
-def _has_wide_channels(image: Image.Image) -> bool:
+def _is_16_bit_colour(image: Image.Image) -> bool:
     return image.mode in ("RGB", "RGBA") and ";16" in str(getattr(image, "tile", ""))
 
 
-def _narrowed(data: bytes) -> Image.Image:
-    """Pillow keeps the high byte of 16-bit colour, which would turn every id into 0."""
+def _decode_16_bit_colour(data: bytes) -> Image.Image:
+    """Decode with OpenCV. Pillow keeps only the high byte, which would turn every id into 0."""
     import cv2
 
-    wide = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
-    if wide is None:
+    bgr = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+    if bgr is None:
         raise ValueError("its 16-bit channels cannot be decoded")
-    rgb = np.atleast_3d(wide.astype(np.uint16))[..., 2::-1]
-    if (rgb == rgb[..., :1]).all():
+    rgb = np.atleast_3d(bgr.astype(np.uint16))[..., 2::-1]  # (H, W, 3)
+    is_grey = (rgb == rgb[..., :1]).all()
+    if is_grey:
         return Image.fromarray(rgb[..., 0].copy())
-    return Image.fromarray((rgb >> 8 if rgb.max() > 255 else rgb).astype(np.uint8))
+    if rgb.max() > 255:
+        rgb = rgb >> 8
+    return Image.fromarray(rgb.astype(np.uint8))
 
 
-def _packed_colours(image: Image.Image) -> NDArray[Any]:
-    """A number per pixel, so that one comparison finds the runs."""
+def _pack_colours(image: Image.Image) -> NDArray[Any]:
+    """Return each pixel's colour as one integer, so that one comparison finds the runs."""
     return pixel_view(image).view("<u4")[..., 0]
 
 
-def _unpack(packed: int) -> Colour:
+def _unpack_colour(packed: int) -> Colour:
     return packed & 255, packed >> 8 & 255, packed >> 16 & 255
-
-
-def plain(value: Value) -> Value:
-    """A grey as its one number."""
-    return value[0] if isinstance(value, tuple) and len(set(value)) == 1 else value
 
 
 def _first_channel(path: Path, image: Image.Image) -> NDArray[Any]:
@@ -167,27 +146,36 @@ def _first_channel(path: Path, image: Image.Image) -> NDArray[Any]:
         raise BadFile(path, f"has {image.mode} colours. Export the masks as grey or RGB PNG.")
     if image.mode in ("L", "P"):
         return pixel_view(image)[..., 0]
-    pixels = np.asarray(image.getchannel(0) if image.mode in ("LA", "PA") else image)
+    if image.mode in ("LA", "PA"):
+        return np.asarray(image.getchannel(0))
+    pixels = np.asarray(image)
     return pixels.astype(np.uint8) if image.mode == "1" else pixels
 
 
-def _palette_values(image: Image.Image, indices: list[int], legend: Legend) -> Sequence[Value]:
-    """Indices are ids, unless the palette itself holds declared values, as optimisers leave it."""
-    palette = np.array(image.getpalette() or [], np.int64).reshape(-1, 3)
+def _palette_values(image: Image.Image, indices: list[int], legend: Legend) -> Sequence[MaskValue]:
+    """Return the mask values that palette indices stand for: themselves, or their colours.
+
+    Usually the indices are class ids, and the palette is only for display. A PNG optimiser
+    instead moves the declared values into the palette, and renumbers the indices.
+    """
+    palette = np.array(image.getpalette() or [], np.int64).reshape(-1, 3)  # (entries, RGB)
     if max(indices) >= len(palette):
         return indices
-    packed = palette @ [1, 1 << 8, 1 << 16]
-    shown = [_unpack(value) for value in packed[indices].tolist()]
-    if any(isinstance(value, tuple) for value in legend.meanings):
-        declared = all(legend.meaning(value) is not None for value in shown)
-        # A palette is padded with black, so indices past its colours all look like background.
-        distinct = len(set(shown)) == len(shown)
-        return shown if (declared and distinct) or 1 not in legend.meanings else indices
-    greys = set(palette[:, 0].tolist())
-    if (palette != palette[:, :1]).any() or len(set(shown)) < len(shown):
+    colours = [(red, green, blue) for red, green, blue in palette[indices].tolist()]
+    # A palette is padded with black, so indices past its colours all look like background.
+    colours_are_distinct = len(set(colours)) == len(colours)
+
+    if any(isinstance(value, tuple) for value in legend.indices):  # colours are declared
+        all_declared = all(legend.index_of(colour) is not None for colour in colours)
+        declares_ids = 1 in legend.indices
+        return colours if (all_declared and colours_are_distinct) or not declares_ids else indices
+
+    palette_is_grey = (palette == palette[:, :1]).all()
+    if not (palette_is_grey and colours_are_distinct):
         return indices
+    greys = set(palette[:, 0].tolist())
     if greys == {0, 255} and not legend.is_class(255) and not legend.is_class(2):
-        return indices  # a lone class, drawn in white
-    if legend.strays is not None or greys <= set(legend.meanings):
-        return shown
-    return indices if all(index in legend.meanings for index in indices) else shown
+        return indices  # a single class, drawn in white
+    if legend.fallback is not None or greys <= set(legend.indices):
+        return colours
+    return indices if all(index in legend.indices for index in indices) else colours

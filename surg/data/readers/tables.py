@@ -122,7 +122,7 @@ def _rows(
             yield line, row
 
 
-def whole_number(cell: str) -> int | None:
+def parse_whole_number(cell: str) -> int | None:
     """Spreadsheets and pandas write 3 as 3.0, or as 3,00."""
     match = re.fullmatch(r"\+?([0-9]{1,9})(?:[.,]0{1,2})?", cell)
     return int(match[1]) if match else None

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from surg.data.findings import BadFile, examples
-from surg.data.readers.pictures import LONGEST_SIDE, encode, too_large
+from surg.data.readers.pictures import MAX_SIDE, encode, too_large_error
 
 # The video is lossy already, and PNG would take several times the space.
 JPEG_SETTINGS = {"quality": 95, "subsampling": 0}
@@ -27,8 +27,8 @@ def opened_video(path: Path, threads: int = 1) -> Iterator[tuple[Any, Any]]:
             stream = container.streams.video[0]
             if stream.codec_context is None:
                 raise BadFile(path, "has an unknown codec. Convert it to H.264.")
-            if max(stream.width, stream.height) > LONGEST_SIDE:
-                raise too_large(path)
+            if max(stream.width, stream.height) > MAX_SIDE:
+                raise too_large_error(path)
             stream.thread_type, stream.codec_context.thread_count = "AUTO", threads
             yield container, stream
     except (av.FFmpegError, OSError) as error:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from surg.data.findings import BadFile, Findings, counted
 from surg.data.names import clean, fold_case
-from surg.data.readers.tables import whole_number
+from surg.data.readers.tables import parse_whole_number
 from surg.data.source import Options, Sample
 from surg.data.splits.stated import split_named
 from surg.errors import UserError
@@ -95,7 +95,7 @@ def one_spelling(videos: Sequence[str]) -> list[str]:
     """'Case 7' and 'case_07', or '7' and '7.0', are one video, which must not span two splits."""
 
     def key(video: str) -> tuple[str, ...]:
-        number = whole_number(video)
+        number = parse_whole_number(video)
         parts = re.findall(
             r"\d+|[^\d\s_-]+", fold_case(clean(video)) if number is None else str(number)
         )

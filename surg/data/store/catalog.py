@@ -14,10 +14,10 @@ import numpy as np
 from filelock import FileLock, Timeout
 from PIL import Image
 
-from surg.data.readers.pictures import read_picture
 from surg.data.run_length import RunLengthMask
 from surg.data.store.dataset import MANIFEST, DamagedDataset, Dataset
 from surg.data.store.draft import Draft
+from surg.data.store.frames import pixel_view
 from surg.data.store.sharing import fetch_dataset, fetch_names, share_dataset, unshare_dataset
 from surg.errors import UserError, suggest
 from surg.home import check_name, state_folder, surg_home, write_atomically
@@ -94,14 +94,15 @@ def write_dataset(
     entries, splits = [], []
     with open_draft(classes) as draft:
         for frame in frames:
-            picture = read_picture(Path(frame.name), frame.image)
+            image = Image.open(io.BytesIO(frame.image)).convert("RGB")
+            mask = np.asarray(Image.open(io.BytesIO(frame.mask)))
             entry = draft.add(
                 name=frame.name,
                 video=frame.video,
                 source=frame.source,
-                encoded=picture.encoded,
-                pixels=picture.pixels,
-                mask=RunLengthMask.of(np.asarray(Image.open(io.BytesIO(frame.mask)))),
+                encoded=frame.image,
+                pixels=pixel_view(image),
+                mask=RunLengthMask.of(mask),
             )
             entries.append(entry)
             splits.append(frame.split)

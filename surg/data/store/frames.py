@@ -18,6 +18,18 @@ Pixels = NDArray[np.uint8]
 FRAMES_PER_BATCH = 64
 
 
+def pixel_view(image: Image.Image) -> Pixels:
+    """Return Pillow's own buffer as (H, W, 1) or (H, W, 4). RGB has a fourth byte of padding.
+
+    `np.asarray` would copy it while holding the GIL, which stalls the other decoding threads.
+    """
+    try:
+        data = pa.array(image).buffers()[-1]
+    except ValueError:  # Pillow keeps a very large image in pieces
+        data = image.tobytes("raw", "RGBX" if image.mode == "RGB" else image.mode)
+    return np.frombuffer(data, np.uint8).reshape(image.height, image.width, -1)
+
+
 def resize_image(image: Image.Image, size: tuple[int, int]) -> Pixels:
     """The one resampling that training, scoring and prediction share. `size` is height, width."""
     return np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR))

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from surg.data.decoding import BLANK_RANGE
+from surg.data.readers.pictures import BLANK_RANGE
 from surg.data.store.frames import Frames, Pixels, Rows
 from surg.errors import UserError
 from surg.rebalance.backgrounds.making import Painted, paint_rows

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from PIL import Image
 
+from surg.data.checks.mask_values import Legend
 from surg.data.findings import BadFile
-from surg.data.readers.masks import Legend, MaskFile, stack
+from surg.data.readers.masks import MaskFile, merge_layers
 from surg.data.readers.pictures import read_picture
 from surg.data.run_length import RunLengthMask
 from tests.data.downloads import frames_csv
@@ -40,7 +41,9 @@ def test_layers_are_painted_over_and_never_summed(layers):
     expected = np.zeros((5, 7), np.uint8)
     for layer in layers:
         expected[layer > 0] = layer[layer > 0]
-    assert np.array_equal(stack([RunLengthMask.of(layer) for layer in layers]).to_array(), expected)
+    assert np.array_equal(
+        merge_layers([RunLengthMask.of(layer) for layer in layers]).to_array(), expected
+    )
 
 
 def with_palette(indices, greys):

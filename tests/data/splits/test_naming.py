@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from surg.data.readers.masks import Legend, MaskFile
+from surg.data.checks.mask_values import Legend
+from surg.data.readers.masks import MaskFile
 from tests.data.truth import LEFT, RIGHT, Download, painted, picture, save
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")

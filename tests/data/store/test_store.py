@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 from surg.data.store import catalog, draft
+from surg.data.store.dataset import SPLITS
 from surg.data.store.frames import Frames, decode_dataset
 from surg.errors import UserError
 from tests.data.downloads import frames_csv
@@ -114,14 +115,14 @@ def test_removing_one_name_spares_its_twin(root, load):
 KILLED_IMPORT = """
 import os, signal, sys
 from pathlib import Path
-from surg.data import draft, store
+from surg.data.store import catalog, draft
 from surg.data.importing import import_dataset
 {victim} = lambda *args, **named: os.kill(os.getpid(), signal.SIGKILL)
 import_dataset([Path(sys.argv[1])], "set")
 """
 
 
-@pytest.mark.parametrize("victim", ["draft.Entry", "store.write_atomically"])
+@pytest.mark.parametrize("victim", ["draft.FrameRecord", "catalog.write_atomically"])
 def test_killed_import_harms_nothing_and_is_swept_up(root, load, home, victim):
     frames_csv(root)
     before = load(root)
@@ -180,7 +181,7 @@ def test_written_frames_come_back_and_decode_without_new_values(tmp_path):
         catalog.LabelledFrame(
             name=s, video=s, source="x", split=s, image=png(picture(n)), mask=png(mask)
         )
-        for n, s in enumerate(catalog.SPLITS)
+        for n, s in enumerate(SPLITS)
     ]
     written = catalog.write_dataset("made", ["background", "a", "b"], frames, default_task="1-1")
     dataset = pickle.loads(pickle.dumps(written))

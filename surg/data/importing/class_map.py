@@ -14,8 +14,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from surg.data.findings import BadFile, Findings
 from surg.data.names import clean, word_key
+from surg.data.readers.classes import BACKGROUND, check_class_count
 from surg.data.readers.files import expand_home, read_text
-from surg.data.source import BACKGROUND, DataSource, Options, check_class_count
+from surg.data.source import DataSource, Options
 from surg.data.store.dataset import IGNORE
 from surg.errors import UserError, suggest
 

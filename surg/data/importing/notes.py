@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from surg.data.decoding import DecodeTask
 from surg.data.findings import Findings, counted, examples
+from surg.data.importing.decoding import DecodeTask
 from surg.data.readers.masks import MaskFile
 from surg.data.store.dataset import SPLITS, UNUSED
 from surg.data.store.draft import FrameRecord
@@ -46,8 +46,8 @@ def _note_strays(jobs: Sequence[DecodeTask], findings: Findings) -> None:
     masks = [(job.source, job.sample.mask) for job in jobs]
     legends = {id(m.legend): (source, m.legend) for source, m in masks if isinstance(m, MaskFile)}
     for source, legend in legends.values():
-        if legend.seen_strays:
-            values = examples(sorted(legend.seen_strays, key=str), 8)
+        if legend.undeclared_seen:
+            values = examples(sorted(legend.undeclared_seen, key=str), 8)
             findings.note(
                 f"Pixels with stray values in the masks of {source} are ignored: {values}."
             )

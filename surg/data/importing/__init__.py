@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from surg.data.checks.review import review
-from surg.data.class_map import merge_classes
-from surg.data.decoding import DecodeTask, decode_all
 from surg.data.findings import BadFile, Findings, examples
 from surg.data.importers import choose_importers
+from surg.data.importing.class_map import merge_classes
+from surg.data.importing.decoding import DecodeTask, decode_all
+from surg.data.importing.notes import review
 from surg.data.names import fold_case, natural_key
 from surg.data.phantom import NAME as PHANTOM
 from surg.data.source import DataSource, Options, Sample

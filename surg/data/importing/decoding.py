@@ -13,14 +13,13 @@ from numpy.typing import NDArray
 
 from surg.data.findings import BadFile, Findings
 from surg.data.names import clean
-from surg.data.readers.pictures import Picture, describe, read_picture
+from surg.data.readers.pictures import DecodedImage, describe, is_blank, read_picture
 from surg.data.readers.video import frames_at
 from surg.data.run_length import RunLengthMask
 from surg.data.source import Sample
 from surg.data.store.draft import Draft, FrameRecord
 from surg.progress import ReportProgress
 
-BLANK_RANGE = 8  # grey levels; compression leaves a little noise in a black frame
 SECONDS_BETWEEN_REPORTS = 0.2
 
 
@@ -97,11 +96,13 @@ def _decode(
 
 
 def _store(
-    job: DecodeTask, picture: Picture, mask: RunLengthMask, draft: Draft, findings: Findings
+    job: DecodeTask, picture: DecodedImage, mask: RunLengthMask, draft: Draft, findings: Findings
 ) -> None:
     sample = job.sample
-    if picture.turned and picture.size != mask.shape[::-1]:  # annotated by a tool that ignores EXIF
-        picture = read_picture(sample.image, upright=False)
+    if (
+        picture.rotated and picture.size != mask.shape[::-1]
+    ):  # annotated by a tool that ignores EXIF
+        picture = read_picture(sample.image, apply_exif=False)
     pixels, corner = picture.pixels, (0, 0)
     if sample.crop:
         left, top, right, bottom = sample.crop.box
@@ -124,7 +125,7 @@ def _store(
         )
     if findings.problems:  # nothing will be kept, so the rest is only checked
         return
-    job.turned, job.blank = picture.turned, _is_blank(pixels)
+    job.turned, job.blank = picture.rotated, is_blank(pixels)
     job.entry = draft.add(
         name=clean(sample.name),
         video=clean(sample.video),
@@ -134,11 +135,3 @@ def _store(
         mask=mask.with_values(job.class_ids[mask.values]),
         corner=corner,
     )
-
-
-def _is_blank(pixels: NDArray[np.uint8]) -> bool:
-    # A few pixels settle it for nearly every frame.
-    reds = pixels[len(pixels) // 2, ::16, 0].tolist()
-    if max(reds) - min(reds) > BLANK_RANGE:
-        return False
-    return all(np.ptp(pixels[..., channel]) <= BLANK_RANGE for channel in range(3))
