@@ -1,13 +1,13 @@
-"""A model that stands alone: a folder with its weights, its facts and its own inference code.
+"""Writes and opens model bundles: folders with weights, metadata and their own inference code.
 
 The code's `segmenter.py` sets `SEGMENTER` to a class. `SEGMENTER(folder, device)` has:
 
 - `classes`, the names in id order, and `class_ids`, those of them that it can predict;
-- `segment(images)`: RGB frames of any size → maps of class ids;
-- if it reads text, `find(images, prompt)`: for each frame `present`, `existence` and `mask`.
-  It raises ValueError for a prompt that it cannot read.
+- `segment(images)`, which returns a map of class ids for each RGB frame, of any size;
+- in a text-prompted model, `find(images, prompt)`, which returns `present`, `existence` and `mask`
+  for each frame. It raises ValueError for a prompt that it cannot read.
 
-Its modules import one another relatively, and nothing of surg.
+The code's modules use relative imports for one another, and import nothing from surg.
 """
 
 import json
@@ -39,7 +39,10 @@ def write_bundle(
     requirements: Sequence[str],
     facts: Mapping[str, Any],
 ) -> None:
-    """All but the weights. `requirements` names the packages that `code` imports."""
+    """Write a bundle's code and metadata. The caller adds the weights.
+
+    `requirements` names the packages that `code` imports. `facts` is added to the metadata.
+    """
     (folder / loader.CODE_FOLDER).mkdir()
     for module in code:
         shutil.copy(str(module.__file__), folder / loader.CODE_FOLDER)
@@ -56,20 +59,21 @@ def write_bundle(
 
 
 def read_bundle_metadata(folder: Path) -> dict[str, Any]:
+    """Return a bundle's metadata. Raise UserError if it is damaged, or in a newer format."""
     try:
-        facts = dict(json.loads((folder / METADATA_FILE).read_text("utf-8")))
-        newer = facts["format"] > FORMAT_VERSION
+        metadata = dict(json.loads((folder / METADATA_FILE).read_text("utf-8")))
+        is_newer = metadata["format"] > FORMAT_VERSION
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(
             f"The model's {METADATA_FILE} is missing or damaged. Copy or promote the model again."
         ) from error
-    if newer:
+    if is_newer:
         raise UserError("This model was promoted by a newer surg. Upgrade to use it.")
-    return facts
+    return metadata
 
 
 def open_bundle(folder: Path, device: Any = None) -> Any:
-    """The segmenter of a model that a user named."""
+    """Return a bundle's segmenter. Raise UserError if its files are missing or damaged."""
     from safetensors import SafetensorError
 
     read_bundle_metadata(folder)

@@ -1,4 +1,4 @@
-"""Overlays with a legend."""
+"""Draws label maps over their frames, with a legend."""
 
 from collections.abc import Mapping
 from importlib.metadata import distribution
@@ -9,50 +9,64 @@ from PIL import Image, ImageDraw, ImageFont
 
 from surg.data.store.frames import Pixels
 
-SMALLEST_FONT = 9
-FONTS_PER_WIDTH = 55
+MIN_FONT_SIZE = 9
+FRAME_WIDTH_PER_FONT_SIZE = 55
+LEGEND_BACKGROUND = (24, 24, 24)
 
 
 class OverlayRenderer:
-    """Tints the instruments, and names their colours in a strip below the frame."""
+    """Tints the instruments in a frame, and adds a legend below it."""
 
     def __init__(self, names: Mapping[int, str], palette: Pixels) -> None:
-        self._names, self._palette = names, palette
-        self._half_tints = (palette // 2).reshape(256, 1, 3)
-        self._strip = np.zeros((0, 0, 3), np.uint8)
+        self._names = names
+        self._palette = palette
+        self._half_colours = (palette // 2).reshape(256, 1, 3)  # as an OpenCV colour map
+        self._legend = np.zeros((0, 0, 3), np.uint8)  # reused while the width stays the same
 
     def draw(self, image: Pixels, labels: Pixels) -> Pixels:
+        """Return the overlay of `labels` (H × W) on `image` (H × W × 3), above the legend."""
         height, width = labels.shape
-        if self._strip.shape[1] != width:
-            self._strip = self._legend(width)
-        canvas = np.concatenate([image, self._strip])
-        left, top, across, down = cv2.boundingRect(labels)
-        if across:
-            box = np.s_[top : top + down, left : left + across]
-            tints = cv2.applyColorMap(labels[box], self._half_tints)
-            cv2.add(image[box] >> 1, tints, canvas[:height][box], labels[box])
+        if self._legend.shape[1] != width:
+            self._legend = self._draw_legend(width)
+        canvas = np.concatenate([image, self._legend])
+        # Blending only the instruments' bounding box saves time.
+        left, top, box_width, box_height = cv2.boundingRect(labels)
+        if box_width:
+            box = np.s_[top : top + box_height, left : left + box_width]
+            half_colours = cv2.applyColorMap(labels[box], self._half_colours)
+            half_image = image[box] >> 1
+            cv2.add(half_image, half_colours, dst=canvas[:height][box], mask=labels[box])
         return canvas
 
-    def _legend(self, width: int) -> Pixels:
-        size = max(SMALLEST_FONT, width // FONTS_PER_WIDTH)
-        font, gap, line = _font(size), size // 2, size * 3 // 2
-        places, left, top = [], gap, gap
+    def _draw_legend(self, width: int) -> Pixels:
+        """Return a strip with a colour swatch and a name for each class, wrapped to `width`."""
+        font_size = max(MIN_FONT_SIZE, width // FRAME_WIDTH_PER_FONT_SIZE)
+        font = _load_font(font_size)
+        gap = font_size // 2
+        line_height = font_size * 3 // 2
+
+        items = []
+        left = top = gap
         for class_id, name in self._names.items():
-            length = size + gap + round(font.getlength(name))
-            if left > gap and left + length > width:
-                left, top = gap, top + line
-            places.append((class_id, name, left, top))
-            left += length + 2 * size
-        strip = Image.new("RGB", (width, top + size + gap), (24, 24, 24))
-        pen = ImageDraw.Draw(strip)
-        for class_id, name, left, top in places:
+            item_width = font_size + gap + round(font.getlength(name))
+            if left > gap and left + item_width > width:
+                left = gap
+                top += line_height
+            items.append((class_id, name, left, top))
+            left += item_width + 2 * font_size
+
+        legend = Image.new("RGB", (width, top + font_size + gap), LEGEND_BACKGROUND)
+        draw = ImageDraw.Draw(legend)
+        for class_id, name, left, top in items:
             colour = tuple(self._palette[class_id].tolist())
-            pen.rectangle((left, top, left + size - 1, top + size - 1), colour)
-            pen.text((left + size + gap, top + size // 2), name, "white", font, "lm")
-        return np.asarray(strip)
+            draw.rectangle((left, top, left + font_size - 1, top + font_size - 1), colour)
+            text_position = (left + font_size + gap, top + font_size // 2)
+            draw.text(text_position, name, fill="white", font=font, anchor="lm")
+        return np.asarray(legend)
 
 
-def _font(size: int) -> ImageFont.FreeTypeFont:
-    """Matplotlib's, which has far more letters than Pillow's. Importing it would take a second."""
+def _load_font(size: int) -> ImageFont.FreeTypeFont:
+    """Load Matplotlib's font, which has far more letters than Pillow's."""
+    # Importing Matplotlib would take a second.
     path = distribution("matplotlib").locate_file("matplotlib/mpl-data/fonts/ttf/DejaVuSans.ttf")
     return ImageFont.truetype(str(path), size)

@@ -1,4 +1,4 @@
-"""What a prediction reads and where it writes, settled before any work. It overwrites no input."""
+"""Lists a prediction's input files and chooses its output paths, which never overwrite an input."""
 
 import re
 from collections import Counter
@@ -11,103 +11,124 @@ from surg.errors import UserError
 
 VIDEO = r"\.(?:mp4|m4v|mov|avi|mkv|webm|mpe?g|wmv|m2?ts|ts|h264)"
 OUTPUT_FOLDERS = ("labels", "overlays", "tables")
-MARKER = ".surg-prediction"  # in each of those: it holds results, and not someone's annotations
+MARKER_FILE = ".surg-prediction"  # tells our output folders from someone's annotations
 
 
 @dataclass(frozen=True, slots=True)
-class Input:
+class InputFile:
+    """A picture or a video to segment."""
+
     path: Path
-    shown: str  # its path within the input folder
-    name: str  # that of its outputs, which add an extension
+    relative_path: str  # within the input folder
+    output_name: str  # each output adds its own extension
 
     @property
     def is_video(self) -> bool:
-        return re.fullmatch(PICTURE, self.path.suffix, re.IGNORECASE) is None
+        return _is_video(self.path)
 
 
 @dataclass(frozen=True)
 class PredictionJob:
-    inputs: list[Input]
+    """The files to segment, and where the results go."""
+
+    inputs: list[InputFile]
     labels: Path
     overlays: Path
     table: Path
 
-    def label_map(self, source: Input, frame: int | None) -> Path:
-        name = source.name if frame is None else f"{source.name}/{frame:06}"
-        return self.labels / f"{name}.png"
+    def label_map_path(self, source: InputFile, frame_index: int | None) -> Path:
+        """Return the path of a label map. `frame_index` is None for a picture."""
+        if frame_index is None:
+            return self.labels / f"{source.output_name}.png"
+        return self.labels / f"{source.output_name}/{frame_index:06}.png"
 
-    def overlay(self, source: Input) -> Path:
-        return self.overlays / f"{source.name}.{'mp4' if source.is_video else 'jpg'}"
+    def overlay_path(self, source: InputFile) -> Path:
+        extension = "mp4" if source.is_video else "jpg"
+        return self.overlays / f"{source.output_name}.{extension}"
 
 
-def _output_folders(out: Path) -> list[Path]:
-    folders = [out / name for name in OUTPUT_FOLDERS]
-    for folder in folders:
-        taken = any(folder.iterdir()) if folder.is_dir() else folder.exists()
-        if taken and not (folder / MARKER).exists():
-            raise UserError(
-                f"{folder} exists, and surg predict did not make it. Choose another --out."
-            )
-    return folders
+def plan_prediction(source: Path, out: Path) -> PredictionJob:
+    """Return the job for a picture, a video or a folder of them. Nothing is written yet."""
+    check_reachable(source, "Give a picture, a video, or a folder of them.")
+    output_folders = _check_output_folders(out)
+    root, paths = _find_inputs(source, [folder.resolve() for folder in output_folders])
+    labels, overlays, tables = output_folders
+    table_name = source.resolve().name if source.is_dir() else source.stem
+    table = tables / f"{table_name or 'frames'}.csv"
+    return PredictionJob(_name_outputs(root, paths), labels, overlays, table)
 
 
 def claim_folders(out: Path) -> None:
+    """Create the output folders in `out`, and mark them as ours."""
     try:
-        for folder in _output_folders(out):
+        for folder in _check_output_folders(out):
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / MARKER).touch()
+            (folder / MARKER_FILE).touch()
     except OSError as error:
         raise UserError(
             f"Cannot write to {out}: {error.strerror}. Choose another --out."
         ) from error
 
 
-def plan_prediction(source: Path, out: Path) -> PredictionJob:
-    check_reachable(source, "Give a picture, a video, or a folder of them.")
-    labels, overlays, tables = folders = _output_folders(out)
-    root, paths = _list(source, [folder.resolve() for folder in folders])
-    stem = source.resolve().name if source.is_dir() else source.stem
-    return PredictionJob(_named(root, paths), labels, overlays, tables / f"{stem or 'frames'}.csv")
+def _is_video(path: Path) -> bool:
+    return re.fullmatch(PICTURE, path.suffix, re.IGNORECASE) is None
 
 
-def _list(source: Path, outputs: list[Path]) -> tuple[Path, list[Path]]:
+def _check_output_folders(out: Path) -> list[Path]:
+    """Return the output folders' paths. Raise UserError if one holds someone else's files."""
+    folders = [out / name for name in OUTPUT_FOLDERS]
+    for folder in folders:
+        is_in_use = any(folder.iterdir()) if folder.is_dir() else folder.exists()
+        if is_in_use and not (folder / MARKER_FILE).exists():
+            raise UserError(
+                f"{folder} exists, and surg predict did not make it. Choose another --out."
+            )
+    return folders
+
+
+def _find_inputs(source: Path, output_folders: list[Path]) -> tuple[Path, list[Path]]:
+    """Return the input folder and its pictures and videos, without the results of earlier runs."""
+
     def is_output(path: Path) -> bool:
-        real = path.resolve()
-        return any(real.is_relative_to(folder) for folder in outputs)
+        real_path = path.resolve()
+        return any(real_path.is_relative_to(folder) for folder in output_folders)
 
     if is_output(source):
         raise UserError(f"{source} lies where the results would go. Choose another --out.")
     if not source.is_dir():
         return source.parent, [source]
     tree = Tree([source])
-    root, paths = tree.root.resolve(), []
+    real_root = tree.root.resolve()
+    paths = []
     for path, _ in tree.find(f"[^/]*(?:{PICTURE}|{VIDEO})"):
         if not is_output(path):
             paths.append(path)
-        elif path.resolve() != root / path.relative_to(tree.root):  # not just an earlier result
+        elif path.resolve() != real_root / path.relative_to(tree.root):
             raise UserError(f"{path} links to where the results would go. Choose another --out.")
     if not paths:
         raise UserError(f"{source} holds no pictures (PNG, JPEG, BMP, TIFF, WebP) and no videos.")
     return tree.root, sorted(paths, key=lambda path: natural_key(str(path)))
 
 
-def _named(root: Path, paths: list[Path]) -> list[Input]:
-    """Outputs drop the extension, as `surg score` expects, unless that makes two names one."""
-    relative = [path.relative_to(root) for path in paths]
-    stems = [path.with_suffix("").as_posix() for path in relative]
-    folders = {parent.as_posix() for path in relative for parent in path.parents}
-    uses = Counter(map(fold_case, stems))
-    inputs, taken = [], set[str]()
-    for path, shown, stem in zip(paths, map(Path.as_posix, relative), stems, strict=True):
-        # A video's label maps fill a folder of its name.
-        clashes = uses[fold_case(stem)] > 1 or (
-            Input(path, shown, stem).is_video and stem in folders
-        )
-        name = shown if clashes else stem
-        while (
-            fold_case(name) in taken
-        ):  # a.PNG beside a.png, on their way to a disk that ignores case
+def _name_outputs(root: Path, paths: list[Path]) -> list[InputFile]:
+    """Give each input a unique name for its outputs.
+
+    The name drops the extension, as `surg score` expects, unless two names would then clash.
+    """
+    relative_paths = [path.relative_to(root) for path in paths]
+    stems = [path.with_suffix("").as_posix() for path in relative_paths]
+    folders = {parent.as_posix() for path in relative_paths for parent in path.parents}
+    stem_counts = Counter(map(fold_case, stems))
+    inputs = []
+    used_names = set()
+    for path, relative_path, stem in zip(paths, relative_paths, stems, strict=True):
+        clashes_with_file = stem_counts[fold_case(stem)] > 1
+        # A video's label maps go in a folder of its name.
+        clashes_with_folder = _is_video(path) and stem in folders
+        name = relative_path.as_posix() if clashes_with_file or clashes_with_folder else stem
+        # a.PNG and a.png would be one file if the output disk ignores case.
+        while fold_case(name) in used_names:
             name += "_"
-        taken.add(fold_case(name))
-        inputs.append(Input(path, shown, name))
+        used_names.add(fold_case(name))
+        inputs.append(InputFile(path, relative_path.as_posix(), name))
     return inputs

@@ -1,4 +1,4 @@
-"""Loading a packaged model with the code that it carries, so that it outlives changes to ours.
+"""Loads a model bundle with the code stored in it, so that changes to surg cannot break it.
 
 Promoted models carry a copy of this file too, so it imports nothing of surg.
 """
@@ -16,7 +16,8 @@ CODE_FOLDER = "inference"
 
 
 def load_segmenter(folder: Path, device: torch.device | None = None) -> Any:
-    # A package name of its own, so that models of different releases can share a process.
+    """Import the bundle's code and return its segmenter, by default on the GPU if there is one."""
+    # A unique package name lets models of different releases share a process.
     package = types.ModuleType(f"segmenter_{uuid.uuid4().hex}")
     package.__path__ = [str(folder / CODE_FOLDER)]
     sys.modules[package.__name__] = package

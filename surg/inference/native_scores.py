@@ -1,4 +1,4 @@
-"""A split at annotation resolution, where models of any family and size can be compared."""
+"""Scores a split at its annotations' resolution, so that any two models can be compared."""
 
 from typing import Any
 
@@ -12,28 +12,29 @@ from surg.digests import json_digest
 from surg.metrics.tally import MetricAccumulator
 from surg.progress import ReportProgress
 
-NATIVE_BATCH = 8
+BATCH_SIZE = 8
 
 
 def native_metrics(
     segmenter: Any, dataset: Dataset, frames: Frames, split: str, report: ReportProgress
 ) -> dict[str, float]:
-    """Both sets of metrics: what `surg score` gives for the model's label maps."""
+    """Return the per-frame and pooled metrics that `surg score` would give the model's labels."""
     rows = frames.rows(split)
-    tally = MetricAccumulator(dataset.classes, frames.video[rows])
-    for start in range(0, len(rows), NATIVE_BATCH):
-        batch = rows[start : start + NATIVE_BATCH].tolist()
+    accumulator = MetricAccumulator(dataset.classes, frames.video[rows])
+    for start in range(0, len(rows), BATCH_SIZE):
+        batch = rows[start : start + BATCH_SIZE].tolist()
         predicted = segmenter.segment([np.asarray(dataset.image(row)) for row in batch])
         for row, labels in zip(batch, predicted, strict=True):
-            video, truth = frames.video[row], RunLengthMask.of(np.asarray(dataset.mask(row)))
-            tally.add(video, truth, RunLengthMask.of(labels), frames.unlabelled[video])
+            video = frames.video[row]
+            truth = RunLengthMask.of(np.asarray(dataset.mask(row)))
+            accumulator.add(video, truth, RunLengthMask.of(labels), frames.unlabelled[video])
         report(f"Scoring {split}", start + len(batch), len(rows))
-    metrics = tally.frame_metrics() | tally.pooled_metrics()
+    metrics = accumulator.frame_metrics() | accumulator.pooled_metrics()
     return {f"native/{split}/{name}": value for name, value in metrics.items()}
 
 
 def split_digest(dataset: Dataset, frames: Frames, split: str) -> str:
-    """Of this split's content alone: it stays the same when training frames are added."""
+    """Return a digest of this split's content alone. Adding training frames does not change it."""
     content = sorted(
         (
             xxh3_128_hexdigest(dataset.image(row).tobytes()),

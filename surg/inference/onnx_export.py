@@ -1,4 +1,4 @@
-"""A packaged class-incremental model as ONNX."""
+"""Exports a class-incremental model's bundle as ONNX, and checks it against PyTorch."""
 
 import json
 import logging
@@ -10,69 +10,78 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from surg.errors import StoppedError, UserError
 from surg.inference.bundle import open_bundle, read_bundle_metadata
 
 OPSET = 18
-DESCRIBED = ("notice", "classes", "colours", "channels", "size", "preprocessing")
-CHECKED_BATCHES = (1, 3)  # neither is the batch that the graph is traced with
+METADATA_KEYS = ("notice", "classes", "colours", "channels", "size", "preprocessing")
+CHECKED_BATCH_SIZES = (1, 3)  # both differ from the size that the graph is traced with
 LOGIT_TOLERANCE = 1e-3  # as a share of the largest logit
-LEAST_AGREEMENT = 99.9  # percent of pixels; rounding can flip a tie
+MIN_AGREEMENT = 99.9  # percent of pixels; rounding can flip a tie
 
 
 @dataclass(frozen=True)
-class Exported:
+class OnnxExport:
+    """The result of `surg export`."""
+
     path: str
-    size: tuple[int, int]
-    agreement: float
-    largest_difference: float
+    size: tuple[int, int]  # of the input, as height and width
+    agreement: float  # the percentage of labels that equal PyTorch's
+    largest_difference: float  # between its logits and PyTorch's
 
 
-class _Graph(nn.Module):
+class _LabellingModel(nn.Module):
+    """The network, followed by upsampling and the argmax."""
+
     class_ids: Tensor
 
     def __init__(self, segmenter: Any) -> None:
         super().__init__()
-        self.model, self.size = segmenter.model, segmenter.size
+        self.model = segmenter.model
+        self.size = segmenter.size
         self.register_buffer("class_ids", torch.tensor(segmenter.class_ids))
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Map images (B × H × W × 3) to labels (B × H × W) and coarse logits (B × C × h × w)."""
         logits = self.model(images.float()).coarse_logits
-        enlarged = F.interpolate(logits, self.size, mode="bilinear", align_corners=False)
-        return self.class_ids[enlarged.argmax(1)].to(torch.uint8), logits
+        upsampled = F.interpolate(logits, self.size, mode="bilinear", align_corners=False)
+        labels = self.class_ids[upsampled.argmax(1)].to(torch.uint8)
+        return labels, logits
 
 
-def export_onnx(bundle: Path, out: Path) -> Exported:
-    """Nothing is written unless ONNX Runtime gives what the promoted model gives."""
+def export_onnx(bundle: Path, out: Path) -> OnnxExport:
+    """Write the model to `out` as ONNX, but only if ONNX Runtime reproduces its results."""
     if out.suffix != ".onnx" or out.is_dir():
-        raise UserError(f"--out must name a file that ends in .onnx, and {out} is none.")
-    facts = read_bundle_metadata(bundle)
-    if "channels" not in facts:
+        raise UserError(f"--out must name a file that ends in .onnx, and {out} does not.")
+    metadata = read_bundle_metadata(bundle)
+    if "channels" not in metadata:
         raise UserError(
             "Only class-incremental models can be exported. Serve this one with MLflow instead."
         )
     graph = _trace(open_bundle(bundle, torch.device("cpu")))
-    for name in DESCRIBED:
-        graph.metadata_props.add(key=name, value=json.dumps(facts[name]))
+    for name in METADATA_KEYS:
+        graph.metadata_props.add(key=name, value=json.dumps(metadata[name]))
     content = graph.SerializeToString()
     reference = open_bundle(bundle, torch.device("cpu"))
-    agreement, difference = check_against(content, reference)
+    agreement, difference = check_against_pytorch(content, reference)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_bytes(content)
     except OSError as error:
         raise UserError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from error
-    return Exported(str(out), reference.size, agreement, difference)
+    return OnnxExport(str(out), reference.size, agreement, difference)
 
 
 def _trace(segmenter: Any) -> Any:
+    """Return the segmenter's network as an ONNX ModelProto, with a dynamic batch size."""
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # about torch's own internals
         program = torch.onnx.export(
-            _Graph(segmenter).eval(),
+            _LabellingModel(segmenter).eval(),
             (torch.zeros(2, *segmenter.size, 3, dtype=torch.uint8),),
             input_names=["images"],
             output_names=["labels", "logits"],
@@ -87,23 +96,41 @@ def _trace(segmenter: Any) -> Any:
     return graph
 
 
-def check_against(content: bytes, segmenter: Any) -> tuple[float, float]:
-    """The share of equal labels, in percent, and the largest difference between logits."""
+def check_against_pytorch(content: bytes, segmenter: Any) -> tuple[float, float]:
+    """Run a serialised ONNX model and the segmenter on the same random images.
+
+    Return the percentage of equal labels, and the largest difference between logits.
+
+    Raises:
+        StoppedError: They differ by more than rounding explains.
+    """
     import onnxruntime
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    agreement, difference, largest = 100.0, 0.0, 1.0
-    for batch in CHECKED_BATCHES:
-        blotches = torch.rand(batch, 3, 6, 10, generator=torch.Generator().manual_seed(batch))
-        images = (255 * F.interpolate(blotches, segmenter.size)).byte().permute(0, 2, 3, 1).numpy()
+    agreement = 100.0
+    difference = 0.0
+    largest_logit = 1.0
+    for batch_size in CHECKED_BATCH_SIZES:
+        images = _random_images(batch_size, segmenter.size)
         labels, logits = session.run(None, {"images": np.ascontiguousarray(images)})
-        expected = segmenter.coarse_logits(images).numpy()
-        agreement = min(agreement, 100 * float((labels == segmenter.segment(images)).mean()))
-        difference = float(np.maximum(difference, np.abs(logits - expected).max()))
-        largest = max(largest, float(np.abs(expected).max()))
-    if agreement < LEAST_AGREEMENT or not difference <= LOGIT_TOLERANCE * largest:
+        expected_logits = segmenter.coarse_logits(images).numpy()
+        is_equal = labels == segmenter.segment(images)
+        agreement = min(agreement, 100 * float(is_equal.mean()))
+        # Unlike `max`, np.maximum keeps a NaN, which then fails the check.
+        difference = float(np.maximum(difference, np.abs(logits - expected_logits).max()))
+        largest_logit = max(largest_logit, float(np.abs(expected_logits).max()))
+    logits_match = difference <= LOGIT_TOLERANCE * largest_logit
+    if agreement < MIN_AGREEMENT or not logits_match:
         raise StoppedError(
             f"Under ONNX Runtime, {agreement:.2f}% of the labels equal PyTorch's, and logits "
             f"differ by {difference:.1e}. Nothing was written. Serve the model with MLflow instead."
         )
     return agreement, difference
+
+
+def _random_images(count: int, size: tuple[int, int]) -> NDArray[np.uint8]:
+    """Return images of randomly coloured blocks, as count × H × W × 3."""
+    generator = torch.Generator().manual_seed(count)
+    blocks = torch.rand(count, 3, 6, 10, generator=generator)
+    images = (255 * F.interpolate(blocks, size)).byte()  # count × 3 × H × W
+    return images.permute(0, 2, 3, 1).numpy()

@@ -1,4 +1,4 @@
-"""Reading, segmenting and writing at the same time, with a few batches in memory at most."""
+"""Segments pictures and videos. It reads, predicts and writes at once, a batch at a time."""
 
 from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,39 +16,47 @@ from surg.errors import StoppedError, UserError
 from surg.inference.bundle import open_bundle, read_bundle_metadata
 from surg.inference.inputs import PredictionJob
 from surg.inference.reading import InputFrame, read_frames
-from surg.inference.writing import Outputs
+from surg.inference.writing import PredictionWriter
 from surg.progress import ReportProgress, ignore_progress
 
-BATCH_FRAMES = 8
-BATCH_BYTES = 64 << 20  # very large frames make smaller batches
+MAX_BATCH_FRAMES = 8
+MAX_BATCH_BYTES = 64 << 20  # very large frames make smaller batches
 
-Answer = tuple[Pixels, Any]  # a label map and, for a prompt, the segmenter's finding
+# A label map and, with a prompt, the frame's result from the segmenter's `find`.
+type FrameResult = tuple[Pixels, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Prediction:
+class PredictionSummary:
+    """The result of `surg predict`."""
+
     frames: int
-    seen: dict[str, int]  # instrument, or prompt → in how many frames
+    seen: dict[str, int]  # instrument or prompt → the number of frames that show it
     existence: float | None  # the prompt's highest probability in any frame
-    failed: list[str]  # each names a file and its fault
+    failed: list[str]  # a message for each file that could not be read
     labels: str
     overlays: str
     table: str
 
     def describe(self) -> str:
         lines = [f"Segmented {counted(self.frames, 'frame')}."]
-        for name, frames in self.seen.items():
-            lines.append(f"  {name}: {'in ' + counted(frames, 'frame') if frames else 'absent'}")
+        for name, frame_count in self.seen.items():
+            presence = f"in {counted(frame_count, 'frame')}" if frame_count else "absent"
+            lines.append(f"  {name}: {presence}")
         if self.existence is not None:
-            lines[-1] += f" (existence {'up to ' * (self.frames > 1)}{self.existence:.2f})"
-        places = {"Label maps": self.labels, "Overlays": self.overlays, "Table": self.table}
-        return "\n".join(lines + [f"{what}: {path}" for what, path in places.items()])
+            up_to = "up to " if self.frames > 1 else ""
+            lines[-1] += f" (existence {up_to}{self.existence:.2f})"
+        lines.append(f"Label maps: {self.labels}")
+        lines.append(f"Overlays: {self.overlays}")
+        lines.append(f"Table: {self.table}")
+        return "\n".join(lines)
 
     def raise_for_failures(self) -> None:
+        """Raise an error that lists the unreadable files, if there are any."""
         if self.failed:
             heading = f"{counted(len(self.failed), 'file')} could not be read in full:"
-            kind = StoppedError if self.frames else UserError
-            raise kind("\n  ".join([heading, *self.failed]))
+            error_class = StoppedError if self.frames else UserError
+            raise error_class("\n  ".join([heading, *self.failed]))
 
 
 def predict_all(
@@ -56,39 +64,44 @@ def predict_all(
     job: PredictionJob,
     prompt: str | None = None,
     report: ReportProgress = ignore_progress,
-) -> Prediction:
-    return stream(open_bundle(bundle), _palette(bundle), job, prompt, report)
+) -> PredictionSummary:
+    """Load a model bundle, and run the job with it."""
+    return run_prediction(open_bundle(bundle), _read_palette(bundle), job, prompt, report)
 
 
-def stream(
+def run_prediction(
     segmenter: Any, palette: Pixels, job: PredictionJob, prompt: str | None, report: ReportProgress
-) -> Prediction:
-    names = _names(segmenter, prompt)
+) -> PredictionSummary:
+    """Segment every frame of the job's inputs, and write the results.
+
+    While one batch is segmented, one thread reads the next and another writes the previous one.
+    """
+    names = _label_names(segmenter, prompt)
     failed: list[str] = []
     try:
         with (
-            closing(Outputs(job, names, palette, prompted=prompt is not None)) as outputs,
-            closing(_batches(job, failed, report)) as batches,
-            ThreadPoolExecutor(1) as reader,
-            ThreadPoolExecutor(1) as writer,
+            closing(PredictionWriter(job, names, palette, prompted=prompt is not None)) as writer,
+            closing(_read_batches(job, failed, report)) as batches,
+            ThreadPoolExecutor(1) as read_thread,
+            ThreadPoolExecutor(1) as write_thread,
         ):
-            written: Future[None] = writer.submit(lambda: None)
-            upcoming: Future[list[InputFrame]] = reader.submit(next, batches, [])
-            while batch := upcoming.result():
-                upcoming = reader.submit(next, batches, [])
-                answers = _answer(segmenter, batch, prompt)
-                written.result()
-                written = writer.submit(_write, outputs, batch, answers)
-            written.result()
+            last_write: Future[None] = write_thread.submit(lambda: None)
+            next_batch: Future[list[InputFrame]] = read_thread.submit(next, batches, [])
+            while batch := next_batch.result():
+                next_batch = read_thread.submit(next, batches, [])
+                results = _segment_batch(segmenter, batch, prompt)
+                last_write.result()  # so that batches do not pile up in memory
+                last_write = write_thread.submit(_write_batch, writer, batch, results)
+            last_write.result()
     except OSError as error:
         raise StoppedError(
             f"Cannot write {error.filename or job.labels.parent}: {error.strerror}. "
             "Make room, or choose another --out."
         ) from error
-    return Prediction(
-        frames=outputs.frames,
-        seen=outputs.seen,
-        existence=outputs.existence,
+    return PredictionSummary(
+        frames=writer.frame_count,
+        seen=writer.seen_counts,
+        existence=writer.max_existence,
         failed=failed,
         labels=str(job.labels),
         overlays=str(job.overlays),
@@ -96,14 +109,20 @@ def stream(
     )
 
 
-def _palette(bundle: Path) -> Pixels:
-    colours, palette = read_bundle_metadata(bundle)["colours"], PALETTE.copy()
+def _read_palette(bundle: Path) -> Pixels:
+    """Return a palette (256 × 3) that starts with the colours stored in the bundle."""
+    colours = read_bundle_metadata(bundle)["colours"]
+    palette = PALETTE.copy()
     palette[: len(colours)] = colours
     return palette
 
 
-def _names(segmenter: Any, prompt: str | None) -> dict[int, str]:
-    """What each label stands for."""
+def _label_names(segmenter: Any, prompt: str | None) -> dict[int, str]:
+    """Return the name of each label but background. A prompt is the name of label 1.
+
+    Raises:
+        UserError: The model cannot read the prompt.
+    """
     if prompt is None:
         return {label: segmenter.classes[label] for label in sorted(segmenter.class_ids) if label}
     if not hasattr(segmenter, "find"):
@@ -115,37 +134,48 @@ def _names(segmenter: Any, prompt: str | None) -> dict[int, str]:
     return {1: " ".join(prompt.split())}
 
 
-def _batches(
+def _read_batches(
     job: PredictionJob, failed: list[str], report: ReportProgress
 ) -> Generator[list[InputFrame], None, None]:
+    """Yield the inputs' frames in batches, and add a message to `failed` for each bad file."""
     batch: list[InputFrame] = []
-    for done, source in enumerate(job.inputs, 1):
-        expected = 0
+    for files_done, source in enumerate(job.inputs, 1):
+        expected_frames = 0
         try:
-            for number, frame in enumerate(read_frames(source), 1):
+            for frames_done, frame in enumerate(read_frames(source), 1):
                 batch.append(frame)
-                if len(batch) == BATCH_FRAMES or sum(f.image.nbytes for f in batch) > BATCH_BYTES:
+                if _is_full(batch):
                     yield batch
                     batch = []
                 if frame.timing:
-                    expected = max(frame.timing.frame_count, number + 1)
-                    report(source.shown, number, expected)
+                    # The file may understate its length, and the progress bar must not end early.
+                    expected_frames = max(frame.timing.frame_count, frames_done + 1)
+                    report(source.relative_path, frames_done, expected_frames)
         except BadFile as problem:
             failed.append(str(problem))
-        if expected:
-            report(source.shown, expected, expected)
-        report("Files", done, len(job.inputs))
+        if expected_frames:
+            report(source.relative_path, expected_frames, expected_frames)
+        report("Files", files_done, len(job.inputs))
     if batch:
         yield batch
 
 
-def _answer(segmenter: Any, batch: list[InputFrame], prompt: str | None) -> list[Answer]:
+def _is_full(batch: list[InputFrame]) -> bool:
+    batch_bytes = sum(frame.image.nbytes for frame in batch)
+    return len(batch) == MAX_BATCH_FRAMES or batch_bytes > MAX_BATCH_BYTES
+
+
+def _segment_batch(
+    segmenter: Any, batch: list[InputFrame], prompt: str | None
+) -> list[FrameResult]:
     images = [frame.image for frame in batch]
     if prompt is None:
         return [(labels, None) for labels in segmenter.segment(images)]
-    return [(found.mask.astype(np.uint8), found) for found in segmenter.find(images, prompt)]
+    return [(result.mask.astype(np.uint8), result) for result in segmenter.find(images, prompt)]
 
 
-def _write(outputs: Outputs, batch: list[InputFrame], answers: list[Answer]) -> None:
-    for frame, answer in zip(batch, answers, strict=True):
-        outputs.add(frame, *answer)
+def _write_batch(
+    writer: PredictionWriter, batch: list[InputFrame], results: list[FrameResult]
+) -> None:
+    for frame, (labels, prompt_result) in zip(batch, results, strict=True):
+        writer.add(frame, labels, prompt_result)

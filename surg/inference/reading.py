@@ -1,4 +1,4 @@
-"""Frames from pictures and videos, one at a time and upright."""
+"""Reads pictures and videos one frame at a time, rotated upright."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,14 +15,14 @@ from surg.data.findings import BadFile, counted
 from surg.data.readers.pictures import read_picture
 from surg.data.readers.video import opened_video
 from surg.data.store.frames import Pixels
-from surg.inference.inputs import Input
+from surg.inference.inputs import InputFile
 
-USUAL_RATE = Fraction(25)  # for a bare stream, which states none
+DEFAULT_FRAME_RATE = Fraction(25)  # for a raw stream, which states none
 
 
 @dataclass(frozen=True)
-class Timing:
-    """A video's clock and pixel shape, which its overlay keeps."""
+class VideoTiming:
+    """A video's time base, frame rate and pixel aspect ratio, which its overlay keeps."""
 
     time_base: Fraction
     rate: Fraction
@@ -32,55 +32,72 @@ class Timing:
 
 @dataclass(frozen=True)
 class InputFrame:
-    source: Input
+    """A picture, or one frame of a video."""
+
+    source: InputFile
     image: Pixels  # height × width × RGB
     # The rest is for frames of a video. Times are in ticks of its time base.
     index: int | None = None
-    timing: Timing | None = None
+    timing: VideoTiming | None = None
     time: int = 0
     duration: int = 0
 
 
-def read_frames(source: Input) -> Iterator[InputFrame]:
-    """Raises BadFile, for a damaged video after the frames that could be read."""
+def read_frames(source: InputFile) -> Iterator[InputFrame]:
+    """Yield the frames of a picture or a video.
+
+    Raises:
+        BadFile: The file is damaged. A video first yields the frames that can be read.
+    """
     if source.is_video:
-        yield from _video_frames(source)
+        yield from _read_video(source)
     else:
         pixels = read_picture(source.path).pixels
         yield InputFrame(source, np.asarray(cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB)))
 
 
-def _video_frames(source: Input) -> Iterator[InputFrame]:
+def _read_video(source: InputFile) -> Iterator[InputFrame]:
     # One converter for the whole video: setting it up takes longer than converting a frame.
     to_rgb = partial(VideoReformatter().reformat, format="rgb24", threads=1)
-    index, time, start, damaged = 0, -1, None, False
+    timing = None
+    first_pts = 0
+    index = 0
+    time = -1
+    duration = 0
+    is_damaged = False
     with opened_video(source.path) as (container, stream):
-        timing, duration = None, 0
-        for frame in _decoded(container, stream):
+        for frame in _decode_frames(container, stream):
             if frame is None or frame.is_corrupt:
-                damaged = True
+                is_damaged = True
             if frame is None:
                 continue
-            turns = round(frame.rotation / 90) % 4
-            timing = timing or _timing(container, stream, sideways=turns % 2 == 1)
-            start = (frame.pts or 0) if start is None else start
-            stated = -1 if frame.pts is None else frame.pts - start
-            time = stated if stated > time else max(0, time + duration)
+            quarter_turns = round(frame.rotation / 90) % 4
+            if timing is None:
+                timing = _read_timing(container, stream, sideways=quarter_turns % 2 == 1)
+                first_pts = frame.pts or 0
+            # A frame whose timestamp is missing or out of order follows the previous frame.
+            stated_time = -1 if frame.pts is None else frame.pts - first_pts
+            time = stated_time if stated_time > time else max(0, time + duration)
             duration = frame.duration or max(1, round(1 / timing.rate / timing.time_base))
-            image = np.ascontiguousarray(np.rot90(to_rgb(frame).to_ndarray(), turns), np.uint8)
+            upright = np.rot90(to_rgb(frame).to_ndarray(), quarter_turns)
+            image = np.ascontiguousarray(upright, np.uint8)
             yield InputFrame(source, image, index, timing, time, duration)
             index += 1
         if timing is None:
             raise BadFile(source.path, "has no frame that can be decoded. Copy it again.")
-        if damaged or _ends_early(container, stream, (time + duration) * timing.time_base):
+        decoded_seconds = (time + duration) * timing.time_base
+        if is_damaged or _ends_early(container, stream, decoded_seconds):
             raise BadFile(
                 source.path,
                 f"is truncated or damaged; {counted(index, 'frame')} could be read. Copy it again.",
             )
 
 
-def _decoded(container: Any, stream: Any) -> Iterator[Any]:
-    """None for a packet that cannot be decoded. The next key frame usually can."""
+def _decode_frames(container: Any, stream: Any) -> Iterator[Any]:
+    """Yield the stream's frames, and None for each damaged packet.
+
+    Decoding goes on after one, since it usually recovers at the next key frame.
+    """
     for packet in container.demux(stream):
         try:
             yield from packet.decode()
@@ -91,33 +108,44 @@ def _decoded(container: Any, stream: Any) -> Iterator[Any]:
 
 
 def _stated_seconds(container: Any, stream: Any) -> float:
-    """0 where the file does not say. The container's length may be that of a longer sound track."""
+    """Return the video's length according to its file, or 0 if the file does not say."""
     if container.format.name == "avi" and stream.frames and stream.average_rate:
-        return float(stream.frames / stream.average_rate)  # FFmpeg fits its length to what is left
+        # FFmpeg shortens the duration of a truncated AVI file, but not its frame count.
+        return float(stream.frames / stream.average_rate)
     if stream.duration:
         return float(stream.duration * stream.time_base)
-    if len(container.streams) == 1:
+    if len(container.streams) == 1:  # else the container's length may be a longer sound track's
         return float((container.duration or 0) / av.time_base)
     return 0.0
 
 
-def _ends_early(container: Any, stream: Any, seconds: Fraction) -> bool:
-    # FFmpeg takes the end of a truncated file for the end of the video.
-    stated = _stated_seconds(container, stream)
-    offset = float((stream.start_time or 0) * stream.time_base)  # some formats count it in
-    return seconds + max(offset, 0) < stated - max(0.5, 4 / float(stream.guessed_rate or 25))
+def _ends_early(container: Any, stream: Any, decoded_seconds: Fraction) -> bool:
+    """Return whether the video is shorter than its file says.
+
+    FFmpeg raises no error at the end of a truncated file.
+    """
+    start_seconds = float((stream.start_time or 0) * stream.time_base)
+    end_seconds = decoded_seconds + max(start_seconds, 0)  # some formats count the start time in
+    four_frames = 4 / float(stream.guessed_rate or DEFAULT_FRAME_RATE)
+    tolerance = max(0.5, four_frames)
+    return end_seconds < _stated_seconds(container, stream) - tolerance
 
 
-def _timing(container: Any, stream: Any, *, sideways: bool) -> Timing:
-    rate, aspect = stream.average_rate or stream.guessed_rate, stream.sample_aspect_ratio
-    rate = _fraction(rate) if rate else USUAL_RATE
-    return Timing(
-        time_base=_fraction(stream.time_base),
+def _read_timing(container: Any, stream: Any, *, sideways: bool) -> VideoTiming:
+    """Return the stream's timing. `sideways` says that its frames are rotated by a quarter turn."""
+    stated_rate = stream.average_rate or stream.guessed_rate
+    rate = _as_fraction(stated_rate) if stated_rate else DEFAULT_FRAME_RATE
+    pixel_aspect = None
+    if stream.sample_aspect_ratio:
+        stored_aspect = _as_fraction(stream.sample_aspect_ratio)
+        pixel_aspect = 1 / stored_aspect if sideways else stored_aspect
+    return VideoTiming(
+        time_base=_as_fraction(stream.time_base),
         rate=rate,
-        pixel_aspect=_fraction(aspect) ** (-1 if sideways else 1) if aspect else None,
+        pixel_aspect=pixel_aspect,
         frame_count=stream.frames or round(_stated_seconds(container, stream) * rate),
     )
 
 
-def _fraction(ratio: Any) -> Fraction:
+def _as_fraction(ratio: Any) -> Fraction:
     return Fraction(ratio.numerator, ratio.denominator)

@@ -1,4 +1,4 @@
-"""Scoring a folder of label maps against another, whatever tool made them."""
+"""Scores a folder of label maps against another, whatever tool made them."""
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,8 +20,8 @@ from surg.metrics.frame_iou import Rules, frame_metrics, frame_terms, overlaps
 from surg.metrics.tally import run_confusion
 from surg.progress import ReportProgress, ignore_progress
 
-MOST_PROBLEMS_SHOWN = 10
-PLAIN_IDS = Legend(
+MAX_PROBLEMS_SHOWN = 10
+IDENTITY_LEGEND = Legend(
     {value: value for value in range(IGNORE + 1)},
     "Say what the values mean with --classes, a table of 'id,name' or 'colour,name'.",
 )
@@ -36,43 +36,56 @@ def score_folders(
     only_predicted: bool = False,
     report: ReportProgress = ignore_progress,
 ) -> dict[str, Any]:
-    """Files are matched by their path within the folder, without the extension."""
-    names, legend = _read_classes(classes) if classes else (None, PLAIN_IDS)
+    """Return the per-frame and pooled metrics of the predicted label maps.
+
+    Files are matched by their path within the folder, without the extension.
+    """
+    names, legend = _read_classes(classes) if classes else (None, IDENTITY_LEGEND)
     pairs = _pair_files(truth, predicted, only_predicted)
     class_count = len(names) if names else IGNORE
 
     def compare(pair: tuple[Path, Path]) -> Counts | BadFile:
+        true_path, predicted_path = pair
         try:
-            return _confusion(*(MaskFile(path, legend) for path in pair), class_count=class_count)
+            return _confusion(
+                MaskFile(true_path, legend), MaskFile(predicted_path, legend), class_count
+            )
         except BadFile as problem:
             return problem
 
     pooled = np.zeros((class_count, class_count), np.int64)
-    per_frame, problems = [], []
+    frame_overlaps = []
+    problems = []
     with ThreadPoolExecutor() as pool:
         for done, result in enumerate(pool.map(compare, pairs), 1):
             if isinstance(result, BadFile):
                 problems.append(str(result))
             else:
                 pooled += result
-                per_frame.append(overlaps(result))
+                frame_overlaps.append(overlaps(result))
             report("score", done, len(pairs))
-    _stop_on(problems)
+    _raise_if_any(problems)
     if not pooled[1:].any():
         raise UserError(
             f"No label map in {truth} shows an instrument: they hold only 0 (background) and "
             f"{IGNORE} (ignored). If {IGNORE} is a class, name it in a table given with --classes."
         )
     if names is None:
-        highest = np.flatnonzero(pooled.sum(0) + pooled.sum(1)).max()
-        names = ["background", *map(str, range(1, highest + 1))]
-    terms = frame_terms(np.stack(per_frame)[..., : len(names)], rules).sum(0)
+        highest_id = np.flatnonzero(pooled.sum(0) + pooled.sum(1)).max()
+        names = ["background", *map(str, range(1, highest_id + 1))]
+    all_overlaps = np.stack(frame_overlaps)[..., : len(names)]  # frames × 3 × classes
+    terms = frame_terms(all_overlaps, rules).sum(0)
     iou = class_iou(pooled)[: len(names)]
+    iou_by_class = {
+        f"iou/{name}": float(value)
+        for name, value in zip(names, iou, strict=True)
+        if not np.isnan(value)
+    }
     return {
         "frames": len(pairs),
         **frame_metrics(terms, names),
         "miou": float(np.nanmean(iou)),
-        **{f"iou/{n}": float(x) for n, x in zip(names, iou, strict=True) if not np.isnan(x)},
+        **iou_by_class,
     }
 
 
@@ -80,18 +93,20 @@ def _read_classes(path: Path) -> tuple[list[str], Legend]:
     findings = Findings()
     with findings.collecting():
         names_and_legend = read_classes(path, findings)
-    _stop_on(findings.problems)
+    _raise_if_any(findings.problems)
     return names_and_legend
 
 
-def _stop_on(problems: list[str]) -> None:
+def _raise_if_any(problems: list[str]) -> None:
     if problems:
         heading = f"Nothing was scored, because of {counted(len(problems), 'problem')}"
-        cut = f"; the first {MOST_PROBLEMS_SHOWN}" * (len(problems) > MOST_PROBLEMS_SHOWN)
-        raise UserError("\n  ".join([f"{heading}{cut}:", *problems[:MOST_PROBLEMS_SHOWN]]))
+        if len(problems) > MAX_PROBLEMS_SHOWN:
+            heading += f"; the first {MAX_PROBLEMS_SHOWN}"
+        raise UserError("\n  ".join([f"{heading}:", *problems[:MAX_PROBLEMS_SHOWN]]))
 
 
-def _label_maps(folder: Path) -> dict[str, Path]:
+def _find_label_maps(folder: Path) -> dict[str, Path]:
+    """Return the folder's pictures by relative path, without extension and ignoring case."""
     tree = Tree([folder])
     if not tree.root.is_dir():
         raise UserError(f"{folder} is not a folder. Give a folder of label maps.")
@@ -106,9 +121,12 @@ def _label_maps(folder: Path) -> dict[str, Path]:
 
 
 def _pair_files(truth: Path, predicted: Path, only_predicted: bool) -> list[tuple[Path, Path]]:
-    true_files, predicted_files = _label_maps(truth), _label_maps(predicted)
+    """Return the true and the predicted file of each frame. Raise UserError if one is missing."""
+    true_files = _find_label_maps(truth)
+    predicted_files = _find_label_maps(predicted)
     problems = []
-    if extra := [path for name, path in predicted_files.items() if name not in true_files]:
+    extra = [path for name, path in predicted_files.items() if name not in true_files]
+    if extra:
         problems.append(
             f"{truth} has no file for {counted(len(extra), 'prediction')}: {examples(extra)}. "
             "Files are matched by name and subfolder; rename or remove them."
@@ -119,17 +137,21 @@ def _pair_files(truth: Path, predicted: Path, only_predicted: bool) -> list[tupl
             f"{predicted} has no file for {counted(len(missing), 'true label map')}: "
             f"{examples(missing)}. Predict them too, or leave them out with --only-predicted."
         )
-    _stop_on(problems)
+    _raise_if_any(problems)
     return [(true_files[name], path) for name, path in predicted_files.items()]
 
 
-def _confusion(truth: MaskFile, predicted: MaskFile, *, class_count: int) -> Counts:
-    true_runs, predicted_runs = truth.read(), predicted.read()
+def _confusion(truth: MaskFile, predicted: MaskFile, class_count: int) -> Counts:
+    """Return one frame's confusion matrix, as true classes × predicted classes."""
+    true_runs = truth.read()
+    predicted_runs = predicted.read()
     if true_runs.shape != predicted_runs.shape:
-        sizes = describe(predicted_runs.shape[::-1]), describe(true_runs.shape[::-1])
+        true_size = describe(true_runs.shape[::-1])
+        predicted_size = describe(predicted_runs.shape[::-1])
         raise BadFile(
             predicted.path,
-            f"is {sizes[0]}, but {truth.path} is {sizes[1]}. Predict at the annotation's size.",
+            f"is {predicted_size}, but {truth.path} is {true_size}. "
+            "Predict at the annotation's size.",
         )
     confusion = run_confusion(true_runs, predicted_runs)[:class_count]
     if confusion[:, IGNORE].any():

@@ -1,11 +1,9 @@
-"""Bringing MLflow up to date with a sweep's record: at any time, any number of times."""
+"""Brings MLflow up to date with a sweep's record. It is safe to repeat, at any time."""
 
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
@@ -22,7 +20,7 @@ from surg.tracking.store import tracking_uri
 if TYPE_CHECKING:
     from surg.tracking.runs import Run
 
-STATUS = {
+RUN_STATUS = {  # Optuna's trial state → MLflow's run status
     "RUNNING": "RUNNING",
     "WAITING": "KILLED",
     "COMPLETE": "FINISHED",
@@ -30,31 +28,62 @@ STATUS = {
     "FAIL": "FAILED",
 }
 VIEW_METRICS = ("val/miou_old", "val/miou_new", "val/isi_iou", "val/mc_iou")
-SECONDS_BETWEEN_WRITES = 2.0  # most light trials begin and end within it, and are written once
-SECONDS_BETWEEN_RETRIES = 15.0
-SECONDS_WHEN_HURRIED = 2.5
-SECONDS_FOR_ANOTHER_WRITER = 60.0
+SYNCED_NOTE = "mirrored"  # in the record: the `_fingerprint` of the last full sync
+LOCK_FILE = "mirror.lock"
+WRITE_INTERVAL_SECONDS = 2.0  # most light trials begin and end within it, and are written once
+RETRY_INTERVAL_SECONDS = 15.0
+HURRIED_CLOSE_SECONDS = 2.5
+LOCK_TIMEOUT_SECONDS = 60.0
 
 
 class MlflowSync:
+    """Writes a sweep and its trials as MLflow runs, and stores the runs' ids in its record."""
+
     def __init__(self, record: Record) -> None:
         from surg.tracking.runs import Experiment
         from surg.tracking.stages import StageRuns
 
-        self._record, self._cache = record, StageCache()
+        self._record = record
+        self._cache = StageCache()
         self._identity = f"sweep/{record.note('id')}"
-        self._stages, self.experiment = StageRuns(), Experiment(record.name)
+        self._stage_runs = StageRuns()
+        self.experiment = Experiment(record.name)
         self.experiment.load(self._identity)
-        self._noted = {key: run for key, run in record.notes().items() if key.startswith("mlflow/")}
+        self._stored_run_ids = {
+            key: run_id for key, run_id in record.notes().items() if key.startswith("mlflow/")
+        }
+
+    def write_all(
+        self, trials: list[Trial], status: str, has_time: Callable[[], bool] = lambda: True
+    ) -> bool:
+        """Write the sweep's run, and its trials' runs for as long as `has_time()` is true.
+
+        Return whether every trial was written.
+        """
+
+        def is_shown_running(trial: Trial) -> bool:
+            return self.experiment.has_status(self._trial_identity(trial), "RUNNING")
+
+        if self.experiment.run_id(self._identity) is None or status == "RUNNING":
+            self.write_sweep("RUNNING", trials)
+        wrote_all = True
+        # Running ones go first, so that none is left running if time runs out.
+        for trial in sorted(trials, key=is_shown_running, reverse=True):
+            if not has_time():
+                wrote_all = False
+                break
+            self.write_trial(trial)
+        if status != "RUNNING":
+            self.write_sweep(status, trials)
+        return wrote_all
 
     def write_sweep(self, status: str, trials: list[Trial]) -> None:
+        """Write the sweep's parent run, and save the view that lists its trials best first."""
         from surg.tracking.runs import Run, view_link
 
         definition = self._record.definition
-        searched = [trial for trial in trials if not isinstance(trial, Rerun)]
-        best, winner = self._record.best(searched), self._record.winner(searched)
-        space = definition.space.model_dump_json(indent=2, exclude_defaults=True)
-        metric = definition.space.objective.metric
+        space = definition.space
+        metric = space.objective.metric
         run = Run(
             identity=self._identity,
             name=self._record.name,
@@ -67,40 +96,55 @@ class MlflowSync:
             },
             files={
                 "recipe.yaml": recipe_yaml(definition.pipeline, redacted(definition.values)),
-                "space.json": redacted(space),
+                "space.json": redacted(space.model_dump_json(indent=2, exclude_defaults=True)),
             },
         )
+        search_trials = [trial for trial in trials if not isinstance(trial, Rerun)]
+        best = self._record.best(search_trials)
+        winner = self._record.winner(search_trials)
         if best and winner and best.value is not None:
             run.curves = {f"best/{metric}": [(best.number, best.value)]}
             run.tags["best.trial"] = str(winner.number)
-        self._note("mlflow/sweep", self.experiment.write(run))
-        objectives = [objective.metric for objective in definition.space.objectives]
+        self._store_run_id("mlflow/sweep", self.experiment.write(run))
+
+        objectives = [objective.metric for objective in space.objectives]
+        trial_params = [key for trial in trials for key in trial.params]
         self.experiment.set_view(
-            list(dict.fromkeys([*objectives, *VIEW_METRICS])),
-            list(dict.fromkeys([*definition.space.params, *(k for t in trials for k in t.params)])),
-            ascending=definition.space.objective.sign < 0,
+            metrics=list(dict.fromkeys([*objectives, *VIEW_METRICS])),
+            params=list(dict.fromkeys([*space.params, *trial_params])),
+            ascending=space.objective.sign < 0,
         )
 
     def write_trial(self, trial: Trial) -> None:
-        identity, key = f"{self._identity}/{trial.label}", f"mlflow/{trial.label}"
+        """Write the trial's run, unless it is up to date."""
+        identity = self._trial_identity(trial)
+        note_key = f"mlflow/{trial.label}"
+        pruned_note_key = f"{note_key}/pruned"
         run_id = self.experiment.run_id(identity)
-        # An interrupted trial's run is KILLED too, so its status does not show that it is whole.
+        is_up_to_date = self.experiment.has_status(identity, RUN_STATUS[trial.state])
         is_pruned = trial.state == "PRUNED"
-        is_stale = is_pruned and self._noted.get(f"{key}/pruned") != run_id
-        if run_id is None or is_stale or not self.experiment.has(identity, STATUS[trial.state]):
-            run_id = self.experiment.write(self._run_of(trial, identity))
-        self._note(key, run_id)
+        # An interrupted trial's run is KILLED too, so a note says that the pruning was written.
+        if is_pruned and self._stored_run_ids.get(pruned_note_key) != run_id:
+            is_up_to_date = False
+        if run_id is None or not is_up_to_date:
+            run_id = self.experiment.write(self._trial_run(trial))
+        self._store_run_id(note_key, run_id)
         if is_pruned:
-            self._note(f"{key}/pruned", run_id)
+            self._store_run_id(pruned_note_key, run_id)
 
-    def _run_of(self, trial: Trial, identity: str) -> "Run":
+    def _trial_identity(self, trial: Trial) -> str:
+        return f"{self._identity}/{trial.label}"
+
+    def _trial_run(self, trial: Trial) -> "Run":
+        """Return the contents of the trial's run. This writes the runs of its shared stages."""
         from surg.tracking.runs import Run
 
-        definition, outcome = self._record.definition, trial.outcome
+        definition = self._record.definition
+        outcome = trial.outcome
         run = Run(
-            identity=identity,
+            identity=self._trial_identity(trial),
             name=_run_name(trial),
-            status=STATUS[trial.state],
+            status=RUN_STATUS[trial.state],
             params=redacted(trial.params),
             tags={"mlflow.parentRunId": str(self.experiment.run_id(self._identity))},
             ended=trial.ended.timestamp() if trial.ended else None,
@@ -108,7 +152,7 @@ class MlflowSync:
         if trial.started:
             run.started = trial.started.timestamp()
         if trial.is_over:
-            # Under another name, a rerun's scores do not sort among the trials' own.
+            # With a prefix, a rerun's scores are not sorted among those of the trials.
             prefix = "rerun/" if isinstance(trial, Rerun) else ""
             run.metrics = {prefix + name: value for name, value in outcome.metrics.items()}
             run.metrics |= {"seconds": outcome.seconds}
@@ -116,32 +160,122 @@ class MlflowSync:
             values = definition.shown_values(trial)
             run.files["recipe.yaml"] = recipe_yaml(definition.pipeline, values)
             found = {name: self._cache.find(key) for name, key in outcome.stages.items()}
-            self._stages.attach(run, {name: entry for name, entry in found.items() if entry})
+            entries = {name: entry for name, entry in found.items() if entry}
+            self._stage_runs.attach(run, entries)
         if outcome.error:
             run.tags["error"] = outcome.error
             run.files["traceback.txt"] = outcome.traceback or ""
         return run
 
-    def _note(self, key: str, run_id: str) -> None:
-        if self._noted.get(key) != run_id:
-            self._record.set_note(key, run_id)
-            self._noted[key] = run_id
+    def _store_run_id(self, note_key: str, run_id: str) -> None:
+        if self._stored_run_ids.get(note_key) != run_id:
+            self._record.set_note(note_key, run_id)
+            self._stored_run_ids[note_key] = run_id
 
-    def write_all(
-        self, trials: list[Trial], status: str, in_time: Callable[[], bool] = lambda: True
-    ) -> bool:
-        """Whether all were written. Runs that say RUNNING come first, in case time runs out."""
-        if self.experiment.run_id(self._identity) is None or status == "RUNNING":
-            self.write_sweep("RUNNING", trials)
-        is_open = partial(self.experiment.has, status="RUNNING")
-        ordered = sorted(trials, key=lambda trial: not is_open(f"{self._identity}/{trial.label}"))
-        written = 0
-        while written < len(ordered) and in_time():
-            self.write_trial(ordered[written])
-            written += 1
-        if status != "RUNNING":
-            self.write_sweep(status, trials)
-        return written == len(ordered)
+
+def sync_to_mlflow(record: Record) -> None:
+    """Write whatever MLflow lacks of a sweep, as after a kill or an outage.
+
+    A running sweep is left to its driver.
+    """
+    if record.is_live():
+        return
+    trials = _trials_and_reruns(record)
+    if record.note(SYNCED_NOTE) == _fingerprint(trials):
+        return
+    from mlflow.exceptions import MlflowException
+
+    try:
+        with _writer_lock(record).acquire(timeout=LOCK_TIMEOUT_SECONDS):
+            MlflowSync(record).write_all(trials, _final_status(trials))
+    except Timeout:  # another command, or a driver that has just started, is syncing it
+        return
+    except MlflowException as error:
+        uri = without_credentials(tracking_uri())
+        raise UserError(
+            f"MLflow at {uri} cannot be used ({cause_of(error)}). Check MLFLOW_TRACKING_URI."
+        ) from None
+    record.set_note(SYNCED_NOTE, _fingerprint(trials))
+
+
+class BackgroundSync:
+    """Syncs a running sweep from a thread, so that a slow or absent MLflow delays no trial."""
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+        self._pending: dict[str, Trial] = {}  # changed since they were last written, by label
+        self._has_work = threading.Event()
+        self._closing = threading.Event()
+        self._deadline = float("inf")  # of the final sync
+        self._has_warned = False
+        record.set_note(SYNCED_NOTE, None)
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def show(self, trial: Trial) -> None:
+        """Queue a trial that has started or ended, to be written to MLflow."""
+        self._pending[trial.label] = trial
+        self._has_work.set()
+
+    def close(self, *, hurry: bool = False) -> None:
+        """Do the final sync, and wait for it.
+
+        With `hurry`, wait only briefly, and leave the unwritten trials for the next command.
+        """
+        if hurry:  # the rest of the time is for the sweep's own run
+            self._deadline = time.monotonic() + HURRIED_CLOSE_SECONDS * 0.7
+        self._closing.set()
+        self._has_work.set()
+        self._thread.join(HURRIED_CLOSE_SECONDS if hurry else None)
+
+    def _run(self) -> None:
+        with _writer_lock(self._record):
+            # Until then the driver is still importing, and two importing threads can deadlock.
+            self._has_work.wait()
+            sync = None
+            while not self._closing.is_set():
+                try:
+                    sync = self._write_changes(sync)
+                except Exception as error:  # no MLflow error may stop the sweep
+                    sync = None  # its list of runs may be out of date
+                    self._warn_once(error)
+                self._closing.wait(WRITE_INTERVAL_SECONDS if sync else RETRY_INTERVAL_SECONDS)
+            try:
+                self._write_final(sync)
+            except Exception as error:
+                cause = cause_of(error)
+                console.print(f"MLflow is behind ({cause}). Run this command again to catch it up.")
+
+    def _write_changes(self, sync: MlflowSync | None) -> MlflowSync:
+        """Write the pending trials, or all trials at the start and after an error."""
+        if sync is None:
+            sync = MlflowSync(self._record)
+            trials = _trials_and_reruns(self._record)
+            sync.write_all(trials, "RUNNING", lambda: not self._closing.is_set())
+            return sync
+        for label in list(self._pending):
+            if self._closing.is_set():
+                break
+            sync.write_trial(self._pending.pop(label))
+        return sync
+
+    def _write_final(self, sync: MlflowSync | None) -> None:
+        """Write every trial, with the unfinished ones as interrupted, and end the sweep's run."""
+        trials = [
+            trial if trial.is_over else replace(trial, state="WAITING")
+            for trial in _trials_and_reruns(self._record)
+        ]
+        sync = sync or MlflowSync(self._record)
+        if sync.write_all(trials, _final_status(trials), lambda: time.monotonic() < self._deadline):
+            self._record.set_note(SYNCED_NOTE, _fingerprint(trials))
+
+    def _warn_once(self, error: Exception) -> None:
+        if not self._has_warned:
+            cause = cause_of(error)
+            console.print(
+                f"MLflow does not answer ({cause}). The sweep goes on without it for now."
+            )
+        self._has_warned = True
 
 
 def _run_name(trial: Trial) -> str:
@@ -151,113 +285,24 @@ def _run_name(trial: Trial) -> str:
     return f"trial {trial.number}" if trial.number else "trial 0 (baseline)"
 
 
-def _with_reruns(record: Record) -> list[Trial]:
+def _trials_and_reruns(record: Record) -> list[Trial]:
     return [*record.trials(), *record.reruns()]
 
 
-def sync_to_mlflow(record: Record) -> None:
-    """After a kill or an outage. A live sweep's driver does this itself."""
-    if record.is_live() or record.note("mirrored") == _fingerprint(trials := _with_reruns(record)):
-        return
-    from mlflow.exceptions import MlflowException
-
-    try:
-        with _writing(record).acquire(timeout=SECONDS_FOR_ANOTHER_WRITER):
-            MlflowSync(record).write_all(trials, _final_status(trials))
-    except Timeout:  # another command, or a driver that has just started, is at it
-        return
-    except MlflowException as error:
-        uri, cause = without_credentials(tracking_uri()), cause_of(error)
-        raise UserError(
-            f"MLflow at {uri} cannot be used ({cause}). Check MLFLOW_TRACKING_URI."
-        ) from None
-    record.set_note("mirrored", _fingerprint(trials))
-
-
-def _writing(record: Record) -> FileLock:
-    """Two writers would each create the runs that neither has seen."""
+def _writer_lock(record: Record) -> FileLock:
+    """Return the lock on writing this sweep to MLflow. Two writers would create duplicate runs."""
     record.folder.mkdir(exist_ok=True)
-    return FileLock(record.folder / "mirror.lock")
+    return FileLock(record.folder / LOCK_FILE)
 
 
 def _fingerprint(trials: list[Trial]) -> list[object]:
-    return [without_credentials(tracking_uri()), len(trials), sum(t.is_over for t in trials)]
+    """Return a value that changes when a trial begins or ends, or the MLflow store changes."""
+    ended_count = sum(trial.is_over for trial in trials)
+    return [without_credentials(tracking_uri()), len(trials), ended_count]
 
 
 def _final_status(trials: list[Trial]) -> str:
+    """Return the MLflow status of a sweep that is no longer running."""
     if not all(trial.is_over for trial in trials):
         return "KILLED"
     return "FINISHED" if any(trial.uses_budget for trial in trials) else "FAILED"
-
-
-class BackgroundSync:
-    """Mirrors a running sweep from a thread, so that a slow or absent MLflow holds up no trial."""
-
-    def __init__(self, record: Record) -> None:
-        self._record = record
-        self._changed: dict[str, Trial] = {}
-        self._closing, self._warned = threading.Event(), False
-        self._until, self._wanted = float("inf"), threading.Event()
-        record.set_note("mirrored", None)
-        self._thread = threading.Thread(target=self._follow_alone, daemon=True)
-        self._thread.start()
-
-    def show(self, trial: Trial) -> None:
-        self._changed[trial.label] = trial
-        self._wanted.set()
-
-    def close(self, *, hurry: bool = False) -> None:
-        """In a hurry, trials that have no run yet are left for the next command."""
-        if hurry:
-            self._until = time.monotonic() + SECONDS_WHEN_HURRIED * 0.7
-        self._closing.set()
-        self._wanted.set()
-        self._thread.join(SECONDS_WHEN_HURRIED if hurry else None)
-
-    def _follow_alone(self) -> None:
-        with _writing(self._record):
-            self._follow()
-
-    def _follow(self) -> None:
-        mirror = None
-        self._wanted.wait()  # until then the driver imports, and two importing threads can deadlock
-        while True:
-            last = self._closing.is_set()
-            try:
-                mirror = self._write(mirror, last)
-            except Exception as error:  # any fault of MLflow's must leave the sweep running
-                mirror = None  # what it knew of the runs may be out of date
-                self._warn(error, last)
-            if last:
-                return
-            self._closing.wait(SECONDS_BETWEEN_WRITES if mirror else SECONDS_BETWEEN_RETRIES)
-
-    def _write(self, mirror: MlflowSync | None, last: bool) -> MlflowSync:
-        if last:
-            trials = [
-                t if t.is_over else replace(t, state="WAITING") for t in _with_reruns(self._record)
-            ]
-            mirror = mirror or MlflowSync(self._record)
-            if mirror.write_all(
-                trials, _final_status(trials), lambda: time.monotonic() < self._until
-            ):
-                self._record.set_note("mirrored", _fingerprint(trials))
-        elif mirror is None:
-            mirror = MlflowSync(self._record)
-            mirror.write_all(
-                _with_reruns(self._record), "RUNNING", lambda: not self._closing.is_set()
-            )
-        else:
-            for label in takewhile(lambda _: not self._closing.is_set(), list(self._changed)):
-                mirror.write_trial(self._changed.pop(label))
-        return mirror
-
-    def _warn(self, error: Exception, last: bool) -> None:
-        cause = cause_of(error)
-        if last:
-            console.print(f"MLflow is behind ({cause}). Run this command again to catch it up.")
-        elif not self._warned:
-            console.print(
-                f"MLflow does not answer ({cause}). The sweep goes on without it for now."
-            )
-        self._warned = True

@@ -1,4 +1,4 @@
-"""Update the embedded MLflow store after SURG_HOME was moved or copied.
+"""Updates the embedded MLflow store after SURG_HOME was moved or copied.
 
 MLflow stores absolute artifact URIs. Left alone, a moved home would lose its models, and a copy
 would write to its original. The location of MLflow's default experiment records where the home
@@ -16,7 +16,7 @@ from urllib.parse import unquote
 from surg.errors import UserError
 
 DEFAULT_EXPERIMENT_ID = 0
-SECONDS_FOR_ANOTHER_WRITER = 60.0
+LOCK_TIMEOUT_SECONDS = 60.0
 
 
 def update_artifact_uris(database: Path, artifacts: Path) -> None:
@@ -28,7 +28,7 @@ def update_artifact_uris(database: Path, artifacts: Path) -> None:
     root = artifacts.as_uri()
     default_location = f"{root}/Default"
     try:
-        connection = sqlite3.connect(database, timeout=SECONDS_FOR_ANOTHER_WRITER)
+        connection = sqlite3.connect(database, timeout=LOCK_TIMEOUT_SECONDS)
         with closing(connection), connection:
             query = "SELECT artifact_location FROM experiments WHERE experiment_id = ?"
             if connection.execute(query, [DEFAULT_EXPERIMENT_ID]).fetchone() == (default_location,):
@@ -53,12 +53,12 @@ def _earlier_roots(connection: sqlite3.Connection, database: Path, artifacts: Pa
     Version 0.1.0 did not record the location, so the other experiments are searched too. Their
     path alone proves nothing: SURG_STORAGE can be a folder named `mlflow` as well.
     """
-    ending = f"/{artifacts.parent.name}/{artifacts.name}"
+    suffix = f"/{artifacts.parent.name}/{artifacts.name}"
     experiments = connection.execute("SELECT experiment_id, artifact_location FROM experiments")
     roots = set()
     for experiment_id, location in experiments.fetchall():
         root, _, folder = (location or "").rpartition("/")
-        if not (root.startswith("file://") and root.endswith(ending)):
+        if not (root.startswith("file://") and root.endswith(suffix)):
             continue
         is_recorded = experiment_id == DEFAULT_EXPERIMENT_ID
         files_are_here = (artifacts / unquote(folder)).is_dir()

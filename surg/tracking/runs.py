@@ -1,4 +1,4 @@
-"""Writing runs to MLflow. A run is found by its identity, so writing it again never doubles it."""
+"""Writes runs to MLflow. Each has an identity tag, so writing it again makes no duplicate."""
 
 import hashlib
 import json
@@ -12,21 +12,24 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from mlflow.entities import Metric, Param, RunTag, ViewType
+from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from surg.tracking.store import artifact_root, connect
 
 IDENTITY_TAG = "surg.identity"
-VIEW = "leaderboard"
-LONGEST_NAME = 240
-LONGEST_VALUE = 5000
+VIEW_NAME = "leaderboard"
+MAX_NAME_LENGTH = 240
+MAX_VALUE_LENGTH = 5000
 
 
 @dataclass(kw_only=True)
 class Run:
-    identity: str
+    """The contents of an MLflow run, for `Experiment.write`."""
+
+    identity: str  # our own id for it, which is known before MLflow assigns one
     name: str
-    status: str = "FINISHED"  # MLflow's name
+    status: str = "FINISHED"  # the name of an MLflow RunStatus
     params: Mapping[str, Any] = field(default_factory=dict)
     metrics: Mapping[str, float] = field(default_factory=dict)
     curves: Mapping[str, list[tuple[int, float]]] = field(default_factory=dict)
@@ -36,48 +39,62 @@ class Run:
     ended: float | None = None
 
 
-class _Known(NamedTuple):
+class _StoredRun(NamedTuple):
     run_id: str
-    status: str
+    status: str  # the name of an MLflow RunStatus, or DELETED
     artifact_uri: str
 
 
-def safe_name(name: str) -> str:
-    """MLflow refuses most punctuation, and class names are the user's. Distinct names stay so."""
+def _safe_name(name: str) -> str:
+    """Return a metric or parameter name that MLflow accepts.
+
+    MLflow refuses most punctuation, which users' class names may contain. A changed name gets a
+    hash of the original, so that different names stay different.
+    """
     parts = [re.sub(r"[^\w\- .]|^\.+$|^$", "_", part) for part in name.split("/")]
-    if (safe := "/".join(parts)) == name and len(name) <= LONGEST_NAME:
+    cleaned = "/".join(parts)
+    if cleaned == name and len(name) <= MAX_NAME_LENGTH:
         return name
-    return f"{safe[:LONGEST_NAME]}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
+    digest = hashlib.sha256(name.encode()).hexdigest()[:6]
+    return f"{cleaned[:MAX_NAME_LENGTH]}-{digest}"
 
 
-def as_text(value: object) -> str:
-    return (value if isinstance(value, str) else json.dumps(value))[:LONGEST_VALUE]
+def _as_text(value: object) -> str:
+    text = value if isinstance(value, str) else json.dumps(value)
+    return text[:MAX_VALUE_LENGTH]
 
 
 class Experiment:
+    """An MLflow experiment that runs are written to. It is created if it does not exist."""
+
     def __init__(self, name: str) -> None:
         self.client = connect()
-        self.id = self._open(name)
-        self._known: dict[str, _Known] = {}  # by identity
+        self.id = self._get_or_create(name)
+        self._runs: dict[str, _StoredRun] = {}  # by identity
 
-    def _open(self, name: str) -> str:
-        from mlflow.exceptions import MlflowException
-
-        if (found := self.client.get_experiment_by_name(name)) is None:
+    def _get_or_create(self, name: str) -> str:
+        """Return the id of the experiment with this name. A deleted one is restored."""
+        experiment = self.client.get_experiment_by_name(name)
+        if experiment is None:
             root = artifact_root()
             location = f"{root}/{quote(name)}" if root else None
             tags = {"mlflow.experimentKind": "custom_model_development"}  # opens on the runs table
             try:
                 return str(self.client.create_experiment(name, location, tags))
-            except MlflowException:
-                if (found := self.client.get_experiment_by_name(name)) is None:
-                    raise  # it was not another process, creating it first
-        if found.lifecycle_stage == "deleted":
-            self.client.restore_experiment(found.experiment_id)
-        return str(found.experiment_id)
+            except MlflowException:  # another process may have created it first
+                experiment = self.client.get_experiment_by_name(name)
+                if experiment is None:
+                    raise
+        if experiment.lifecycle_stage == "deleted":
+            self.client.restore_experiment(experiment.experiment_id)
+        return str(experiment.experiment_id)
 
     def load(self, identity_prefix: str) -> None:
-        """Learn which of these runs exist already. Runs that the user deleted stay deleted."""
+        """Look up the existing runs whose identity starts with this prefix.
+
+        Call it before `write`, which otherwise creates them again. It includes the runs that a
+        user has deleted, so that they stay deleted.
+        """
         page = None
         while page is None or page.token:
             page = self.client.search_runs(
@@ -88,43 +105,50 @@ class Experiment:
             )
             for run in page:
                 status = "DELETED" if run.info.lifecycle_stage == "deleted" else run.info.status
-                self._known[run.data.tags[IDENTITY_TAG]] = _Known(
+                self._runs[run.data.tags[IDENTITY_TAG]] = _StoredRun(
                     run.info.run_id, status, run.info.artifact_uri
                 )
 
     def run_id(self, identity: str) -> str | None:
-        return self._known[identity].run_id if identity in self._known else None
+        """Return MLflow's id for a run that was loaded or written, or else None."""
+        return self._runs[identity].run_id if identity in self._runs else None
 
-    def has(self, identity: str, status: str) -> bool:
-        return identity in self._known and self._known[identity].status in (status, "DELETED")
+    def has_status(self, identity: str, status: str) -> bool:
+        """Return whether the run has this status. A deleted run counts as having any."""
+        return identity in self._runs and self._runs[identity].status in (status, "DELETED")
 
     def write(self, run: Run) -> str:
-        """The status changes last, so a run that has it is whole."""
-        started = int(run.started * 1000)
-        tags = {name: as_text(value) for name, value in run.tags.items()}
-        if run.identity not in self._known:
+        """Create or update the run, and return its id.
+
+        The status is set last, so a run that has its final status is fully written.
+        """
+        start_ms = int(run.started * 1000)
+        tags = {name: _as_text(value) for name, value in run.tags.items()}
+        if run.identity not in self._runs:
             tags[IDENTITY_TAG] = run.identity
-            created = self.client.create_run(self.id, started, tags, run.name)
-            self._known[run.identity] = _Known(
-                created.info.run_id, "RUNNING", created.info.artifact_uri
-            )
-            tags = {}
-        run_id, status, artifact_uri = self._known[run.identity]
-        if status == "DELETED":
+            info = self.client.create_run(self.id, start_ms, tags, run.name).info
+            self._runs[run.identity] = _StoredRun(info.run_id, "RUNNING", info.artifact_uri)
+            tags = {}  # the new run has them already
+        run_id, old_status, artifact_uri = self._runs[run.identity]
+        if old_status == "DELETED":
             return run_id
+
         points = [(name, 0, value) for name, value in run.metrics.items()]
-        points += [(name, *point) for name, curve in run.curves.items() for point in curve]
-        # With a fixed time, MLflow takes a point that is written twice for one.
-        metrics = [Metric(safe_name(name), value, started, step) for name, step, value in points]
-        params = [Param(safe_name(name), as_text(value)) for name, value in run.params.items()]
+        for name, curve in run.curves.items():
+            points += [(name, step, value) for step, value in curve]
+        # With a fixed timestamp, MLflow stores a point only once, however often it is written.
+        metrics = [Metric(_safe_name(name), value, start_ms, step) for name, step, value in points]
+        params = [Param(_safe_name(name), _as_text(value)) for name, value in run.params.items()]
         if metrics or params or tags:
             self.client.log_batch(run_id, metrics, params, [RunTag(*tag) for tag in tags.items()])
         self._upload(artifact_uri, run.files)
+
         if run.status != "RUNNING":
-            self.client.set_terminated(run_id, run.status, int((run.ended or time.time()) * 1000))
-        elif status != "RUNNING":
+            end_ms = int((run.ended or time.time()) * 1000)
+            self.client.set_terminated(run_id, run.status, end_ms)
+        elif old_status != "RUNNING":
             self.client.update_run(run_id, "RUNNING")
-        self._known[run.identity] = _Known(run_id, run.status, artifact_uri)
+        self._runs[run.identity] = _StoredRun(run_id, run.status, artifact_uri)
         return run_id
 
     def _upload(self, artifact_uri: str, files: Mapping[str, Path | str]) -> None:
@@ -132,33 +156,37 @@ class Experiment:
             return
         with TemporaryDirectory() as folder:
             for name, content in files.items():
-                (path := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+                path = Path(folder, name)
+                path.parent.mkdir(parents=True, exist_ok=True)
                 if isinstance(content, Path):
                     path.symlink_to(content)
                 else:
                     path.write_text(content, "utf-8")
-            # The client would read the whole run back, only to learn this address.
+            # `client.log_artifacts` would fetch the whole run, only to find this URI.
             get_artifact_repository(artifact_uri, self.client.tracking_uri).log_artifacts(folder)
 
     def link(self, run_id: str) -> str:
-        """Relative to the MLflow UI."""
+        """Return a run's URL, relative to the MLflow UI."""
         return f"#/experiments/{self.id}/runs/{run_id}"
 
     def set_view(self, metrics: Sequence[str], params: Sequence[str], *, ascending: bool) -> None:
-        """Save a table of the trials, sorted by the first metric. MLflow's own hides them all."""
-        columns = [f"metrics.`{safe_name(name)}`" for name in metrics]
-        columns[1:1] = [f"params.`{safe_name(name)}`" for name in params]
+        """Save a view of the complete trials with these columns, sorted by the first metric.
+
+        MLflow's default view hides every metric and parameter.
+        """
+        sort_column, *metric_columns = [f"metrics.`{_safe_name(name)}`" for name in metrics]
+        param_columns = [f"params.`{_safe_name(name)}`" for name in params]
         view = {
             "searchFilter": "tags.state = 'COMPLETE'",
-            "orderByKey": columns[0],
+            "orderByKey": sort_column,
             "orderByAsc": ascending,
-            "selectedColumns": columns,
+            "selectedColumns": [sort_column, *param_columns, *metric_columns],
         }
-        self.client.set_experiment_tag(self.id, f"mlflow.sharedViewState.{VIEW}", json.dumps(view))
+        tag = f"mlflow.sharedViewState.{VIEW_NAME}"
+        self.client.set_experiment_tag(self.id, tag, json.dumps(view))
 
 
 def view_link(experiment_id: str) -> str:
-    """Relative to the MLflow UI."""
-    return (
-        f"#/experiments/{experiment_id}/runs?viewStateShareKey={VIEW}&workflowType=machine_learning"
-    )
+    """Return the URL of the experiment's saved view, relative to the MLflow UI."""
+    query = f"viewStateShareKey={VIEW_NAME}&workflowType=machine_learning"
+    return f"#/experiments/{experiment_id}/runs?{query}"

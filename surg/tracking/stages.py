@@ -1,6 +1,7 @@
-"""Stages in MLflow: a run for each, which every trial and sweep that used it links to.
+"""Logs each shared stage as an MLflow run, which every trial that used the stage links to.
 
-Shared weights are therefore stored once. A light stage belongs to one trial, and goes in its run.
+Shared weights are therefore stored once. A light stage belongs to one trial, so its files go in
+that trial's run.
 """
 
 from collections.abc import Mapping
@@ -17,52 +18,61 @@ from surg.tracking.runs import Experiment, Run
 STAGES_EXPERIMENT = "surg stages"
 
 
-def _files(entry: CacheEntry) -> dict[str, Path | str]:
-    names = {f"checkpoint/{name}": name for name in entry.manifest.checkpoints}
-    names |= {
-        n.removeprefix(f"{VIEWS}/"): n for n in entry.manifest.files if n not in entry.outputs
-    }
-    files: dict[str, Path | str] = {}
-    for artifact, name in names.items():
-        with suppress(DamagedEntryError):  # pruned or damaged since; the scores still stand
-            files[artifact] = entry.path(name)
-    return files
-
-
 class StageRuns:
+    """The experiment that holds a run for each shared stage."""
+
     def __init__(self) -> None:
         self._experiment = Experiment(STAGES_EXPERIMENT)
 
     def attach(self, run: Run, entries: Mapping[str, CacheEntry]) -> None:
-        """Give the run its own stages' files, and links to the shared ones."""
+        """Add the light stages' files to the run, and links to the runs of the shared stages."""
         links = []
         for name, entry in entries.items():
             if entry.manifest.light:
-                run.files |= _files(entry)
+                run.files |= _artifacts(entry)
             else:
-                run.tags[f"stage.{name}"] = run_id = self._run_of(entry)
+                run_id = self._write_once(entry)
+                run.tags[f"stage.{name}"] = run_id
                 links.append(f"[{name}]({self._experiment.link(run_id)})")
         if links:
             run.tags["mlflow.note.content"] = (
                 f"Shared stages, with their weights: {' → '.join(links)}"
             )
 
-    def _run_of(self, entry: CacheEntry) -> str:
-        identity, manifest = f"stage/{entry.key}/{entry.digest[:16]}", entry.manifest
-        if not self._experiment.has(identity, "FINISHED"):
+    def _write_once(self, entry: CacheEntry) -> str:
+        """Write the stage's run unless it exists, and return its id."""
+        identity = f"stage/{entry.key}/{entry.digest[:16]}"
+        if not self._experiment.has_status(identity, "FINISHED"):
             with FileLock(state_folder("mlflow") / "stages.lock"):  # sweeps share stages
                 self._experiment.load(identity)
-                if not self._experiment.has(identity, "FINISHED"):
-                    run = Run(
-                        identity=identity,
-                        name=f"{manifest.stage} {entry.key[:8]}",
-                        params=flatten(manifest.settings),
-                        metrics=manifest.metrics | {"seconds": manifest.seconds},
-                        curves=manifest.curves,
-                        tags={"stage": manifest.stage, "key": entry.key},
-                        files=_files(entry),
-                        started=manifest.ended - manifest.seconds,
-                        ended=manifest.ended,
-                    )
-                    self._experiment.write(run)
+                if not self._experiment.has_status(identity, "FINISHED"):
+                    self._experiment.write(_stage_run(entry, identity))
         return str(self._experiment.run_id(identity))
+
+
+def _stage_run(entry: CacheEntry, identity: str) -> Run:
+    manifest = entry.manifest
+    return Run(
+        identity=identity,
+        name=f"{manifest.stage} {entry.key[:8]}",
+        params=flatten(manifest.settings),
+        metrics=manifest.metrics | {"seconds": manifest.seconds},
+        curves=manifest.curves,
+        tags={"stage": manifest.stage, "key": entry.key},
+        files=_artifacts(entry),
+        started=manifest.ended - manifest.seconds,
+        ended=manifest.ended,
+    )
+
+
+def _artifacts(entry: CacheEntry) -> dict[str, Path | str]:
+    """Return the stage's checkpoints and its files for viewing, by artifact path."""
+    file_names = {f"checkpoint/{name}": name for name in entry.manifest.checkpoints}
+    for name in entry.manifest.files:
+        if name not in entry.outputs:
+            file_names[name.removeprefix(f"{VIEWS}/")] = name
+    artifacts: dict[str, Path | str] = {}
+    for artifact, name in file_names.items():
+        with suppress(DamagedEntryError):  # the scores are still valid without the file
+            artifacts[artifact] = entry.path(name)
+    return artifacts

@@ -1,4 +1,4 @@
-"""The MLflow UI on the embedded store."""
+"""Serves the MLflow UI on the local store, and builds links into it."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ from surg.tracking.store import artifact_root, connect, tracking_uri
 
 
 def is_served() -> bool:
-    """Whether a tracking server has the UI already."""
+    """Return whether MLflow is a tracking server, which has a UI of its own."""
     return artifact_root() is None
 
 
@@ -19,17 +19,18 @@ def ui_address(port: int) -> str:
 
 
 def view_addresses(address: str, sweeps: list[str]) -> dict[str, str]:
+    """Return the URL of each sweep's table of trials, for the sweeps that MLflow has."""
     client = connect()
-    found = {name: client.get_experiment_by_name(name) for name in sweeps}
+    experiments = {name: client.get_experiment_by_name(name) for name in sweeps}
     return {
         name: f"{address.rstrip('/')}/{view_link(experiment.experiment_id)}"
-        for name, experiment in found.items()
+        for name, experiment in experiments.items()
         if experiment
     }
 
 
 def serve_ui(port: int) -> NoReturn:
-    """Become the server, so that Ctrl-C and signals reach it directly."""
+    """Replace this process with the MLflow server, so that signals reach it directly."""
     connect()  # creates the tables, if nothing has yet
     root = artifact_root()
     assert root is not None
@@ -38,7 +39,7 @@ def serve_ui(port: int) -> NoReturn:
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
         "PYTHONWARNINGS": "ignore",
         "MLFLOW_ENABLE_AI_GATEWAY": "false",
-        "MLFLOW_BACKEND_STORE_URI": tracking_uri(),  # not an argument, which all users could read
+        "MLFLOW_BACKEND_STORE_URI": tracking_uri(),  # any user could read it in an argument
     }
     options = ["--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
     options += ["--default-artifact-root", root, "--no-serve-artifacts"]

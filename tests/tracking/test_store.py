@@ -8,7 +8,7 @@ import os, surg, sqlalchemy
 from surg.tracking.store import connect
 
 @sqlalchemy.event.listens_for(sqlalchemy.Engine, "after_cursor_execute")
-def die(connection, cursor, statement, *_):
+def exit_during_migration(connection, cursor, statement, *_):
     if "ADD COLUMN" in statement:
         os._exit(9)
 
