@@ -8,8 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from surg.models.deeplab import Block, DeepLab
-from surg.models.find_layers import spatial_convolutions
+from surg.models.deeplab import ConvBlock, DeepLab
+from surg.models.find_layers import find_spatial_convolutions
 
 
 def _branch(conv: nn.Conv2d, norm: nn.BatchNorm2d) -> nn.Sequential:
@@ -78,8 +78,8 @@ class Branching:
 
     def __init__(self, model: DeepLab) -> None:
         self._model = model
-        self._blocks = [block for block in model.head.branches if isinstance(block, Block)]
-        self._plain = spatial_convolutions(model.backbone)
+        self._blocks = [block for block in model.head.branches if isinstance(block, ConvBlock)]
+        self._plain = find_spatial_convolutions(model.backbone)
         self._plain += [(block.conv, block.norm) for block in self._blocks]
         self._names = {layer: name for name, layer in model.named_modules()}
         self._pairs = [TwoBranches(conv, norm) for conv, norm in self._plain]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from surg.continual.method import StepContext
 from surg.models.deeplab import Backbone, Output
-from surg.models.find_layers import closing_activations
+from surg.models.find_layers import find_final_activations
 from surg.settings import Settings
 
 # Where a grid is cut along each side, as shares of that side.
@@ -72,7 +72,7 @@ class PreActivations:
     """Listens to a backbone for its stage outputs as they are before their activation."""
 
     def __init__(self, backbone: Backbone) -> None:
-        self._layers = closing_activations(backbone)
+        self._layers = find_final_activations(backbone)
         self._heard: dict[nn.Module, Tensor] = {}
         self._hooks = [
             layer.register_forward_pre_hook(self._hear) for layer in self._layers if layer

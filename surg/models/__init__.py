@@ -1,1 +1,1 @@
-"""The segmentation network: building it, and saving and loading its weights."""
+"""DeepLabv3+, and the functions that build, save and load it."""

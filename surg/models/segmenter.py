@@ -1,6 +1,7 @@
-"""A class-incremental model, ready for frames of any size.
+"""Inference with a saved DeepLab model, on frames of any size.
 
-Promoted models carry a copy of this file, so it imports nothing of surg.
+Promoted models carry a copy of this file and of those that it imports relatively, so it imports
+nothing else of surg.
 """
 
 import json
@@ -17,43 +18,54 @@ from torch import Tensor
 from .deeplab import Backbone, DeepLab, Head, best_channels
 
 
-class Segmenter:
+class DeepLabSegmenter:
+    """The model in a promoted model's folder. Frames are height × width × RGB."""
+
     def __init__(self, folder: Path, device: torch.device) -> None:
-        facts = json.loads((folder / "model.json").read_text("utf-8"))
-        self.classes: list[str] = facts["classes"]
-        self.size: tuple[int, int] = (facts["size"][0], facts["size"][1])
+        metadata = json.loads((folder / "model.json").read_text("utf-8"))
+        height, width = metadata["size"]
+        self.size: tuple[int, int] = (height, width)  # of the network's input
+        self.classes: list[str] = metadata["classes"]
+        self.class_ids: list[int] = metadata["channels"]  # of each output channel
         self.device = device
-        self.class_ids: list[int] = facts["channels"]
-        backbone, head = Backbone(facts["backbone"]), Head(**facts["head"])
+        backbone = Backbone(metadata["backbone"])
+        head = Head(**metadata["head"])
         backbone.load_state_dict(load_file(folder / "backbone.safetensors"))
         head.load_state_dict(load_file(folder / "head.safetensors"))
         self.model = DeepLab(backbone, head).to(device).eval()
 
     @torch.no_grad()
     def coarse_logits(self, images: Sequence[NDArray[np.uint8]] | NDArray[np.uint8]) -> Tensor:
+        """Resize the frames to the network's input size, and return their logits at stride 4."""
+        height, width = self.size
         resized = [
-            np.asarray(Image.fromarray(image).resize(self.size[::-1], Image.Resampling.BILINEAR))
+            np.asarray(Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR))
             for image in images
         ]
+        batch = torch.from_numpy(np.stack(resized)).to(self.device)
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            logits: Tensor = self.model(
-                torch.from_numpy(np.stack(resized)).to(self.device)
-            ).coarse_logits
+            logits: Tensor = self.model(batch).coarse_logits
         return logits
 
     def segment(self, images: Sequence[NDArray[np.uint8]]) -> list[NDArray[np.uint8]]:
-        """RGB frames → maps of class ids, each of its frame's size."""
+        """Return a map of class ids for each frame, at that frame's size."""
         return [
             self._label_map(logits, image.shape[:2])
             for image, logits in zip(images, self.coarse_logits(images), strict=True)
         ]
 
     def _label_map(self, logits: Tensor, size: tuple[int, int]) -> NDArray[np.uint8]:
-        # A class that is nowhere above the background cannot win between the samples either.
-        rivals = [0, *(logits > logits[0]).flatten(1).any(1).nonzero().flatten().tolist()]
-        if len(rivals) == 1:
+        """Upsample one frame's logits (channels × height × width), and return its class ids."""
+        # A channel that never exceeds background cannot do so after bilinear upsampling either.
+        exceeds_background = (logits > logits[0]).flatten(1).any(1)
+        candidates = [0, *exceeds_background.nonzero().flatten().tolist()]
+        if len(candidates) == 1:
             return np.zeros(size, np.uint8)
-        winners = best_channels(logits[None, rivals], size)[0].cpu().numpy()
-        class_ids = bytes(self.class_ids[channel] for channel in rivals).ljust(256, b"\0")
-        # `translate` is a table look-up that, unlike NumPy's, does not widen each pixel first.
-        return np.frombuffer(bytearray(winners.data).translate(class_ids), np.uint8).reshape(size)
+        winners = best_channels(logits[None, candidates], size)[0].cpu().numpy()
+        id_table = bytes(self.class_ids[channel] for channel in candidates).ljust(256, b"\0")
+        # NumPy's indexing would first widen each pixel to 64 bits; `translate` does not.
+        class_ids = bytearray(winners.data).translate(id_table)
+        return np.frombuffer(class_ids, np.uint8).reshape(size)
+
+
+SEGMENTER = DeepLabSegmenter

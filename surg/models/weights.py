@@ -1,4 +1,4 @@
-"""Weights on disk: our own safetensors files, and pretrained ones from a hub or a folder."""
+"""Writes our safetensors files, and finds pretrained ones on disk or on the Hugging Face hub."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -20,20 +20,25 @@ Weights = dict[str, Tensor]
 WEIGHTS_FILE = "model.safetensors"
 
 
-def save_weights(path: Path, tensors: Mapping[str, Tensor], facts: object = None) -> None:
-    # One metadata key, since safetensors writes several in an order that changes the digest.
+def save_weights(path: Path, tensors: Mapping[str, Tensor], metadata: object = None) -> None:
+    """Write a safetensors file, with any JSON value as its metadata."""
     stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    save_file(stored, path, {"surg": json.dumps(facts, sort_keys=True)})
+    # One metadata key, since safetensors writes several in an order that changes the digest.
+    save_file(stored, path, {"surg": json.dumps(metadata, sort_keys=True)})
 
 
 def read_metadata(path: Path) -> Any:
+    """Return the metadata that `save_weights` stored."""
     with safe_open(path, "pt") as file:
         return json.loads(file.metadata()["surg"])
 
 
 @contextmanager
 def downloading(name: str, what: str, key: str | None = None) -> Iterator[None]:
-    """Explains a failed download. `key` is the setting that holds the name."""
+    """Turn any failure to download `what` from the repository `name` into a UserError.
+
+    The message starts with `key`, the setting that holds the name, if there is one.
+    """
     try:
         yield
     except Exception as error:  # the hub client raises a dozen unrelated types
@@ -46,7 +51,10 @@ def downloading(name: str, what: str, key: str | None = None) -> Iterator[None]:
 
 
 def pretrained_file(name: str, filename: str = WEIGHTS_FILE) -> Path:
-    """`name` is a file, a folder or a hub repository. Once downloaded, it needs no network."""
+    """Return the local path of pretrained weights, and download them if needed.
+
+    `name` is a file, a folder or a hub repository. Once downloaded, it needs no network.
+    """
     local = Path(name).expanduser()
     if local.is_file():
         return local
@@ -62,17 +70,24 @@ def pretrained_file(name: str, filename: str = WEIGHTS_FILE) -> Path:
 
 
 @lru_cache(maxsize=64)
-def _digest(path: Path, modified: int) -> str:
+def _cached_digest(path: Path, modified_ns: int) -> str:
+    """Return the file's digest. `modified_ns` is only part of the cache's key."""
     return file_digest(path)
 
 
 def pretrained_source(name: str) -> ExternalInput:
+    """Return the weights' digest, which goes in stage keys, along with their location."""
     path = pretrained_file(name)
-    return ExternalInput(digest=_digest(path, path.stat().st_mtime_ns), location=name)
+    digest = _cached_digest(path, path.stat().st_mtime_ns)
+    return ExternalInput(digest=digest, location=name)
 
 
 def fetch_pretrained(source: ExternalInput) -> Path:
-    """The weights on this node, which must be those that the stage key names."""
+    """Return the path of the weights on this node.
+
+    Raises:
+        UserError: They no longer have the digest that is in the stage's key.
+    """
     if pretrained_source(source.location).digest != source.digest:
         raise UserError(f"The weights '{source.location}' changed after this run was planned.")
     return pretrained_file(source.location)

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from surg.training.device import default_device, reuse_freed_memory
+from surg.training.cpu_tuning import reuse_freed_memory
+from surg.training.device import default_device
 from surg.training.features import FeatureCache, default_budget
 
 MAX_OBJECTS = 8

@@ -16,7 +16,7 @@ from surg.data.store.dataset import IGNORE
 from surg.models.deeplab import Backbone, Head, Output
 from surg.rebalance.cdl import binary_cross_entropy, contrastive, soft_dice
 from surg.rebalance.compose import CHUNK, Composites
-from surg.rebalance.depthwise import speed_up_depthwise
+from surg.training.cpu_tuning import speed_up_depthwise
 from surg.training.device import Precision, autocast
 from surg.training.features import Chunk
 from surg.training.learner import Batch, Learner, ParameterGroup, TrainingContext

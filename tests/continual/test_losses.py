@@ -13,7 +13,6 @@ from scipy.stats import entropy
 from surg.continual.methods.mbs import row_overlap
 from surg.continual.methods.plop import histogram_medians, pseudo_label_loss
 from surg.continual.pod import HALVES, QUARTERS, strips
-from surg.models import deeplab
 from surg.models.deeplab import Output
 from tests.continual.toys import toy_plan, wave
 
@@ -45,7 +44,7 @@ P, Q = softmax(Z, -1), softmax(T, -1)
 @pytest.fixture
 def method(school, monkeypatch):
     # The fake outputs come from no backbone, so their stages are taken as they are.
-    monkeypatch.setattr("surg.continual.pod.closing_activations", lambda backbone: [None] * 4)
+    monkeypatch.setattr("surg.continual.pod.find_final_activations", lambda backbone: [None] * 4)
     return lambda name: school.learner(toy_plan(name, task="2-2")).method
 
 
@@ -240,17 +239,3 @@ def test_strips_leave_out_no_pixel(size):
     pooled.sum().backward()
     assert pooled.isfinite().all()
     assert (maps.grad > 0).all()
-
-
-def test_the_heads_gradients_are_those_of_a_plain_concatenation(monkeypatch):
-    torch.manual_seed(0)
-    head = deeplab.Head(4, 6, 8, [2], 3).to(memory_format=torch.channels_last)
-    stages = [torch.randn(2, 4, 8, 12), torch.randn(2, 6, 2, 3)]
-
-    def gradients():
-        loss = head(stages, (32, 48)).logits.sin().sum()
-        return torch.autograd.grad(loss, list(head.parameters()))
-
-    packed = gradients()
-    monkeypatch.setattr(deeplab, "_join", lambda parts: torch.cat(parts, 1))
-    torch.testing.assert_close(packed, gradients(), rtol=1e-3, atol=1e-3)

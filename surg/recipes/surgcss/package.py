@@ -11,7 +11,7 @@ from surg.data.store.frames import Frames
 from surg.engine.entry import CacheEntry
 from surg.inference.bundle import write_bundle
 from surg.metrics.counts import Tables
-from surg.models import deeplab, segmenter
+from surg.models import cpu_ops, deeplab, segmenter
 from surg.models.build import BACKBONE_FILE, HEAD_FILE
 from surg.models.weights import read_metadata
 from surg.pipeline.stage import Node
@@ -32,7 +32,7 @@ def package_model(
     write_bundle(
         folder,
         classes=dataset.classes,
-        code=[deeplab, segmenter],
+        code=[cpu_ops, deeplab, segmenter],
         requirements=["numpy", "pillow", "safetensors", "timm", "torch"],
         facts={
             "size": size,
