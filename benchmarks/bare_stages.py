@@ -1,6 +1,8 @@
-"""Our own stages in one process, without Ray, Optuna or MLflow: the floor under a sweep's trial.
+"""Run surg's stages in one process, without Ray, Optuna or MLflow.
 
-python -m benchmarks.bare_stages JOB_FILE
+This gives the least time that a sweep's trial could take.
+
+    python -m benchmarks.bare_stages JOB_FILE
 """
 
 import json
@@ -17,13 +19,14 @@ def main(job_file):
     job = json.loads(Path(job_file).read_text())
     runner = Runner()
     dataset = dataset_by_id(job["dataset_id"])
-    values, ends = [], []
+    values = []
+    end_times = []
     for params in job["configurations"]:
         recipe = build_recipe(job["pipeline"], job["values"] | params)
         state = runner.run(recipe.plan(dataset, job["precision"]))
         values.append(recipe.metrics(state.entries)[job["metric"]])
-        ends.append(time.time())
-    print(json.dumps({"values": values, "ends": ends}))
+        end_times.append(time.time())
+    print(json.dumps({"values": values, "ends": end_times}))
 
 
 if __name__ == "__main__":

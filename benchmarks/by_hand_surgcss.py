@@ -1,7 +1,7 @@
-"""A SurgCSS trial as an expert would write it: the data in memory, and the model kept loaded.
+"""Runs SurgCSS trials as a hand-written script would, with the data and the model in memory.
 
-It runs full forward passes. It uses the project's network, losses and training loop, so the
-difference measured is what is recomputed, not how well.
+It caches no features. It uses surg's network, losses and training loop, so a comparison with a
+sweep measures only the work that the sweep avoids.
 """
 
 from dataclasses import fields
@@ -27,23 +27,27 @@ from surg.training.device import autocast
 from surg.training.learner import TrainingContext
 from surg.training.loop import fit
 
-BATCH = 8
+BATCH_SIZE = 8
 CPU = torch.device("cpu")
 
 
-class BackboneEveryBatch(RebalanceLearner):
+class UncachedLearner(RebalanceLearner):
+    """Rebalances the head, and runs the backbone again for every batch."""
+
     def __init__(self, model, composites, count, stage):
         super().__init__(model.head, [], count, stage.channels, stage.schedule)
-        self._encode = lambda picked: encode(model.backbone, picked, stage.precision)
+        self._encode = lambda batch: encode(model.backbone, batch, stage.precision)
         self._composites = composites
 
     def batch(self, indices, rng):
-        picked = (getattr(self._composites, field.name)[indices] for field in fields(Composites))
-        self._chunks = [self._encode(Composites(*picked))]
+        tensors = [getattr(self._composites, field.name)[indices] for field in fields(Composites)]
+        self._chunks = [self._encode(Composites(*tensors))]
         return super().batch(np.arange(len(indices)), rng)
 
 
 class SurgCSSBench:
+    """Scores DWF and CDL configurations, starting from the stages that the job has saved."""
+
     def __init__(self, job):
         self.job = job
         self.saved = {name: Path(path) for name, path in job["saved"].items()}
@@ -67,10 +71,12 @@ class SurgCSSBench:
         return self.miou()
 
     def fuse(self, settings):
+        """Return the rebalanced weights, with the most changed ones moved back (DWF)."""
         names = [name for name, _ in self.model.head.named_parameters()]
         changes = {name: self.original[name] - self.rebalanced[name] for name in names}
         sizes = torch.cat([change.abs().flatten() for change in changes.values()])
-        threshold = sizes.kthvalue(len(sizes) + 1 - max(1, round(settings.top_k * len(sizes))))[0]
+        fused_count = max(1, round(settings.top_k * len(sizes)))
+        threshold = sizes.kthvalue(len(sizes) + 1 - fused_count).values
         strength = 1.0 if settings.mode == "replace" else settings.strength
         return self.rebalanced | {
             name: self.rebalanced[name] + strength * change * (change.abs() >= threshold)
@@ -81,16 +87,18 @@ class SurgCSSBench:
     def miou(self):
         count = self.class_count
         confusion = torch.zeros(256 * count, dtype=torch.long)
-        for images, masks in zip(self.images.split(BATCH), self.masks.split(BATCH), strict=True):
+        batches = zip(self.images.split(BATCH_SIZE), self.masks.split(BATCH_SIZE), strict=True)
+        for images, masks in batches:
             logits = upsample(self.model(images).coarse_logits.contiguous(), masks.shape[1:])
-            confusion += torch.bincount(
-                (masks * count + logits.argmax(1)).flatten(), None, 256 * count
-            )
-        confusion = confusion.view(256, count)[:count].double()
+            cells = masks * count + logits.argmax(1)  # batch × height × width
+            confusion += torch.bincount(cells.flatten(), minlength=256 * count)
+        confusion = confusion.view(256, count)[:count].double()  # truth × prediction, not ignored
         union = confusion.sum(0) + confusion.sum(1) - confusion.diag()
-        return float((100 * confusion.diag() / union)[confusion.sum(1) > 0].mean())
+        ious = 100 * confusion.diag() / union
+        return float(ious[confusion.sum(1) > 0].mean())
 
     def rebalance(self, recipe):
+        """Train the original head on composites, and return its weights."""
         plan = recipe.plan(dataset_by_id(self.job["dataset_id"]), self.job["precision"])
         stages = {node.name: node.stage for node in plan}
         self.model.head.load_state_dict(self.original)
@@ -98,12 +106,13 @@ class SurgCSSBench:
         if blend not in self.blended:
             self.blended = {blend: self.blend(blend)}
         stage = stages["rebalance"]
-        learner = BackboneEveryBatch(self.model, *self.blended[blend], stage)
+        learner = UncachedLearner(self.model, *self.blended[blend], stage)
         fit(learner, stage.schedule, TrainingContext(seed=stage.seed, precision=stage.precision))
         return {name: value.clone() for name, value in self.model.head.state_dict().items()}
 
     @torch.no_grad()
     def blend(self, stage):
+        """Return all composites, rendered, and the number of samples."""
         cutouts = Cutouts.from_tensors(load_file(self.saved["memory"] / CUTOUTS_FILE))
         backgrounds = Backgrounds(**load_file(self.saved["inpaint"] / BACKGROUNDS_FILE))
         composer = Composer(cutouts, backgrounds, CPU)

@@ -2,9 +2,10 @@
 
     python -m benchmarks.new_instrument ENDOSCAPES_FOLDER WORK_FOLDER [--part learn|teach]
 
-`learn` trains grasper and hook, promotes, and deletes. `teach` imports frames that label the
-clipper alone, teaches with the default recipe, and promotes. An evaluation set is kept: the
-validation and test videos, with all three instruments. The instrument types are model-labelled.
+`learn` trains and promotes a model of grasper and hook, and deletes its frames and the cache.
+`teach` imports frames that label only the clipper, teaches with the default recipe, and promotes.
+The validation and test videos, with all three instruments, are held out for evaluation. The
+instrument types are model-labelled.
 """
 
 import argparse
@@ -32,22 +33,32 @@ from surg.search.space import Space
 from surg.search.winner import promote_sweep
 from surg.training.device import best_precision
 
-IDS = {"grasper": 1, "hook": 2, "clipper": 3}
-OLD = ["grasper", "hook"]
+CLASS_IDS = {"grasper": 1, "hook": 2, "clipper": 3}
+OLD_CLASSES = ["grasper", "hook"]
 
 
-def import_part(source: Path, work: Path, name: str, classes: list[str], splits: set[str]) -> None:
-    """Every other instrument becomes background, as it is to someone who labels only these."""
-    (folder := work / name).mkdir(exist_ok=True)
-    table = np.zeros(IGNORE + 1, np.uint8)
-    table[[IDS[each] for each in classes] + [IGNORE]] = [*range(1, len(classes) + 1), IGNORE]
+def import_subset(
+    source: Path, work: Path, name: str, classes: list[str], splits: set[str]
+) -> None:
+    """Import the frames of these splits, with all other instruments as background.
+
+    For a single class, only the frames that show it are imported.
+    """
+    folder = work / name
+    folder.mkdir(exist_ok=True)
+    new_ids = np.zeros(IGNORE + 1, np.uint8)
+    new_ids[IGNORE] = IGNORE
+    for new_id, class_name in enumerate(classes, start=1):
+        new_ids[CLASS_IDS[class_name]] = new_id
+
     lines = [["image", "mask", "video", "split"]]
     with (source / "frames.csv").open(encoding="utf-8-sig") as file:
         for row in csv.DictReader(file):
-            mask = table[np.asarray(Image.open(source / row["mask"]))]
+            mask = new_ids[np.asarray(Image.open(source / row["mask"]))]
             if row["split"] in splits and (len(classes) > 1 or (mask == 1).any()):
-                Image.fromarray(mask).save(path := folder / Path(row["mask"]).name)
-                lines.append([source / row["image"], path.name, row["video"], row["split"]])
+                mask_name = Path(row["mask"]).name
+                Image.fromarray(mask).save(folder / mask_name)
+                lines.append([source / row["image"], mask_name, row["video"], row["split"]])
     names = [["id", "name"], *enumerate(["background", *classes])]
     for file_name, rows in (("frames.csv", lines), ("classes.csv", names)):
         with (folder / file_name).open("w", newline="", encoding="utf-8") as file:
@@ -57,8 +68,9 @@ def import_part(source: Path, work: Path, name: str, classes: list[str], splits:
 
 
 def train_and_promote(name: str, data: str, values: dict) -> dict[str, float]:
-    """A sweep of one trial, the recipe's defaults, in this process."""
-    started, definition = time.perf_counter(), define_sweep(Space(), data, "small", values)
+    """Run a sweep of one trial in this process, promote it, and return its metrics."""
+    started = time.perf_counter()
+    definition = define_sweep(Space(), data, "small", values)
     with Progress() as progress, drive_sweep(name, definition) as record:
         runner = Runner(report=progress)
         task = Task(
@@ -69,7 +81,8 @@ def train_and_promote(name: str, data: str, values: dict) -> dict[str, float]:
             metric="val/miou",
             precision=best_precision(runner.workspace.device),
         )
-        if (outcome := run_task(runner, task)).error:
+        outcome = run_task(runner, task)
+        if outcome.error:
             raise SystemExit(outcome.traceback)
         record.end(task.number, outcome)
     metrics = outcome.metrics | promote_sweep(name).metrics
@@ -78,31 +91,33 @@ def train_and_promote(name: str, data: str, values: dict) -> dict[str, float]:
 
 def learn(source: Path, work: Path) -> None:
     import_dataset([source / "frames.csv"], "old")
-    import_part(source, work, "kept", list(IDS), {"val", "test"})
+    import_subset(source, work, "held-out", list(CLASS_IDS), {"val", "test"})
     # Classes that the order leaves out count as background.
-    metrics = train_and_promote("deployed", "old", {"data.task": "2-1", "data.class_order": OLD})
+    metrics = train_and_promote(
+        "deployed", "old", {"data.task": "2-1", "data.class_order": OLD_CLASSES}
+    )
     (work / "deployed.json").write_text(json.dumps(metrics, indent=2))
     remove_dataset("old", force=True)
     shutil.rmtree(work / "home" / "cache")
 
 
 def teach(source: Path, work: Path) -> None:
-    import_part(source, work, "clipper", ["clipper"], {"train", "val"})
+    import_subset(source, work, "clipper", ["clipper"], {"train", "val"})
     with Progress() as progress:
-        data, values = prepare_teaching("models:/deployed@champion", "clipper", "kept", progress)
+        data, values = prepare_teaching(
+            "models:/deployed@champion", "clipper", "held-out", progress
+        )
     after = train_and_promote("taught", data, values)
     (work / "taught.json").write_text(json.dumps(after, indent=2))
     before = json.loads((work / "deployed.json").read_text())
-    print("| split | class | IoU before | IoU after | kept |\n|---|---|---|---|---|")
+    print("| split | class | IoU before | IoU after | retained |\n|---|---|---|---|---|")
     for split in ("val", "test"):
-        for name in IDS:
-            was, now = before.get(f"{split}/iou/{name}"), after[f"{split}/iou/{name}"]
-            cells = (
-                (f"{was:.1f}", f"{now:.1f}", f"{now / was:.0%}")
-                if was
-                else ("-", f"{now:.1f}", "-")
-            )
-            print(f"| {split} | {name} | {' | '.join(cells)} |")
+        for name in CLASS_IDS:
+            old_iou = before.get(f"{split}/iou/{name}")
+            new_iou = after[f"{split}/iou/{name}"]
+            old_cell = f"{old_iou:.1f}" if old_iou else "-"
+            retained = f"{new_iou / old_iou:.0%}" if old_iou else "-"
+            print(f"| {split} | {name} | {old_cell} | {new_iou:.1f} | {retained} |")
     print(f"Old classes before rebalancing, val: {after['val/miou_old_before_rebalance']:.1f}")
     print(f"Learning took {before['seconds']:.0f} s, and teaching {after['seconds']:.0f} s.")
 
@@ -113,7 +128,8 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--part", choices=["learn", "teach"])
     arguments = parser.parse_args()
-    (work := arguments.work.resolve()).mkdir(parents=True, exist_ok=True)
+    work = arguments.work.resolve()
+    work.mkdir(parents=True, exist_ok=True)
     os.environ["SURG_HOME"] = str(work / "home")
     for name in ("MLFLOW_TRACKING_URI", "SURG_STORAGE"):
         os.environ.pop(name, None)

@@ -1,4 +1,4 @@
-"""The manual of every setting, written from the typed configs."""
+"""Generates docs/settings.md, the page of all settings, from the typed configs."""
 
 import json
 from collections.abc import Iterator
@@ -7,15 +7,23 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from surg.engine.dotted_keys import flatten
+from surg.engine.dotted_keys import flatten, top_level_name
 from surg.pipeline.loading import build_recipe, recipe_class, recipe_values
-from surg.recipes.teach.recipe import SETTLED, Parent
+from surg.recipes.teach.recipe import SURGCSS_ONLY_SECTIONS, ParentSettings
 from surg.search.space import Objective, Parameter, Pruning, Space
 from surg.settings import Settings, walk_fields
 
-BOUNDS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
-TYPE_WORDS = {int: "integer", float: "number", str: "text", bool: "true or false"}
-SPACE_PARTS: dict[str, tuple[str, type[Settings]]] = {
+BOUND_SIGNS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
+TYPE_NAMES: dict[Any, str] = {
+    int: "integer",
+    float: "number",
+    str: "text",
+    bool: "true or false",
+    type(None): "null",
+    Any: "any value",
+}
+# Heading → its introduction and its config.
+SPACE_SECTIONS: dict[str, tuple[str, type[Settings]]] = {
     "A search space": ("A YAML file for `surg sweep`; `search_spaces/` has examples.", Space),
     "A parameter": ("Each entry under `params`, named by its key in the recipe.", Parameter),
     "An objective": ("Each entry under `against`.", Objective),
@@ -41,78 +49,95 @@ Each incremental method's `incremental.options` are in [methods](methods.md)."""
 
 
 def settings_page() -> str:
-    parts = [INTRODUCTION, *_recipe("surgcss"), *_recipe("rosis")]
-    settled = ", ".join(f"`{name}`" for name in ("data", *SETTLED))
-    parts += [
-        "## teach",
-        f"[`--from`](new-instrument.md) makes this of a `surgcss` recipe. The parent model settles "
-        f"{settled} and these keys.",
-        _plain_table(Parent, "parent."),
-    ]
-    for title, (about, kind) in SPACE_PARTS.items():
-        parts += [f"## {title}", about, _plain_table(kind)]
-    return "\n\n".join(parts) + "\n"
+    """Return the page, in Markdown."""
+    blocks = [INTRODUCTION, *_recipe_blocks("surgcss"), *_recipe_blocks("rosis"), *_teach_blocks()]
+    for heading, (introduction, config) in SPACE_SECTIONS.items():
+        blocks += [f"## {heading}", introduction, _defaults_table(config)]
+    return "\n\n".join(blocks) + "\n"
 
 
-def _recipe(pipeline: str) -> Iterator[str]:
-    kind = recipe_class(pipeline)
-    default, *others = (
-        recipe_values(build_recipe(pipeline, kind.presets[name]))
+def _recipe_blocks(pipeline: str) -> Iterator[str]:
+    """Yield a heading and a table for each section of a recipe."""
+    config = recipe_class(pipeline)
+    defaults, demo, paper = (
+        recipe_values(build_recipe(pipeline, config.presets[name]))
         for name in ("small", "demo", "paper")
     )
-    sections: dict[str, list[list[str]]] = {}
-    for key, field in walk_fields(kind):
-        value = default.get(key, {})
-        differing = [_value(p[key]) if p.get(key, value) != value else "" for p in others]
-        row = [f"`{key}`", _values(field), _value(value), *differing, _meaning(field)]
-        sections.setdefault(key.partition(".")[0] if "." in key else "", []).append(row)
-    for section, rows in sections.items():
-        yield f"### {pipeline}: {section}" if section else f"## {pipeline}"
+    rows_by_heading: dict[str, list[list[str]]] = {}
+    for key, field in walk_fields(config):
+        default = defaults.get(key, {})  # an empty mapping has no dotted key
+        row = [f"`{key}`", _allowed_values(field), _format_value(default)]
+        for preset in (demo, paper):
+            value = preset.get(key, default)
+            row.append("" if value == default else _format_value(value))
+        row.append(_description(field))
+        heading = f"### {pipeline}: {top_level_name(key)}" if "." in key else f"## {pipeline}"
+        rows_by_heading.setdefault(heading, []).append(row)
+    for heading, rows in rows_by_heading.items():
+        yield heading
         yield _table(["Key", "Values", "Default", "demo", "paper", "Meaning"], rows)
 
 
-def _plain_table(kind: type[Settings], prefix: str = "") -> str:
-    defaults = flatten(kind.model_construct().model_dump(mode="json"), prefix)
-    rows = [
-        [f"`{key}`", _values(field), _value(defaults.get(key, {})), _meaning(field)]
-        for key, field in walk_fields(kind, prefix)
-    ]
+def _teach_blocks() -> Iterator[str]:
+    left_out = ", ".join(f"`{name}`" for name in SURGCSS_ONLY_SECTIONS)
+    yield "## teach"
+    yield (
+        "[`--from`](new-instrument.md) turns a `surgcss` recipe into a `teach` recipe, which has "
+        f"none of {left_out}. The parent model determines the size, the task and these keys."
+    )
+    yield _defaults_table(ParentSettings, "parent.")
+
+
+def _defaults_table(config: type[Settings], prefix: str = "") -> str:
+    """Return the table of a config that has no presets."""
+    defaults = flatten(config.model_construct().model_dump(mode="json"), prefix)
+    rows = []
+    for key, field in walk_fields(config, prefix):
+        default = _format_value(defaults.get(key, {}))
+        rows.append([f"`{key}`", _allowed_values(field), default, _description(field)])
     return _table(["Key", "Values", "Default", "Meaning"], rows)
 
 
-def _values(field: FieldInfo) -> str:
+def _allowed_values(field: FieldInfo) -> str:
+    """Return a field's type and bounds, such as `number, > 0, ≤ 1`."""
     bounds = [
-        f"{sign} {getattr(rule, name):g}"
-        for rule in field.metadata
-        for name, sign in BOUNDS.items()
-        if hasattr(rule, name)
+        f"{sign} {getattr(constraint, name):g}"
+        for constraint in field.metadata
+        for name, sign in BOUND_SIGNS.items()
+        if hasattr(constraint, name)
     ]
-    return ", ".join([_type_words(field.annotation), *bounds])
+    return ", ".join([_describe_type(field.annotation), *bounds])
 
 
-def _type_words(annotation: Any) -> str:
-    origin, arguments = get_origin(annotation), get_args(annotation)
+def _describe_type(annotation: Any) -> str:
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
     if origin is Annotated:
-        return _type_words(arguments[0])
+        return _describe_type(arguments[0])
     if origin is Literal:
-        return ", ".join(map(_value, arguments))
+        return ", ".join(map(_format_value, arguments))
     if origin in (Union, UnionType):
-        return " or ".join(map(_type_words, arguments))
+        return " or ".join(map(_describe_type, arguments))
     if origin in (tuple, list):
-        count = f"{len(arguments)} × " if origin is tuple and ... not in arguments else ""
-        return f"list of {count}{_type_words(arguments[0])}"
-    plain = TYPE_WORDS | {type(None): "null", Any: "any value"}
-    return plain.get(annotation, "mapping")
+        has_fixed_length = origin is tuple and ... not in arguments
+        length = f"{len(arguments)} × " if has_fixed_length else ""
+        return f"list of {length}{_describe_type(arguments[0])}"
+    return TYPE_NAMES.get(annotation, "mapping")
 
 
-def _value(value: object) -> str:
-    return f"`{value if isinstance(value, str) and value else json.dumps(value)}`"
+def _format_value(value: object) -> str:
+    text = value if isinstance(value, str) and value else json.dumps(value)
+    return f"`{text}`"
 
 
-def _meaning(field: FieldInfo) -> str:
+def _description(field: FieldInfo) -> str:
+    """Return a field's docstring on one line."""
     return " ".join((field.description or "").split())
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(c.replace('|', '&#124;') for c in line)} |" for line in lines)
+    lines = []
+    for row in [header, ["---"] * len(header), *rows]:
+        cells = [cell.replace("|", "&#124;") for cell in row]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)

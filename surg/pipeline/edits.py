@@ -8,6 +8,7 @@ from surg.pipeline.recipe import Recipe
 
 # Modules of a recipe's folder that no trial depends on. A sweep records its preset's values.
 UNUSED_BY_TRIALS = ("presets", "package")
+PACKAGING_MODULE = "surg.inference.packaging"  # only promotion runs it
 
 
 def edits_within_reach(recipe: type[Recipe], plans: Iterable[Plan]) -> Edits:
@@ -45,4 +46,5 @@ def _subclasses(base: type) -> Iterator[type]:
 
 def _modules_unused_by_trials(recipe: type[Recipe]) -> Names:
     packages = {cls.__module__.rpartition(".")[0] for cls in recipe.__mro__}
-    return frozenset(f"{package}.{name}" for package in packages for name in UNUSED_BY_TRIALS)
+    modules = [f"{package}.{name}" for package in packages for name in UNUSED_BY_TRIALS]
+    return frozenset([*modules, PACKAGING_MODULE])

@@ -7,7 +7,7 @@ from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 
-from surg.engine.dotted_keys import Values, flatten, nest
+from surg.engine.dotted_keys import Values, flatten, nest, top_level_name
 from surg.engine.validation import validate
 from surg.engine.yaml_files import read_yaml
 from surg.errors import UserError, suggest
@@ -38,7 +38,7 @@ def recipe_class(pipeline: str) -> type[Recipe]:
 
 
 def build_recipe(pipeline: str, values: Mapping[str, Any]) -> Recipe:
-    """Validate values, by dotted key, on top of the pipeline's defaults."""
+    """Build a recipe from values by dotted key. Missing keys take the pipeline's defaults."""
     config = recipe_class(pipeline)
     migrated = config.migrate_values(dict(values))
     return validate(config, nest(_default_values(config) | migrated))
@@ -69,9 +69,9 @@ def resolve_recipe(
 
     written_for = str(stated_pipeline or DEFAULT_PIPELINE)
     pipeline = str(overrides.pop("pipeline", written_for))  # `--from` switches to `teach`
-    if not issubclass(recipe_class(pipeline), recipe_class(written_for)):
+    if not _accepts_recipes_of(pipeline, written_for):
         raise UserError(
-            f"'{pipeline}' does not build on {written_for}. --from needs a SurgCSS recipe."
+            f"'{pipeline}' cannot run a {written_for} recipe. --from needs a SurgCSS recipe."
         )
     if not stated_pipeline:
         _check_sections_fit(pipeline, file_values, source)
@@ -83,18 +83,28 @@ def resolve_recipe(
     return pipeline, presets[preset] | file_values | overrides
 
 
+def _accepts_recipes_of(pipeline: str, other: str) -> bool:
+    config = recipe_class(pipeline)
+    return config.converts_from == other or issubclass(config, recipe_class(other))
+
+
 def _check_sections_fit(pipeline: str, file_values: Values, source: str) -> None:
-    """Refuse a file that names no pipeline, but has the sections of another than the default."""
-    sections = {key.partition(".")[0] for key in file_values}
-    for candidate in (pipeline, DEFAULT_PIPELINE, *built_in_pipelines()):
-        if not sections <= recipe_class(candidate).model_fields.keys():
-            continue
-        if candidate == pipeline:
-            return
-        raise UserError(
-            f"{source} has the settings of {candidate}. Add the line 'pipeline: {candidate}'."
-        )
+    """Raise UserError if a file that names no pipeline has the sections of a different one."""
+    sections = {top_level_name(key) for key in file_values}
+    if sections <= _sections_of(pipeline) | _sections_of(DEFAULT_PIPELINE):
+        return
+    for other in built_in_pipelines():
+        if sections <= _sections_of(other):
+            raise UserError(
+                f"{source} has the settings of {other}. Add the line 'pipeline: {other}'."
+            )
+
+
+def _sections_of(pipeline: str) -> set[str]:
+    return set(recipe_class(pipeline).model_fields)
 
 
 def is_file_name(source: str) -> bool:
-    return bool(Path(source).suffix) or len(Path(source).parts) > 1
+    """Return whether `source` is a path, and not the name of something built in."""
+    path = Path(source)
+    return bool(path.suffix) or len(path.parts) > 1

@@ -60,7 +60,7 @@ class Recipe(Settings):
         return []
 
     def check(self) -> None:
-        """Run the checks that are too slow to repeat for every trial."""
+        """Raise UserError for mistakes that take too long to look for in every trial."""
 
     def package(self, entries: Mapping[str, CacheEntry], dataset: Dataset, folder: Path) -> None:
         """Fill `folder` with a standalone model; see `surg.inference.bundle`."""
@@ -77,6 +77,7 @@ class Recipe(Settings):
         return []
 
     def resolve_precision(self, available: Precision) -> Precision:
+        """Return the precision to train in, given the best one that the device has."""
         return available if self.precision == "auto" else self.precision
 
     def full_plan(self, dataset: Dataset, precision: Precision, *, diagnose: bool) -> Plan:
@@ -85,11 +86,9 @@ class Recipe(Settings):
         if diagnose:
             plan = plan + self.diagnosis(dataset, plan)
         code = current_code()
-        return [
-            replace(
-                node,
-                workers=self.workers if node.stage.data_parallel else node.workers,
-                code=code.digest_of_edits(qualified_names(node.stage.classes_used())),
-            )
-            for node in plan
-        ]
+        nodes = []
+        for node in plan:
+            workers = self.workers if node.stage.data_parallel else node.workers
+            edits = code.digest_of_edits(qualified_names(node.stage.classes_used()))
+            nodes.append(replace(node, workers=workers, code=edits))
+        return nodes

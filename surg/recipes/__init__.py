@@ -1,1 +1,1 @@
-"""The built-in pipelines, one folder each. Its `recipe.py` names the class as `RECIPE`."""
+"""The built-in pipelines, one folder each. A folder's `recipe.py` names its class as `RECIPE`."""

@@ -13,17 +13,19 @@ from surg.settings import ExternalInput, Settings
 
 FRAMES_FILE = "frames.arrow"
 
-Side = Annotated[int, Field(ge=32, le=2048)]
+SideLength = Annotated[int, Field(ge=32, le=2048)]
 
 
 class DataSettings(Settings):
-    size: tuple[Side, Side] = (128, 224)
+    size: tuple[SideLength, SideLength] = (128, 224)
     """Height and width at which models train and sweeps score."""
     fold: int | None = Field(None, ge=0)
     """One of the dataset's stored folds, instead of its stored split."""
 
 
 class Decode(Stage):
+    """Decodes a dataset's frames and masks at one size, into a file that workers memory-map."""
+
     version = 1
 
     dataset: ExternalInput
@@ -36,6 +38,7 @@ class Decode(Stage):
 
 
 def decode_node(dataset: Dataset, settings: DataSettings) -> Node:
+    """Return the node `data`. Raise UserError if the train or val split is empty."""
     splits = set(dataset.splits(settings.fold))
     if missing := [split for split in ("train", "val") if split not in splits]:
         raise UserError(
@@ -47,7 +50,6 @@ def decode_node(dataset: Dataset, settings: DataSettings) -> Node:
 
 
 def load_frames(job: StageJob) -> Frames:
-    """The frames of the parent whose role is `data`."""
-    entry = job.parents["data"]
-    path = entry.path(FRAMES_FILE)
+    """Return the frames of the parent `data`. Each worker opens them once."""
+    path = job.parents["data"].path(FRAMES_FILE)
     return job.workspace.get_or_load(("frames", path), lambda: Frames(path))

@@ -1,30 +1,38 @@
-"""Whether a candidate may take an alias from the model that holds it."""
+"""Decides whether a new model may take an alias from the model that has it."""
 
 from surg.registry.lineage import Lineage
 
 COMMON_METRIC = "native/val/miou"  # every model has it
 
 
-def reason_to_refuse(candidate: Lineage, holder: Lineage | None) -> str | None:
-    """Why not, as a clause. It must be no worse by its own objective, nor by the holder's."""
-    if holder is None:
+def reason_to_refuse(candidate: Lineage, current: Lineage | None) -> str | None:
+    """Return a clause that says why the candidate may not replace the current model, or None.
+
+    The candidate must be no worse by its own objective, and no worse by the current model's.
+    """
+    if current is None:
         return "they cannot be compared, since that version has no readable record of its scores"
-    if candidate.validation_digest != holder.validation_digest:
+    if candidate.validation_digest != current.validation_digest:
         return (
             "they cannot be compared, since their validation frames differ "
-            f"('{candidate.data}' and '{holder.data}')"
+            f"('{candidate.data}' and '{current.data}')"
         )
-    alike = candidate.scoring_digest == holder.scoring_digest
+
+    same_scoring = candidate.scoring_digest == current.scoring_digest
     criteria = []
-    for judge in (candidate, holder):
-        metric = judge.objective if alike else f"native/{judge.objective}"
-        if metric not in candidate.metrics or metric not in holder.metrics:
-            return f"they cannot be compared, since {judge.objective} is not measured alike in both"
-        criteria.append((metric, judge.higher_is_better))
-        if not judge.objective_scores_model:  # a far worse model can tie on such an objective
+    for lineage in (candidate, current):
+        objective = lineage.objective
+        metric = objective if same_scoring else f"native/{objective}"
+        if metric not in candidate.metrics or metric not in current.metrics:
+            return f"they cannot be compared, since {objective} is not measured alike in both"
+        criteria.append((metric, lineage.higher_is_better))
+        if not lineage.objective_scores_model:  # a far worse model can tie on such an objective
             criteria.append((COMMON_METRIC, True))
+
     for metric, higher_is_better in criteria:
-        ours, theirs = candidate.metrics[metric], holder.metrics[metric]
-        if ours < theirs if higher_is_better else ours > theirs:
-            return f"it is worse, with {metric} {ours:.3f} against {theirs:.3f}"
+        new_score = candidate.metrics[metric]
+        old_score = current.metrics[metric]
+        is_worse = new_score < old_score if higher_is_better else new_score > old_score
+        if is_worse:
+            return f"it is worse, with {metric} {new_score:.3f} against {old_score:.3f}"
     return None

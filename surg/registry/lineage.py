@@ -1,4 +1,4 @@
-"""Where a promoted model came from, and what it scored. It travels with the model."""
+"""`lineage.json`, the file in a promoted model that records its origin and its scores."""
 
 import json
 from pathlib import Path
@@ -14,6 +14,8 @@ LINEAGE_FILE = "lineage.json"
 
 
 class Lineage(BaseModel):
+    """The trial that a model comes from, with its data, settings and scores."""
+
     format: int = FORMAT_VERSION
     surg_version: str
     sweep: str
@@ -26,14 +28,15 @@ class Lineage(BaseModel):
     data: str
     data_digest: str
     validation_digest: str
-    # Equal for two models whose `val/*` figures mean the same: size, classes, and which are Old.
+    # Covers the size, the classes and which are old. If equal, `val/*` scores can be compared.
     scoring_digest: str
     objective: str
     higher_is_better: bool
-    objective_scores_model: bool  # not if it is of an earlier stage, or relative to a parent
+    # False if the objective scores an earlier stage, or is relative to a parent model.
+    objective_scores_model: bool
     metrics: dict[str, float]
     remarks: list[str] = []  # what a reader of the scores should know
-    memory: dict[str, str] = {}  # part → digest; the files are kept apart from the model
+    memory: dict[str, str] = {}  # part → digest; the files are in the memory store
 
     @field_validator("params", "recipe")
     @classmethod
@@ -43,6 +46,7 @@ class Lineage(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """Read a lineage file. Raise UserError if it is missing, damaged or of a newer format."""
         try:
             content = json.loads(path.read_text("utf-8"))
             if content["format"] > FORMAT_VERSION:

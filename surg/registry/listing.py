@@ -1,4 +1,4 @@
-"""The registry as plain data, for `surg models`."""
+"""Lists registered models and saves copies of them, for `surg models`."""
 
 import shutil
 from datetime import UTC, datetime
@@ -8,8 +8,12 @@ from typing import Any
 from surg.errors import UserError
 from surg.registry.versions import TRIAL_TAG, Registry, Version, fetched_model
 
+# The version tags that are listed. MLflow stores each as text.
+TAG_TYPES = {"sweep": str, "trial": int, "data": str, "objective": str, "val": float, "test": float}
+
 
 def list_versions(model: str | None) -> list[dict[str, Any]]:
+    """Return a row of plain data for each version of one model, or of all models."""
     registry = Registry()
     if model is not None:
         registry.check_known(model)
@@ -18,19 +22,24 @@ def list_versions(model: str | None) -> list[dict[str, Any]]:
 
 
 def _describe(version: Version) -> dict[str, Any]:
-    tags = version.tags if TRIAL_TAG in version.tags else {}  # another tool's mean other things
-    kinds = {"sweep": str, "trial": int, "data": str, "objective": str, "val": float, "test": float}
+    # Another tool's tags may have the same names and mean other things.
+    tags = version.tags if TRIAL_TAG in version.tags else {}
+    parsed_tags = {
+        name: parse(tags[name]) if name in tags else None for name, parse in TAG_TYPES.items()
+    }
     return {
         "model": version.model,
         "version": version.number,
         "aliases": version.aliases,
-        **{name: kind(tags[name]) if name in tags else None for name, kind in kinds.items()},
+        **parsed_tags,
         "promoted": datetime.fromtimestamp(version.created, UTC).isoformat(timespec="seconds"),
     }
 
 
 def save_copy(model: str, out: Path) -> None:
-    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+    """Copy a model's files into a new or empty folder."""
+    is_empty_folder = out.is_dir() and not any(out.iterdir())
+    if out.exists() and not is_empty_folder:
         raise UserError(f"{out} exists, and is not an empty folder. Choose another --out.")
     with fetched_model(model) as folder:
         try:

@@ -1,4 +1,4 @@
-"""Wrapping a bundle as an MLflow model."""
+"""Saves a bundle as an MLflow pyfunc model."""
 
 import os
 import shutil
@@ -15,36 +15,43 @@ from surg.inference.bundle import read_bundle_metadata
 from surg.tracking.store import tracking_uri
 
 
-def save_for_mlflow(bundle: Path, path: Path, *, reads_text: bool) -> None:
+def save_mlflow_model(bundle: Path, path: Path, *, accepts_prompt: bool) -> None:
+    """Write an MLflow model that serves the bundle into the new folder `path`."""
     import mlflow
     from mlflow.models import ModelSignature
     from mlflow.types import ParamSchema, ParamSpec, Schema, TensorSpec
 
-    # It would copy the uv project of the working folder, whose lock file may require surg.
+    # MLflow would copy the uv project of the working folder, whose lock file may require surg.
     os.environ["MLFLOW_UV_AUTO_DETECT"] = "false"
-    for compiled in list(bundle.rglob("__pycache__")):
-        shutil.rmtree(compiled)
+    for bytecode_folder in list(bundle.rglob("__pycache__")):
+        shutil.rmtree(bytecode_folder)
     packages = ["mlflow", *read_bundle_metadata(bundle)["requirements"]]
-    # It asks for an example and for type hints, though the signature says all that they would.
-    # A filter would not silence that: MLflow resets them.
-    with warnings.catch_warnings(record=True), _our_store(), TemporaryDirectory() as scratch:
+
+    images = Schema([TensorSpec(np.dtype(np.uint8), (-1, -1, -1, 3))])  # batch × H × W × RGB
+    labels = Schema([TensorSpec(np.dtype(np.uint8), (-1, -1, -1))])  # batch × H × W
+    prompt = ParamSpec("prompt", "string", "")
+    params = ParamSchema([prompt]) if accepts_prompt else None
+
+    # MLflow warns that there is no input example or type hint, though the signature suffices.
+    # It resets warning filters, so the warnings are recorded instead of ignored.
+    with warnings.catch_warnings(record=True), _surg_tracking_uri(), TemporaryDirectory() as temp:
+        # A copy, since the model records this path, which may hold the user's name.
+        model_code = shutil.copy(Path(__file__).with_name("served.py"), temp)
         mlflow.pyfunc.save_model(
             str(path),
-            # A copy, since the model records this path, which may hold the user's name.
-            python_model=shutil.copy(Path(__file__).with_name("served.py"), scratch),
+            python_model=model_code,
             artifacts={"bundle": str(bundle)},
-            signature=ModelSignature(
-                Schema([TensorSpec(np.dtype(np.uint8), (-1, -1, -1, 3))]),
-                Schema([TensorSpec(np.dtype(np.uint8), (-1, -1, -1))]),
-                ParamSchema([ParamSpec("prompt", "string", "")]) if reads_text else None,  # type: ignore[arg-type]
-            ),
-            pip_requirements=[_pinned(name) for name in packages],
+            signature=ModelSignature(images, labels, params),  # type: ignore[arg-type]
+            pip_requirements=[_pinned_requirement(name) for name in packages],
         )
 
 
 @contextmanager
-def _our_store() -> Iterator[None]:
-    """MLflow would make a store in the working folder. A notebook gets its default back."""
+def _surg_tracking_uri() -> Iterator[None]:
+    """Point MLflow at surg's store for a while, unless the caller has set a tracking URI.
+
+    MLflow would otherwise create a store in the working folder.
+    """
     import mlflow
 
     if mlflow.is_tracking_uri_set():
@@ -57,6 +64,7 @@ def _our_store() -> Iterator[None]:
         mlflow.set_tracking_uri(None)  # type: ignore[arg-type]
 
 
-def _pinned(package: str) -> str:
+def _pinned_requirement(package: str) -> str:
     # A local version, such as torch's +cpu, is on no public index.
-    return f"{package}=={metadata.version(package).partition('+')[0]}"
+    public_version = metadata.version(package).partition("+")[0]
+    return f"{package}=={public_version}"

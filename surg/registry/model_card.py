@@ -1,4 +1,4 @@
-"""The model card, in Markdown."""
+"""Writes the model card, in Markdown."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,6 +8,8 @@ from surg.inference.bundle import NOTICE
 from surg.registry.lineage import Lineage
 
 CARD_FILE = "MODEL_CARD.md"
+MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&~]|\b_|_\b")
+# A column's title → the prefix of its metrics.
 SCORE_COLUMNS = {
     "validation": "val/",
     "test": "test/",
@@ -17,24 +19,26 @@ SCORE_COLUMNS = {
 
 
 def score_rows(metrics: Mapping[str, float]) -> list[list[object]]:
-    """A row for each metric of the finished model, with a cell for each of SCORE_COLUMNS."""
+    """Return a row for each metric: its name, and a cell for each of SCORE_COLUMNS."""
+    prefixes = SCORE_COLUMNS.values()
     names = dict.fromkeys(
         name.removeprefix(prefix)
-        for prefix in SCORE_COLUMNS.values()
+        for prefix in prefixes
         for name in metrics
         if name.startswith(prefix) and "/share/" not in name
     )
+    means_first = sorted(names, key=lambda name: "/" in name)
     return [
-        [name, *(metrics.get(prefix + name, "-") for prefix in SCORE_COLUMNS.values())]
-        for name in sorted(names, key=lambda name: "/" in name)
+        [name, *(metrics.get(prefix + name, "-") for prefix in prefixes)] for name in means_first
     ]
 
 
-def model_card(lineage: Lineage, facts: Mapping[str, Any], class_ids: Sequence[int]) -> str:
-    classes = [
-        (class_id, facts["classes"][class_id], "#" + bytes(facts["colours"][class_id]).hex())
-        for class_id in sorted({0, *class_ids})
-    ]
+def model_card(lineage: Lineage, metadata: Mapping[str, Any], class_ids: Sequence[int]) -> str:
+    """Return the card of a model, given its bundle's metadata and the classes that it predicts."""
+    classes = []
+    for class_id in sorted({0, *class_ids}):
+        colour = "#" + bytes(metadata["colours"][class_id]).hex()
+        classes.append((class_id, metadata["classes"][class_id], colour))
     origin = {
         "pipeline": lineage.pipeline,
         "sweep": lineage.sweep,
@@ -47,34 +51,39 @@ def model_card(lineage: Lineage, facts: Mapping[str, Any], class_ids: Sequence[i
         "validation digest": lineage.validation_digest,
         "surg": lineage.surg_version,
     }
-    height, width = facts["size"]
-    tested = any(name.startswith("test/") for name in lineage.metrics)
-    parts = [
-        f"# {_text(lineage.sweep)}, trial {lineage.trial}",
+    height, width = metadata["size"]
+    score_notes = (
+        "Scores are in percent, and native ones are at annotation resolution. This model was "
+        "selected on the validation split, so its validation scores are optimistic."
+    )
+    if not any(name.startswith("test/") for name in lineage.metrics):
+        score_notes += " The dataset has no test split."
+    blocks = [
+        f"# {_plain_text(lineage.sweep)}, trial {lineage.trial}",
         f"This model segments surgical instruments. **{NOTICE}**",
-        *map(_text, lineage.remarks),
+        *map(_plain_text, lineage.remarks),
         "## Use",
         "It takes RGB frames (batch × height × width × 3, uint8) of any size, and gives a class id "
-        f"for each pixel. It works at {width}×{height} pixels inside.",
+        f"for each pixel. The network runs at {width}×{height} pixels.",
         _table(["id", "class", "colour"], classes),
         "## Scores",
-        "In percent; native scores are at annotation resolution. The validation split chose this "
-        "model, so its figures flatter it." + ("" if tested else " The dataset has no test split."),
+        score_notes,
         _table(["metric", *SCORE_COLUMNS], score_rows(lineage.metrics)),
         "## Lineage",
         _table(["what", "value"], origin.items()),
         "The files `recipe.yaml` and `lineage.json` hold every setting, and each stage's key.",
     ]
-    return "\n\n".join(parts) + "\n"
+    return "\n\n".join(blocks) + "\n"
 
 
-def _text(value: object) -> str:
-    """Names are the user's, and must not become markup."""
+def _plain_text(value: object) -> str:
+    """Format a value as plain text, escaping any Markdown in names that the user chose."""
     if isinstance(value, float):
         return f"{value:.2f}"
-    return re.sub(r"[\\`*\[\]<>|&~]|\b_|_\b", r"\\\g<0>", " ".join(str(value).split()))
+    one_line = " ".join(str(value).split())
+    return MARKDOWN_SYNTAX.sub(r"\\\g<0>", one_line)
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(map(_text, line))} |" for line in lines)
+    return "\n".join(f"| {' | '.join(map(_plain_text, line))} |" for line in lines)

@@ -1,4 +1,4 @@
-"""Promotion: prove a candidate from the very files to be registered, then register it."""
+"""Promotes a trial: packages its model, scores the packaged files, and registers them."""
 
 import math
 import uuid
@@ -24,11 +24,11 @@ from surg.pipeline.recipe import Recipe
 from surg.pipeline.runner import Runner
 from surg.progress import ReportProgress, ignore_progress
 from surg.recipes.decode import FRAMES_FILE
-from surg.recipes.teach.memory_store import store_memory
 from surg.registry.guard import reason_to_refuse
 from surg.registry.lineage import LINEAGE_FILE, Lineage
-from surg.registry.mlflow_model import save_for_mlflow
+from surg.registry.mlflow_model import save_mlflow_model
 from surg.registry.model_card import CARD_FILE, model_card
+from surg.registry.teaching import store_memory
 from surg.registry.versions import (
     BUNDLE_PATH,
     CHAMPION,
@@ -40,40 +40,44 @@ from surg.registry.versions import (
 from surg.tracking.runs import Experiment, Run
 from surg.training.device import Precision
 
-# Apart from the sweeps' experiments, so that deleting a sweep takes no model with it.
+# An experiment of its own, so that deleting a sweep's experiment deletes no model.
 MODELS_EXPERIMENT = "surg models"
 # In points of the metric. Other devices round differently, which flips a few border pixels.
-TOLERANCE = 0.05
+SCORE_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
 class Candidate:
-    identity: str  # of the trial, though sweeps of one name come and go
+    """A finished trial, with all that promotion needs to know about it."""
+
+    identity: str  # unique, even if a sweep is deleted and its name is used again
     sweep: str
     trial: int
     trial_run_id: str | None
     params: dict[str, Any]
     recipe: Recipe
     precision: Precision
-    data: str
+    data: str  # the dataset's name
     dataset: Dataset
     stages: dict[str, str]  # name → key
     entries: Mapping[str, CacheEntry]
-    metric: str
+    metric: str  # the sweep's objective
     higher_is_better: bool
     recorded: dict[str, float]  # the trial's metrics, as the sweep has them
 
 
 @dataclass(frozen=True, kw_only=True)
 class Promoted:
+    """The result of a promotion."""
+
     uri: str
     version: int
     trial: int
     metrics: dict[str, float]
-    new_version: bool
+    new_version: bool  # false if the trial had been registered before
     replaced: int | None  # the version that lost the alias
     remarks: list[str]
-    verdict: dict[str, Any] | None = None  # against the published setting, on the test split
+    verdict: dict[str, Any] | None = None  # against the baseline, on the test split
 
 
 def promote(
@@ -84,72 +88,117 @@ def promote(
     force: bool = False,
     report: ReportProgress = ignore_progress,
 ) -> Promoted:
-    """A trial that is registered already keeps its version, and only the alias moves."""
+    """Register a trial's model as a new version of `model`, and give it the alias.
+
+    If the trial has a version already, only the alias moves.
+
+    Raises:
+        UserError: It is worse than the version with the alias, or the two cannot be compared.
+            `force` skips this check.
+        StoppedError: The packaged model does not reproduce the trial's score.
+    """
     with changing_registry() as registry:
-        holder = None if force else registry.holder(model, alias)
-        if known := _registered(registry, model, candidate):
-            version, lineage = known
-            if holder != version:
-                _guard(registry, lineage, holder, alias)
+        current = None if force else registry.version_with_alias(model, alias)
+        existing = _find_existing_version(registry, model, candidate)
+        if existing:
+            version, lineage = existing
+            if current != version:
+                _check_may_replace(registry, lineage, current, alias)
         else:
-            with packaged(candidate) as (bundle, segmenter):
-                lineage = _prove(candidate, segmenter, bundle, report)
-                _guard(registry, lineage, holder, alias)  # first, so that a refusal shows no test
+            with package_candidate(candidate) as (bundle, segmenter):
+                metrics, objective_scores_model = _validation_scores(candidate, segmenter, report)
+                lineage = _build_lineage(candidate, bundle, metrics, objective_scores_model)
+                # Before the test split is scored, so that a refused model reveals no test score.
+                _check_may_replace(registry, lineage, current, alias)
                 lineage.metrics |= _test_scores(candidate, segmenter, report)
-                _remember(candidate, lineage, report)
+                _add_memory(lineage, candidate, report)
                 version = _register(registry, model, candidate, lineage, bundle, segmenter)
-        replaced = registry.move(alias, version)
+        replaced = registry.move_alias(alias, version)
     return Promoted(
         uri=f"models:/{model}@{alias}",
         version=version.number,
         trial=candidate.trial,
         metrics=lineage.metrics,
-        new_version=known is None,
+        new_version=existing is None,
         replaced=replaced.number if replaced else None,
         remarks=lineage.remarks,
     )
 
 
 @contextmanager
-def packaged(candidate: Candidate) -> Iterator[tuple[Path, Any]]:
-    """The candidate's bundle, and the segmenter that the bundle's own code makes of it."""
-    with TemporaryDirectory() as scratch:
-        (bundle := Path(scratch, Path(BUNDLE_PATH).name)).mkdir()  # MLflow keeps the name
+def package_candidate(candidate: Candidate) -> Iterator[tuple[Path, Any]]:
+    """Package a candidate in a temporary folder. Yield it, and the segmenter loaded from it."""
+    with TemporaryDirectory() as temp:
+        bundle = Path(temp, Path(BUNDLE_PATH).name)  # MLflow stores it under this name
+        bundle.mkdir()
         candidate.recipe.package(candidate.entries, candidate.dataset, bundle)
         yield bundle, open_bundle(bundle)
 
 
-def _registered(
+def _find_existing_version(
     registry: Registry, model: str, candidate: Candidate
 ) -> tuple[Version, Lineage] | None:
+    """Return the version that an earlier promotion made of the same trial, with its lineage."""
     for version in registry.versions(model):
-        same = version.tags.get(TRIAL_TAG) == candidate.identity
-        if same and (lineage := registry.lineage(version)):
+        is_same_trial = version.tags.get(TRIAL_TAG) == candidate.identity
+        if is_same_trial and (lineage := registry.lineage(version)):
             return version, lineage
     return None
 
 
-def _guard(registry: Registry, lineage: Lineage, holder: Version | None, alias: str) -> None:
-    if holder and (reason := reason_to_refuse(lineage, registry.lineage(holder))):
+def _check_may_replace(
+    registry: Registry, lineage: Lineage, current: Version | None, alias: str
+) -> None:
+    """Raise UserError if the model of this lineage may not take the alias from `current`."""
+    if current and (reason := reason_to_refuse(lineage, registry.lineage(current))):
         raise UserError(
-            f"Trial {lineage.trial} of '{lineage.sweep}' does not replace version {holder.number} "
-            f"as models:/{holder.model}@{alias}: {reason}. Nothing was changed. Promote it under "
+            f"Trial {lineage.trial} of '{lineage.sweep}' does not replace version {current.number} "
+            f"as models:/{current.model}@{alias}: {reason}. Nothing was changed. Promote it under "
             "another --model or --alias, or add --force."
         )
 
 
-def _frames(candidate: Candidate) -> Frames:
+def _load_frames(candidate: Candidate) -> Frames:
     return Frames(candidate.entries["data"].path(FRAMES_FILE))
 
 
-def _prove(candidate: Candidate, segmenter: Any, bundle: Path, report: ReportProgress) -> Lineage:
-    recipe, dataset, frames = candidate.recipe, candidate.dataset, _frames(candidate)
-    scores, _counts = recipe.score_packaged(segmenter, candidate.entries, dataset, "val")
-    _check_reproduced(candidate, scores)
-    metrics = scores | native_metrics(segmenter, dataset, frames, "val", report)
-    # The guard ranks by the recorded objective, as the sweep did, whichever device promotes.
+def _validation_scores(
+    candidate: Candidate, segmenter: Any, report: ReportProgress
+) -> tuple[dict[str, float], bool]:
+    """Return the packaged model's validation metrics, and whether the objective is one of them."""
+    dataset = candidate.dataset
+    scores, _counts = candidate.recipe.score_packaged(segmenter, candidate.entries, dataset, "val")
+    _check_scores_reproduced(candidate, scores)
+    metrics = scores | native_metrics(segmenter, dataset, _load_frames(candidate), "val", report)
+    # Versions are compared by the recorded objective, so the device that promotes does not matter.
     metrics[candidate.metric] = candidate.recorded[candidate.metric]
-    scoring = recipe.plan(dataset, "float32")[-1].stage.model_dump(mode="json")
+    return _only_finite(metrics), candidate.metric in scores
+
+
+def _check_scores_reproduced(candidate: Candidate, scores: Mapping[str, float]) -> None:
+    """Raise StoppedError if the packaged model's scores differ from the trial's."""
+    if candidate.metric in scores:
+        names = [candidate.metric]
+    else:  # the objective scores an earlier stage, so compare the means, such as val/miou
+        names = [name for name in scores if name.count("/") == 1 and name in candidate.recorded]
+    for name in names:
+        difference = abs(scores[name] - candidate.recorded[name])
+        if math.isnan(difference) or difference > SCORE_TOLERANCE:
+            raise StoppedError(
+                f"Trial {candidate.trial} was recorded with {name} {candidate.recorded[name]:.2f}, "
+                f"but its model scores {scores[name]:.2f}. Nothing was registered. If its weights "
+                "were lost and trained again on another device, run the sweep under a new name."
+            )
+
+
+def _build_lineage(
+    candidate: Candidate, bundle: Path, metrics: dict[str, float], objective_scores_model: bool
+) -> Lineage:
+    recipe = candidate.recipe
+    dataset = candidate.dataset
+    size = read_bundle_metadata(bundle)["size"]
+    evaluate_stage = recipe.plan(dataset, "float32")[-1].stage
+    phantom_remarks = [PHANTOM_REMARK] if is_phantom(dataset) else []
     return Lineage(
         surg_version=__version__,
         sweep=candidate.sweep,
@@ -161,47 +210,38 @@ def _prove(candidate: Candidate, segmenter: Any, bundle: Path, report: ReportPro
         stages=candidate.stages,
         data=candidate.data,
         data_digest=dataset.digest,
-        validation_digest=split_digest(dataset, frames, "val"),
-        scoring_digest=json_digest([read_bundle_metadata(bundle)["size"], scoring]),
+        validation_digest=split_digest(dataset, _load_frames(candidate), "val"),
+        scoring_digest=json_digest([size, evaluate_stage.model_dump(mode="json")]),
         objective=candidate.metric,
         higher_is_better=candidate.higher_is_better,
-        objective_scores_model=candidate.metric in scores,
-        metrics=_finite(metrics),
-        remarks=[PHANTOM_REMARK] * is_phantom(dataset) + recipe.remarks(dataset),
+        objective_scores_model=objective_scores_model,
+        metrics=metrics,
+        remarks=phantom_remarks + recipe.remarks(dataset),
     )
 
 
-def _check_reproduced(candidate: Candidate, scores: Mapping[str, float]) -> None:
-    names = [candidate.metric]
-    if candidate.metric not in scores:  # it describes an earlier stage, so the summaries stand in
-        names = [name for name in scores if name.count("/") == 1 and name in candidate.recorded]
-    for name in names:
-        if not abs(scores[name] - candidate.recorded[name]) <= TOLERANCE:
-            raise StoppedError(
-                f"Trial {candidate.trial} was recorded with {name} {candidate.recorded[name]:.2f}, "
-                f"but its model scores {scores[name]:.2f}. Nothing was registered. If its weights "
-                "were lost and trained again on another device, run the sweep under a new name."
-            )
-
-
 def _test_scores(candidate: Candidate, segmenter: Any, report: ReportProgress) -> dict[str, float]:
-    dataset, frames = candidate.dataset, _frames(candidate)
+    """Return the packaged model's test metrics. There are none without a test split."""
+    dataset = candidate.dataset
+    frames = _load_frames(candidate)
     if not len(frames.rows("test")):
         return {}
     scores, _counts = candidate.recipe.score_packaged(segmenter, candidate.entries, dataset, "test")
-    return _finite(scores | native_metrics(segmenter, dataset, frames, "test", report))
+    return _only_finite(scores | native_metrics(segmenter, dataset, frames, "test", report))
 
 
-def _remember(candidate: Candidate, lineage: Lineage, report: ReportProgress) -> None:
-    recipe, runner = candidate.recipe, Runner(report=report)
-    try:
-        lineage.memory = store_memory(recipe, candidate.dataset, candidate.precision, runner)
-    except UserError as error:  # a recipe that never rebalanced has not met this before
-        lineage.remarks.append(f"It has no memory, so it cannot be taught: {error}")
-
-
-def _finite(metrics: Mapping[str, float]) -> dict[str, float]:
+def _only_finite(metrics: Mapping[str, float]) -> dict[str, float]:
     return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+
+def _add_memory(lineage: Lineage, candidate: Candidate, report: ReportProgress) -> None:
+    """Store the model's memory and record it in the lineage, or record why it has none."""
+    try:
+        lineage.memory = store_memory(
+            candidate.recipe, candidate.dataset, candidate.precision, Runner(report=report)
+        )
+    except UserError as error:  # a trial without rebalancing has never run these stages
+        lineage.remarks.append(f"It has no memory, so it cannot be taught: {error}")
 
 
 def _register(
@@ -212,6 +252,7 @@ def _register(
     bundle: Path,
     segmenter: Any,
 ) -> Version:
+    """Log the model's files in a new MLflow run, and register them as a version."""
     card = model_card(lineage, read_bundle_metadata(bundle), segmenter.class_ids)
     experiment = Experiment(MODELS_EXPERIMENT)
     origin = {"sweep": lineage.sweep, "trial": str(lineage.trial), "data": lineage.data}
@@ -222,18 +263,22 @@ def _register(
         metrics=lineage.metrics,
         tags=origin | {"trial.run_id": lineage.trial_run_id or "", "mlflow.note.content": card},
     )
-    with TemporaryDirectory() as scratch:
-        folder = Path(scratch, "model")
-        save_for_mlflow(bundle, folder, reads_text=hasattr(segmenter, "find"))
+    with TemporaryDirectory() as temp:
+        folder = Path(temp, "model")
+        save_mlflow_model(bundle, folder, accepts_prompt=hasattr(segmenter, "find"))
         (folder / CARD_FILE).write_text(card, "utf-8")
         (folder / LINEAGE_FILE).write_text(lineage.model_dump_json(indent=2), "utf-8")
         (folder / "recipe.yaml").write_text(recipe_yaml(lineage.pipeline, lineage.recipe), "utf-8")
         run_id = experiment.write(run)
-        # Before the version exists: the registry would accept one whose files do not.
+        # The files go first, since the registry would accept a version without them.
         experiment.client.log_artifacts(run_id, str(folder), "model")
-    tags = origin | {TRIAL_TAG: candidate.identity, "objective": lineage.objective}
-    tags["val"] = str(lineage.metrics[lineage.objective])
-    on_test = f"test/{lineage.objective.removeprefix('val/')}"
-    if on_test in lineage.metrics:
-        tags["test"] = str(lineage.metrics[on_test])
+
+    tags = origin | {
+        TRIAL_TAG: candidate.identity,
+        "objective": lineage.objective,
+        "val": str(lineage.metrics[lineage.objective]),
+    }
+    test_objective = f"test/{lineage.objective.removeprefix('val/')}"
+    if test_objective in lineage.metrics:
+        tags["test"] = str(lineage.metrics[test_objective])
     return registry.add(model, run_id, tags, card)

@@ -1,53 +1,97 @@
-"""`--from`: from a promoted model and new frames, to a dataset and a recipe's values."""
+"""The registry's part in teaching: stores a model's memory, and starts `--from MODEL` with it."""
 
 from surg.continual.teaching_data import TeachingData
 from surg.data.phantom import find_dataset
 from surg.data.store.catalog import dataset_names, open_dataset
+from surg.data.store.dataset import Dataset
 from surg.digests import json_digest
 from surg.engine.dotted_keys import Values, flatten
+from surg.engine.stage import with_ancestors
 from surg.errors import UserError
 from surg.inference.bundle import open_bundle, read_bundle_metadata
 from surg.models.build import BACKBONE_FILE, HEAD_FILE
+from surg.pipeline.recipe import Recipe
+from surg.pipeline.runner import Runner
 from surg.progress import ReportProgress, console
-from surg.recipes.teach.memory_store import find_file, store_file
-from surg.recipes.teach.recipe import Parent, Teach
+from surg.rebalance.memory_store import find_stored_file, store_file
+from surg.recipes.surgcss.base_recipe import ClassIncrementalRecipe
+from surg.recipes.surgcss.inpaint import BACKGROUNDS_FILE
+from surg.recipes.surgcss.memory import CUTOUTS_FILE
+from surg.recipes.teach.recipe import ParentSettings, Teach
 from surg.registry.lineage import LINEAGE_FILE, Lineage
 from surg.registry.versions import BUNDLE_PATH, fetched_model
+from surg.training.device import Precision
 
-LONGEST_STEM = 60  # of the joined dataset's name, which is part of a sweep's default name
+# Of the new data's name within the joined dataset's, which is part of a sweep's default name.
+MAX_NAME_LENGTH = 60
+
+
+def store_memory(
+    recipe: Recipe, dataset: Dataset, precision: Precision, runner: Runner
+) -> dict[str, str]:
+    """Store a model's cut-outs and backgrounds, and return their digests for `Lineage.memory`.
+
+    They are computed if need be. A model that is not class-incremental has none.
+    """
+    if not isinstance(recipe, ClassIncrementalRecipe):
+        return {}
+    plan = recipe.with_memory().full_plan(dataset, precision, diagnose=False)
+    entries = runner.run(with_ancestors(plan, ["memory", "inpaint"])).entries
+    return {
+        "cutouts": store_file(entries["memory"].path(CUTOUTS_FILE)),
+        "backgrounds": store_file(entries["inpaint"].path(BACKGROUNDS_FILE)),
+    }
 
 
 def prepare_teaching(
     model: str, data: str, eval_data: str | None, report: ReportProgress
 ) -> tuple[str, Values]:
-    """The name of the joined dataset, and the overrides that turn SurgCSS into teaching."""
-    new = (data, find_dataset(data))
+    """Join the new data and the evaluation data into one dataset, to teach a promoted model.
+
+    Return that dataset's name, and the overrides that turn a SurgCSS recipe into `teach`.
+    """
+    new_data = (data, find_dataset(data))
     evaluation = (eval_data, find_dataset(eval_data)) if eval_data else None
     with fetched_model(model) as folder:
         bundle = folder / BUNDLE_PATH
-        facts, lineage = read_bundle_metadata(bundle), Lineage.read(folder / LINEAGE_FILE)
-        if not lineage.memory:
-            raise UserError(
-                f"{model} has no memory to teach from. --from takes a class-incremental model; "
-                f"see: surg models show {model}"
-            )
-        for digest in lineage.memory.values():
-            find_file(digest)
-        syllabus = TeachingData(open_bundle(bundle), new, evaluation)
-        parent = Parent(
+        size = read_bundle_metadata(bundle)["size"]
+        lineage = Lineage.read(folder / LINEAGE_FILE)
+        _check_has_memory(model, lineage)
+        teaching_data = TeachingData(open_bundle(bundle), new_data, evaluation)
+        parent = ParentSettings(
             name=f"trial {lineage.trial} of the sweep '{lineage.sweep}'",
-            size=facts["size"],
-            known=tuple(syllabus.known),
-            new=tuple(syllabus.new),
+            size=size,
+            known=tuple(teaching_data.known),
+            new=tuple(teaching_data.new),
             backbone=store_file(bundle / BACKBONE_FILE),
             head=store_file(bundle / HEAD_FILE),
             **lineage.memory,
         )
-        sources = [(name, dataset.id) for name, dataset in filter(None, (new, evaluation))]
-        identity = json_digest([parent.backbone, parent.head, syllabus.classes, sources])
-        name = f"{data[:LONGEST_STEM]}.teach-{identity[:8]}"
-        joined = open_dataset(name) if name in dataset_names() else syllabus.store(name, report)
-    learned = ", ".join(syllabus.classes[class_id] for class_id in syllabus.new)
-    console.print(f"Teaching {learned}, on the joined dataset '{name}'.", *joined.notes)
-    values = {"pipeline": Teach.pipeline, "data.size": facts["size"]}
-    return name, values | flatten({"parent": parent.model_dump(mode="json")})
+
+        sources = [(name, dataset.id) for name, dataset in filter(None, (new_data, evaluation))]
+        digest = json_digest([parent.backbone, parent.head, teaching_data.classes, sources])
+        joined_name = f"{data[:MAX_NAME_LENGTH]}.teach-{digest[:8]}"
+        if joined_name in dataset_names():
+            joined = open_dataset(joined_name)
+        else:
+            joined = teaching_data.store(joined_name, report)
+
+    new_classes = ", ".join(teaching_data.classes[class_id] for class_id in teaching_data.new)
+    console.print(f"Teaching {new_classes}, on the joined dataset '{joined_name}'.", *joined.notes)
+    overrides = {
+        "pipeline": Teach.pipeline,
+        "data.size": size,
+        "parent": parent.model_dump(mode="json"),
+    }
+    return joined_name, flatten(overrides)
+
+
+def _check_has_memory(model: str, lineage: Lineage) -> None:
+    """Raise UserError unless the model has a memory, and its files are intact."""
+    if not lineage.memory:
+        raise UserError(
+            f"{model} has no memory to teach from. --from takes a class-incremental model; "
+            f"see: surg models show {model}"
+        )
+    for digest in lineage.memory.values():
+        find_stored_file(digest)

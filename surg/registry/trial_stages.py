@@ -1,4 +1,4 @@
-"""A finished trial's stages, wherever they still are: in the cache, or as weights in MLflow."""
+"""Finds a finished trial's stage outputs: in the cache, in MLflow, or by computing them again."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -8,13 +8,12 @@ from tempfile import TemporaryDirectory
 from surg.engine.entry import CacheEntry, DamagedEntryError
 from surg.engine.stage import Plan, with_ancestors
 from surg.pipeline.runner import Runner
-from surg.pipeline.stage import Node
 from surg.progress import console
 from surg.tracking.store import connect
 
 
-class _Checkpoints(CacheEntry):
-    """Stands in for an entry of which only the checkpoints are left."""
+class _DownloadedEntry(CacheEntry):
+    """Stands in for a cache entry of which only the checkpoints in MLflow are left."""
 
     def __init__(self, files: Mapping[str, Path]) -> None:
         self._paths = files
@@ -24,18 +23,20 @@ class _Checkpoints(CacheEntry):
 
 
 class TrialStages(Mapping[str, CacheEntry]):
-    """By node name. A stage is computed again only if it is asked for, and is kept nowhere.
+    """A trial's cache entries by node name, each fetched when it is first asked for.
 
-    MLflow's weights are the very ones that were scored, which a second training on a GPU is not.
+    Computing a stage again is the last resort: MLflow has the weights that were scored, and a
+    second training on a GPU would give slightly different ones.
     """
 
     def __init__(
         self, plan: Plan, keys: Mapping[str, str], trial_run_id: str | None, runner: Runner
     ) -> None:
         self._nodes = {node.name: node for node in plan}
-        self._run_id, self._runner = trial_run_id, runner
+        self._run_id = trial_run_id
+        self._runner = runner
         self._downloads = TemporaryDirectory()
-        self._cached = self._still_cached(plan, keys)
+        self._cached = self._find_cached_entries(plan, keys)
         self._found: dict[str, CacheEntry] = {}
 
     def __iter__(self) -> Iterator[str]:
@@ -49,11 +50,10 @@ class TrialStages(Mapping[str, CacheEntry]):
 
     def __getitem__(self, name: str) -> CacheEntry:
         if name not in self._found:
-            node = self._nodes[name]
-            self._found[name] = self._whole(name) or self._download(node) or self._compute(name)
+            self._found[name] = self._verified(name) or self._download(name) or self._compute(name)
         return self._found[name]
 
-    def _still_cached(self, plan: Plan, keys: Mapping[str, str]) -> dict[str, CacheEntry]:
+    def _find_cached_entries(self, plan: Plan, keys: Mapping[str, str]) -> dict[str, CacheEntry]:
         """Return the trial's entries if all are cached, and none if any is missing.
 
         A missing stage may have been trained again, with other weights than the trial's.
@@ -70,7 +70,8 @@ class TrialStages(Mapping[str, CacheEntry]):
             entries[node.name] = entry
         return entries
 
-    def _whole(self, name: str) -> CacheEntry | None:
+    def _verified(self, name: str) -> CacheEntry | None:
+        """Return a stage's cache entry if its files are intact. Discard it if they are not."""
         if entry := self._cached.get(name):
             try:
                 for output in entry.outputs:
@@ -80,24 +81,28 @@ class TrialStages(Mapping[str, CacheEntry]):
                 return None
         return entry
 
-    def _download(self, node: Node) -> CacheEntry | None:
+    def _download(self, name: str) -> CacheEntry | None:
+        """Download a stage's checkpoints from MLflow. Return None if it has none."""
         from mlflow.exceptions import MlflowException
 
-        if not (node.stage.checkpoints and self._run_id):
+        stage = self._nodes[name].stage
+        if not (stage.checkpoints and self._run_id):
             return None
-        client, folder = connect(), Path(self._downloads.name, node.name)
+        client = connect()
+        folder = Path(self._downloads.name, name)
         folder.mkdir(exist_ok=True)
         try:
             tags = client.get_run(self._run_id).data.tags
-            run_id = self._run_id if node.stage.light else tags[f"stage.{node.name}"]
+            run_id = self._run_id if stage.light else tags[f"stage.{name}"]
             files = {
-                name: Path(client.download_artifacts(run_id, f"checkpoint/{name}", str(folder)))
-                for name in node.stage.checkpoints
+                file: Path(client.download_artifacts(run_id, f"checkpoint/{file}", str(folder)))
+                for file in stage.checkpoints
             }
         except (MlflowException, OSError, KeyError):
-            console.print(f"Neither the cache nor MLflow has {node.name}, so it is computed again.")
+            console.print(f"Neither the cache nor MLflow has {name}, so it is computed again.")
             return None
-        return _Checkpoints(files)
+        return _DownloadedEntry(files)
 
     def _compute(self, name: str) -> CacheEntry:
-        return self._runner.run(with_ancestors(list(self._nodes.values()), [name])).entries[name]
+        plan = with_ancestors(list(self._nodes.values()), [name])
+        return self._runner.run(plan).entries[name]

@@ -1,4 +1,4 @@
-"""MLflow's model registry: versions, aliases, and the way back."""
+"""Reads and changes MLflow's model registry: versions, aliases and rollback."""
 
 import json
 import re
@@ -19,14 +19,20 @@ from surg.tracking.store import connect, tracking_uri
 
 CHAMPION = "champion"
 BUNDLE_PATH = "artifacts/bundle"  # within an MLflow model
-HISTORY_TAG = "surg.earlier."  # and an alias: the versions that held it, oldest first
-TRIAL_TAG = "surg.trial"  # on the versions that we register
-LONGEST_HISTORY = 200
-LONGEST_DESCRIPTION = 5000  # MLflow's column, which PostgreSQL enforces
+# Followed by an alias. The tag lists the versions that had this alias before, oldest first.
+HISTORY_TAG = "surg.earlier."
+TRIAL_TAG = "surg.trial"  # on each version that surg registers
+MAX_HISTORY_LENGTH = 200
+MAX_DESCRIPTION_LENGTH = 5000  # the size of MLflow's column, which PostgreSQL enforces
+MODEL_URI = re.compile(
+    r"(?:models:/)?(?P<model>[^/@:]+)(?:@(?P<alias>[\w-]+)|/(?P<number>\d{1,9}))?"
+)
 
 
 @dataclass(frozen=True)
 class Version:
+    """One version of a registered model."""
+
     model: str
     number: int
     aliases: list[str]
@@ -39,6 +45,7 @@ class Version:
 
 
 def check_alias(alias: str) -> str:
+    """Return the alias. Raise UserError if MLflow would reject it."""
     if not re.fullmatch(r"[\w-]{1,100}", alias) or re.fullmatch(r"(?i)latest|v\d+", alias):
         raise UserError(
             f"'{alias}' cannot be an alias. Use letters, digits, '_' and '-'; "
@@ -47,7 +54,8 @@ def check_alias(alias: str) -> str:
     return alias
 
 
-def _every(search: Callable[..., Any], *query: str) -> Iterator[Any]:
+def _all_pages(search: Callable[..., Any], *query: str) -> Iterator[Any]:
+    """Yield the results on all pages of one of MLflow's searches."""
     page = None
     while page is None or page.token:
         page = search(*query, page_token=page.token if page else None)
@@ -55,13 +63,16 @@ def _every(search: Callable[..., Any], *query: str) -> Iterator[Any]:
 
 
 class Registry:
+    """A connection to the model registry. Creating one raises UserError if that is down."""
+
     def __init__(self) -> None:
         from mlflow.exceptions import MlflowException
         from sqlalchemy.exc import SQLAlchemyError
 
         try:
             self.client = connect()
-            self.names = sorted(m.name for m in _every(self.client.search_registered_models))
+            models = _all_pages(self.client.search_registered_models)
+            self.names = sorted(model.name for model in models)
         except (MlflowException, SQLAlchemyError) as error:
             raise UserError(
                 f"The model registry at {without_credentials(tracking_uri())} does not answer. "
@@ -69,52 +80,65 @@ class Registry:
             ) from error
 
     def check_known(self, model: str) -> None:
+        """Raise UserError if no model has this name."""
         if model not in self.names:
             raise UserError(f"No model is named '{model}'. {suggest(model, self.names)}")
 
     def versions(self, model: str) -> list[Version]:
-        """Oldest first; none for a name that is not registered."""
+        """Return a model's versions, oldest first. An unknown model has none."""
         if model not in self.names:
             return []
         aliases = self.client.get_registered_model(model).aliases
         # Other tools allow any name, and MLflow's filters have no dependable way to quote one.
         query = [f"name = '{model}'"] if re.fullmatch(r"[\w. -]+", model) else []
-        versions = [
-            Version(
-                model,
-                int(found.version),
-                sorted(name for name, held in aliases.items() if str(held) == str(found.version)),
-                dict(found.tags),
-                found.creation_timestamp / 1000,
+        versions = []
+        for found in _all_pages(self.client.search_model_versions, *query):
+            if found.name != model:
+                continue
+            number = int(found.version)
+            version = Version(
+                model=model,
+                number=number,
+                aliases=sorted(alias for alias, target in aliases.items() if int(target) == number),
+                tags=dict(found.tags),
+                created=found.creation_timestamp / 1000,
             )
-            for found in _every(self.client.search_model_versions, *query)
-            if found.name == model
-        ]
+            versions.append(version)
         return sorted(versions, key=lambda version: version.number)
 
-    def holder(self, model: str, alias: str) -> Version | None:
+    def version_with_alias(self, model: str, alias: str) -> Version | None:
         return next((version for version in self.versions(model) if alias in version.aliases), None)
 
     def resolve(self, uri: str) -> Version:
-        """`models:/NAME@ALIAS` or `models:/NAME/VERSION`. A bare name means its champion."""
-        if not (parts := re.fullmatch(r"(?:models:/)?([^/@:]+)(?:@([\w-]+)|/(\d{1,9}))?", uri)):
+        """Return the version that `models:/NAME@ALIAS` or `models:/NAME/VERSION` names.
+
+        A bare name means the model's champion.
+        """
+        match = MODEL_URI.fullmatch(uri)
+        if not match:
             raise UserError(
-                f"'{uri}' is no model. Write models:/NAME@{CHAMPION}, or give a model's folder."
+                f"'{uri}' is not a model. Write models:/NAME@{CHAMPION}, or give a model's folder."
             )
-        model, alias, number = parts[1], parts[2] or CHAMPION, parts[3]
+        model = match["model"]
         self.check_known(model)
         versions = self.versions(model)
-        for version in versions:
-            if version.number == int(number) if number else alias in version.aliases:
-                return version
-        if number:
+
+        if number := match["number"]:
+            for version in versions:
+                if version.number == int(number):
+                    return version
             known = ", ".join(str(version.number) for version in versions) or "none"
             raise UserError(f"The model '{model}' has no version {number}. It has: {known}.")
+
+        alias = match["alias"] or CHAMPION
+        for version in versions:
+            if alias in version.aliases:
+                return version
         aliases = [name for version in versions for name in version.aliases]
         raise UserError(f"The model '{model}' has no alias '{alias}'. {suggest(alias, aliases)}")
 
     def download(self, version: Version, part: str, folder: Path) -> Path:
-        """A file or folder of the model."""
+        """Download a file or subfolder of a version, or all of it if `part` is empty."""
         from mlflow.artifacts import download_artifacts
         from mlflow.exceptions import MlflowException
 
@@ -129,64 +153,74 @@ class Registry:
             ) from error
 
     def lineage(self, version: Version) -> Lineage | None:
-        """None for a version that another tool registered, or whose record cannot be read."""
+        """Return a version's lineage, or None if it has no readable one, as from another tool."""
         with TemporaryDirectory() as folder, suppress(UserError):
             return Lineage.read(self.download(version, LINEAGE_FILE, Path(folder)))
         return None
 
     def add(self, model: str, run_id: str, tags: Mapping[str, str], card: str) -> Version:
-        """Register the folder `model` among a run's artifacts."""
+        """Register a run's artifact folder `model/` as a new version."""
         if model not in self.names:
             self.client.create_registered_model(model)
             self.names.append(model)
         source = f"{self.client.get_run(run_id).info.artifact_uri}/model"
-        made = self.client.create_model_version(
-            model, source, run_id, dict(tags), description=card[:LONGEST_DESCRIPTION]
+        created = self.client.create_model_version(
+            model, source, run_id, dict(tags), description=card[:MAX_DESCRIPTION_LENGTH]
         )
-        return self.resolve(f"models:/{model}/{made.version}")
+        return self.resolve(f"models:/{model}/{created.version}")
 
-    def move(self, alias: str, version: Version) -> Version | None:
-        """Give the alias to this version. Returns the one that loses it."""
-        holder = self.holder(version.model, alias)
-        if holder and holder.number == version.number:
+    def move_alias(self, alias: str, version: Version) -> Version | None:
+        """Give the alias to this version. Return the version that loses it, if any does."""
+        model = version.model
+        previous = self.version_with_alias(model, alias)
+        if previous and previous.number == version.number:
             return None
-        if holder:  # noted first, so that a kill between the two cannot lose the way back
-            self._set_history(version.model, alias, [*self._history(holder, alias), holder.number])
-        self.client.set_registered_model_alias(version.model, alias, str(version.number))
-        return holder
+        if previous:  # recorded first, so that a rollback works after a crash in between
+            self._set_history(model, alias, [*self._history(model, alias), previous.number])
+        self.client.set_registered_model_alias(model, alias, str(version.number))
+        return previous
 
     def roll_back(self, model: str, alias: str, number: int | None) -> tuple[Version, Version]:
-        """Return the alias to its previous holder, or to version `number`. Gives from and to."""
-        holder = self.resolve(f"models:/{model}@{check_alias(alias)}")
+        """Move the alias to version `number`, or else to the version that had it before.
+
+        Return the version that loses the alias, and the one that gets it.
+        """
+        current = self.resolve(f"models:/{model}@{check_alias(alias)}")
         if number is not None:
-            self.move(alias, target := self.resolve(f"models:/{model}/{number}"))
-            return holder, target
-        others = {v.number: v for v in self.versions(model) if v.number != holder.number}
-        history = self._history(holder, alias)
-        while history and history[-1] not in others:  # deleted since
+            target = self.resolve(f"models:/{model}/{number}")
+            self.move_alias(alias, target)
+            return current, target
+
+        others = {version.number: version for version in self.versions(model)}
+        others.pop(current.number, None)
+        history = self._history(model, alias)
+        while history and history[-1] not in others:  # that version has been deleted
             history.pop()
         if not history:
             raise UserError(
-                f"No version held models:/{model}@{alias} before version {holder.number}. "
+                f"No version held models:/{model}@{alias} before version {current.number}. "
                 f"To choose one, see `surg models list {model}` and add --to VERSION."
             )
         target = others[history.pop()]
         self.client.set_registered_model_alias(model, alias, str(target.number))
         self._set_history(model, alias, history)
-        return holder, target
+        return current, target
 
-    def _history(self, holder: Version, alias: str) -> list[int]:
-        tags = self.client.get_registered_model(holder.model).tags
+    def _history(self, model: str, alias: str) -> list[int]:
+        tags = self.client.get_registered_model(model).tags
         return list(json.loads(tags.get(HISTORY_TAG + alias, "[]")))
 
     def _set_history(self, model: str, alias: str, history: list[int]) -> None:
-        text = json.dumps(history[-LONGEST_HISTORY:])
+        text = json.dumps(history[-MAX_HISTORY_LENGTH:])
         self.client.set_registered_model_tag(model, HISTORY_TAG + alias, text)
 
 
 @contextmanager
 def changing_registry() -> Iterator[Registry]:
-    """One at a time, so that two promotions cannot both pass the guard against the same holder."""
+    """Yield the registry under a lock, to change it.
+
+    Without the lock, two promotions could both be compared with the same champion.
+    """
     with FileLock(state_folder("mlflow") / "registry.lock"):
         yield Registry()
 
@@ -200,16 +234,20 @@ def _is_registered(model: str) -> bool:
 
 @contextmanager
 def fetched_model(model: str, part: str = "") -> Iterator[Path]:
-    """A model's folder, or a part of it. `model` is what `resolve` takes, or a folder."""
+    """Yield the path of a model's files, or of a part of them.
+
+    `model` is a saved folder, or a URI for `Registry.resolve`, which is downloaded temporarily.
+    """
     if (Path(model) / BUNDLE_PATH).is_dir():
         if NAME_PATTERN.fullmatch(model) and _is_registered(model):
             raise UserError(
                 f"'{model}' is both a folder here and a registered model, and the two can differ. "
                 f"Write ./{model} or models:/{model}@{CHAMPION}."
             )
-        if not (Path(model) / part).exists():
+        path = Path(model, part)
+        if not path.exists():
             raise UserError(f"The model in {model} has no {part}. Copy it again.")
-        yield Path(model) / part
+        yield path
         return
     registry = Registry()
     with TemporaryDirectory() as folder:

@@ -12,6 +12,7 @@ from surg.search.space import canonical
 
 def rebuild_command(pipeline: str, data: str, values: Values) -> str:
     """Return a `surg run` command with the nearest preset, and a `--set` for each difference."""
+    values = recipe_class(pipeline).migrate_values(values)
 
     def differences_from(preset: Values) -> Values:
         preset_values = recipe_values(build_recipe(pipeline, preset))

@@ -1,3 +1,5 @@
+"""Tests building recipes from files, presets and `--set`, and the messages for mistakes."""
+
 import subprocess
 import sys
 
@@ -12,8 +14,10 @@ from tests.support import make_tiny, surg
 
 
 def resolve(source, preset=None, **overrides):
-    found = resolve_recipe(str(source), preset=preset, default_preset="small", overrides=overrides)
-    return build_recipe(*found)
+    pipeline, values = resolve_recipe(
+        str(source), preset=preset, default_preset="small", overrides=overrides
+    )
+    return build_recipe(pipeline, values)
 
 
 def test_overrides_beat_the_file_which_beats_the_preset(tmp_path):
@@ -54,7 +58,7 @@ def test_a_bad_setting_is_named(assignment, message):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("space", [" ", "\u00a0", "\u202f"])
-def test_a_file_is_read_as_it_looks(tmp_path, space, encoding):
+def test_encodings_no_break_spaces_and_numbers_are_read_as_written(tmp_path, space, encoding):
     text = "seed: 042 \nbase:\n  lr: 1e-2 # fast\n  size: [1, 2]\n  list:\n  - a b\n"
     (path := tmp_path / "recipe.yaml").write_text(text.replace(" ", space), encoding)
     base = {"lr": 0.01, "size": [1, 2], "list": [f"a{space}b"]}

@@ -1,5 +1,7 @@
 """Fixtures for every test that needs a promoted model. They share one home, made once."""
 
+import shutil
+
 import pytest
 
 from surg.cli.main import app
@@ -14,8 +16,9 @@ from tests.support import make_tiny
 
 
 @pytest.fixture(scope="session")
-def shelf(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("shelf")
+def shared_folder(tmp_path_factory):
+    """Return a folder with the shared home, and saved copies of its models."""
+    folder = tmp_path_factory.mktemp("shared_folder")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SURG_HOME", str(folder / "home"))
         make_tiny()
@@ -26,29 +29,39 @@ def shelf(tmp_path_factory):
 
 
 @pytest.fixture
-def promoted_home(home, shelf, monkeypatch):
+def promoted_home(home, shared_folder, monkeypatch):
     """Switch to the shared home, in which the sweep `main` has been promoted."""
-    monkeypatch.setenv("SURG_HOME", str(shelf / "home"))
-    return shelf / "home"
+    monkeypatch.setenv("SURG_HOME", str(shared_folder / "home"))
+    return shared_folder / "home"
 
 
 @pytest.fixture
-def model(shelf):
-    return shelf / "surgcss"
+def without_cache(promoted_home):
+    """Hide the shared home's stage cache during the test."""
+    cache = promoted_home / "cache"
+    hidden = cache.rename(promoted_home / "hidden-cache")
+    yield
+    shutil.rmtree(cache, ignore_errors=True)
+    hidden.rename(cache)
 
 
 @pytest.fixture
-def text_model(shelf, promoted_home):
-    if not (shelf / "rosis").exists():
+def model(shared_folder):
+    return shared_folder / "surgcss"
+
+
+@pytest.fixture
+def text_model(shared_folder, promoted_home):
+    if not (shared_folder / "rosis").exists():
         fill_sweep("text", [{}], recipe="rosis", values=ROSIS, objective="val/challenge_iou")
         promote_sweep("text")
-        save_copy("text", shelf / "rosis")
-    return shelf / "rosis"
+        save_copy("text", shared_folder / "rosis")
+    return shared_folder / "rosis"
 
 
 @pytest.fixture(scope="session")
-def segmenter(shelf):
-    return open_bundle(shelf / "surgcss" / BUNDLE_PATH)
+def segmenter(shared_folder):
+    return open_bundle(shared_folder / "surgcss" / BUNDLE_PATH)
 
 
 @pytest.fixture
@@ -58,14 +71,14 @@ def frames(promoted_home):
 
 @pytest.fixture
 def cli(capsys):
-    """The real commands, without the seconds that a new process spends on imports."""
+    """Return a function that runs a command in this process, which saves the imports' time."""
 
     def run(*words, status=0):
         capsys.readouterr()
-        with pytest.raises(SystemExit) as ended:
+        with pytest.raises(SystemExit) as exit_info:
             run_reporting_mistakes(lambda: app(list(map(str, words))))
         output = capsys.readouterr()
-        assert ended.value.code == status, output
+        assert exit_info.value.code == status, output
         return output
 
     return run

@@ -1,4 +1,4 @@
-"""Real sweeps and promotions, made in this process."""
+"""Helpers that make real sweeps, datasets and promoted models in this process, without Ray."""
 
 import io
 from fractions import Fraction
@@ -21,26 +21,29 @@ from surg.search.winner import promote_sweep
 from tests.support import TINY
 
 # Long enough that the model predicts instruments, and that fusion changes its score.
-LEARNING = TINY | {"base.max_updates": 80, "rebalance.max_updates": 40, "precision": "float32"}
+TRAINED = TINY | {"base.max_updates": 80, "rebalance.max_updates": 40, "precision": "float32"}
 FUSIONS = [{"fuse.mode": "replace", "fuse.top_k": share} for share in (0.01, 0.5, 0.95)]
 ROSIS = {"data.size": [32, 64], "train.max_updates": 3, "precision": "float32"}
-SHORT = {
+QUICK_TEACHING = {
     key: value
-    for key, value in LEARNING.items()
+    for key, value in TRAINED.items()
     if key.startswith(("incremental", "blend", "rebalance", "precision"))
 }
-SHORT_OPTIONS = [part for key, value in SHORT.items() for part in ("--set", f"{key}={value}")]
-OLD = ["grasper", "hook"]
+SHORT_OPTIONS = [
+    part for key, value in QUICK_TEACHING.items() for part in ("--set", f"{key}={value}")
+]
+OLD_CLASSES = ["grasper", "hook"]
 
 
 def fill_sweep(
-    name, trials=FUSIONS, *, data="tiny", recipe="surgcss", values=LEARNING, objective="val/miou"
+    name, trials=FUSIONS, *, data="tiny", recipe="surgcss", values=TRAINED, objective="val/miou"
 ):
+    """Define a sweep of these configurations, run them, and return its record."""
     space = Space(recipe=recipe, objective={"metric": objective}, configurations=trials)
     return run_trials(name, define_sweep(space, data, "demo", values), trials)
 
 
-def run_trials(name, definition, trials, tamper=lambda outcome: None):
+def run_trials(name, definition, trials, edit_outcome=lambda outcome: None):
     with drive_sweep(name, definition) as record:
         for params in trials:
             trial = record.begin(params)
@@ -54,14 +57,14 @@ def run_trials(name, definition, trials, tamper=lambda outcome: None):
             )
             outcome = run_task(Runner(), task)
             assert not outcome.error, outcome.traceback
-            tamper(outcome)
+            edit_outcome(outcome)
             record.end(trial.number, outcome)
     sync_to_mlflow(record := open_sweep(name))
     return record
 
 
 def ranked(sweep):
-    """Trial numbers, best first."""
+    """Return a sweep's trial numbers, best first."""
     trials = sorted(open_sweep(sweep).trials(), key=lambda trial: -trial.value)
     assert len({trial.value for trial in trials}) == len(trials)
     return [trial.number for trial in trials]
@@ -73,32 +76,47 @@ def frames_of(dataset, split):
 
 
 def labelling(name, classes, splits=("train", "val", "test"), rename=str, move=str):
-    """The tiny phantom, with masks of these classes alone."""
-    tiny, table = open_dataset("tiny"), np.zeros(256, np.uint8)
+    """Store a copy of the tiny phantom whose masks label only these classes.
+
+    `rename` changes each class's name, and `move` each frame's split.
+    """
+    tiny = open_dataset("tiny")
+    table = np.zeros(256, np.uint8)
     table[[CLASSES.index(each) for each in classes]] = range(1, len(classes) + 1)
     frames = []
     for row, split in enumerate(tiny.splits()):
-        if split in splits:
-            Image.fromarray(table[np.asarray(tiny.mask(row))]).save(mask := io.BytesIO(), "PNG")
-            place = {"video": tiny.index["video"][row].as_py(), "split": move(split)}
-            pixels = {"image": tiny.encoded(row)[0], "mask": mask.getvalue()}
-            frames.append(LabelledFrame(name=str(row), source="phantom", **place, **pixels))
+        if split not in splits:
+            continue
+        mask = io.BytesIO()
+        Image.fromarray(table[np.asarray(tiny.mask(row))]).save(mask, "PNG")
+        frame = LabelledFrame(
+            name=str(row),
+            source="phantom",
+            video=tiny.index["video"][row].as_py(),
+            split=move(split),
+            image=tiny.encoded(row)[0],
+            mask=mask.getvalue(),
+        )
+        frames.append(frame)
     return write_dataset(name, ["background", *map(rename, classes)], frames)
 
 
 def promote_parent():
-    """It had one step and no rebalancing. Its frames are gone."""
+    """Promote a model to teach, and return its URI.
+
+    It has one step and no rebalancing, and its training frames are removed afterwards.
+    """
     if "parent" not in Registry().names:
-        labelling("old", OLD)
+        labelling("old", OLD_CLASSES)
         fill_sweep(
             "parent",
             [{}],
             data="old",
-            values=LEARNING | {"data.task": "2-1", "rebalance.enabled": False},
+            values=TRAINED | {"data.task": "2-1", "rebalance.enabled": False},
         )
         promote_sweep("parent")
         remove_dataset("old", force=True)
-        labelling("held-out", OLD[::-1], ("val", "test"), rename=str.upper)
+        labelling("held-out", OLD_CLASSES[::-1], ("val", "test"), rename=str.upper)
         labelling("scissors", ["scissors"])
     return "models:/parent@champion"
 
@@ -112,9 +130,9 @@ def write_video(path, frames, times=None, codec="libx264", pixels="yuv420p", tur
             video.codec_context.time_base = Fraction(1, 1000)
         if turn:
             video.set_display_rotation(turn)
-        for at, image in enumerate(frames):
+        for index, image in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(image), "rgb24")
-            frame.pts = times[at] if times else at
+            frame.pts = times[index] if times else index
             container.mux(video.encode(frame))
         container.mux(video.encode(None))
     return path

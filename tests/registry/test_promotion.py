@@ -1,3 +1,5 @@
+"""Tests promotion, the comparison with the current champion, and rollback."""
+
 import json
 import os
 import shutil
@@ -18,12 +20,12 @@ from surg.registry.versions import Registry
 from surg.search.record import drive_sweep, open_sweep
 from surg.search.winner import candidate_of, promote_sweep
 from surg.single_run import RUNS_EXPERIMENT
-from tests.registry.sweeps import FUSIONS, LEARNING, ROSIS, fill_sweep, ranked, run_trials
+from tests.registry.sweeps import FUSIONS, ROSIS, TRAINED, fill_sweep, ranked, run_trials
 from tests.support import surg
 
 pytestmark = pytest.mark.usefixtures("promoted_home")
 
-BRIEF = LEARNING | {"base.max_updates": 3, "rebalance.enabled": False}
+BARELY_TRAINED = TRAINED | {"base.max_updates": 3, "rebalance.enabled": False}
 
 
 def aliases(model):
@@ -33,14 +35,6 @@ def aliases(model):
 @pytest.fixture
 def lineage(model):
     return Lineage.read(model / "lineage.json")
-
-
-@pytest.fixture
-def without_cache(promoted_home):
-    (promoted_home / "cache").rename(promoted_home / "cache-aside")
-    yield
-    shutil.rmtree(promoted_home / "cache", ignore_errors=True)
-    (promoted_home / "cache-aside").rename(promoted_home / "cache")
 
 
 def stages_in_cache(promoted_home):
@@ -70,32 +64,32 @@ def test_promoting_twice_makes_no_second_version(cli):
 
 def test_a_worse_trial_is_refused_until_forced_and_rollback_undoes_that(cli):
     best, second, third = ranked("main")
-    promote = ("promote", "main", "--model", "ladder", "--trial")
+    promote = ("promote", "main", "--model", "compared", "--trial")
     cli(*promote, second)
     assert "it is worse" in cli(*promote, third, status=2).err
-    assert aliases("ladder") == {1: ["champion"]}
+    assert aliases("compared") == {1: ["champion"]}
     assert "replaces version 1" in cli(*promote, best).out
     assert "it is worse" in cli(*promote, second, status=2).err  # though it has a version
     cli(*promote, third, "--alias", "challenger")
     cli(*promote, third, "--force")
-    assert aliases("ladder") == {1: [], 2: [], 3: ["challenger", "champion"]}
+    assert aliases("compared") == {1: [], 2: [], 3: ["challenger", "champion"]}
 
     for expected in (2, 1):
-        cli("models", "rollback", "ladder")
-        assert Registry().resolve("ladder").number == expected
-    assert "--to VERSION" in cli("models", "rollback", "ladder", status=2).err
-    cli("models", "rollback", "ladder", "--to", 2)
-    cli("models", "rollback", "ladder", "--to", 3)
-    Registry().client.delete_model_version("ladder", "2")
-    cli("models", "rollback", "ladder")
-    assert aliases("ladder") == {1: ["champion"], 3: ["challenger"]}
+        cli("models", "rollback", "compared")
+        assert Registry().resolve("compared").number == expected
+    assert "--to VERSION" in cli("models", "rollback", "compared", status=2).err
+    cli("models", "rollback", "compared", "--to", 2)
+    cli("models", "rollback", "compared", "--to", 3)
+    Registry().client.delete_model_version("compared", "2")
+    cli("models", "rollback", "compared")
+    assert aliases("compared") == {1: ["champion"], 3: ["challenger"]}
 
 
 def test_only_the_same_validation_frames_make_models_comparable(cli):
     make_phantom("more-training", {"train": 7, "val": 6, "test": 1})
     make_phantom("other-frames", {"train": 6, "val": 6}, seed=1)
     for name in ("more-training", "other-frames"):
-        fill_sweep(name, [{}], data=name, values=BRIEF)
+        fill_sweep(name, [{}], data=name, values=BARELY_TRAINED)
     refusal = cli("promote", "other-frames", "--model", "main", status=2)
     assert "cannot be compared" in refusal.err and not refusal.out
     assert "it is worse" in cli("promote", "more-training", "--model", "main", status=2).err
@@ -117,13 +111,13 @@ def test_only_the_same_validation_frames_make_models_comparable(cli):
         ({"objective_scores_model": False}, {"native/val/miou": -1}, "worse, with native/val/miou"),
     ],
 )
-def test_the_guard_compares_like_with_like(lineage, changes, scores, expected):
+def test_models_are_compared_only_by_metrics_measured_alike(lineage, changes, scores, expected):
     metrics = {name: value + scores.get(name, 0) for name, value in lineage.metrics.items()}
     reason = reason_to_refuse(lineage.model_copy(update=changes | {"metrics": metrics}), lineage)
     assert reason is None if expected is None else expected in reason
 
 
-def test_a_tie_on_an_earlier_stage_lets_no_worse_model_in(cli):
+def test_a_worse_model_that_ties_on_an_earlier_stage_is_refused(cli):
     best, _, worst = ranked("main")
     fill_sweep("early", objective="val/miou_before_fusion")
     cli("promote", "early", "--trial", best)
@@ -131,7 +125,7 @@ def test_a_tie_on_an_earlier_stage_lets_no_worse_model_in(cli):
     assert "MLFLOW_TRACKING_URI" not in os.environ
 
 
-def test_a_saved_folder_does_not_pass_for_the_champion(cli, model, tmp_path, monkeypatch):
+def test_a_folder_with_a_registered_models_name_is_ambiguous(cli, model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(model, "main")
     assert "./main or models:/main@champion" in cli("models", "show", "main", status=2).err
@@ -143,7 +137,7 @@ def test_a_saved_folder_does_not_pass_for_the_champion(cli, model, tmp_path, mon
     assert NOTICE in cli("models", "show", "main").out
 
 
-def test_credentials_reach_no_model(cli, tmp_path):
+def test_credentials_are_hidden_in_a_models_files(cli, tmp_path):
     fill_sweep("secret", [{"inpaint.score.weights": "https://me:hunter2@store/w"}])
     promote_sweep("secret")
     cli("models", "save", "secret", "--out", tmp_path)
@@ -152,8 +146,8 @@ def test_credentials_reach_no_model(cli, tmp_path):
         assert "@store/w" in text and "hunter2" not in text
 
 
-def test_credentials_reach_no_record_of_a_single_run():
-    values = BRIEF | {"inpaint.score.weights": "https://me:hunter2@store/w"}
+def test_credentials_are_hidden_in_the_record_of_a_single_run():
+    values = BARELY_TRAINED | {"inpaint.score.weights": "https://me:hunter2@store/w"}
     result = api.run("surgcss", data="tiny", preset="demo", set=values)
     client = Registry().client
     run, *_ = client.search_runs([client.get_experiment_by_name(RUNS_EXPERIMENT).experiment_id])
@@ -162,7 +156,8 @@ def test_credentials_reach_no_record_of_a_single_run():
 
 
 def test_a_long_card_fits_the_registry():
-    registry, run_id = Registry(), open_sweep("main").note("mlflow/0")
+    registry = Registry()
+    run_id = open_sweep("main").note("mlflow/0")
     registry.add("wordy", run_id, {}, "word " * 2000)
     assert len(registry.client.get_model_version("wordy", "1").description) == 5000
 
@@ -182,7 +177,8 @@ def test_a_model_that_does_not_reproduce_its_score_registers_nothing(cli, object
     def inflate(outcome):
         outcome.metrics["val/miou"] += 0.2
 
-    name, definition = f"inflated-{objective[4:]}", open_sweep("main").definition
+    name = f"inflated-{objective.removeprefix('val/')}"
+    definition = open_sweep("main").definition
     goal = definition.space.objective.model_copy(update={"metric": objective})
     space = definition.space.model_copy(update={"objective": goal})
     run_trials(name, definition.model_copy(update={"space": space}), FUSIONS[:1], inflate)
@@ -203,15 +199,15 @@ def test_without_the_cache_the_weights_come_from_mlflow(
 def test_weights_that_a_second_training_left_in_the_cache_are_not_packaged(
     promoted_home, without_cache, monkeypatch
 ):
-    record = fill_sweep("twice", [{}], values=BRIEF | {"seed": 6})
+    record = fill_sweep("twice", [{}], values=BARELY_TRAINED | {"seed": 6})
     first = candidate_of(record, record.best()).entries["base"].path(HEAD_FILE).read_bytes()
     shutil.rmtree(promoted_home / "cache")
-    with monkeypatch.context() as as_on_a_gpu:
-        as_on_a_gpu.setattr("surg.training.loop.derive_seed", lambda seed, update: update)
+    with monkeypatch.context() as patch:  # as on a GPU, a second training differs
+        patch.setattr("surg.training.loop.derive_seed", lambda seed, update: update)
         again = Runner().run(record.definition.plan({}, open_dataset("tiny"), "float32"))
     assert again.entries["base"].path(HEAD_FILE).read_bytes() != first
-    kept = candidate_of(record, record.best()).entries
-    assert kept["base"].path(HEAD_FILE).read_bytes() == first
+    entries = candidate_of(record, record.best()).entries
+    assert entries["base"].path(HEAD_FILE).read_bytes() == first
 
 
 def test_a_prompt_file_that_changed_since_the_sweep_is_not_packaged(cli, tmp_path):
@@ -222,7 +218,7 @@ def test_a_prompt_file_that_changed_since_the_sweep_is_not_packaged(cli, tmp_pat
     assert "prompts.yaml' is not what it was" in cli("promote", "worded", status=2).err
 
 
-def test_a_model_outlives_the_cache_and_says_nothing_stray(without_cache, tmp_path):
+def test_prediction_needs_no_cache_and_prints_no_warning(without_cache, tmp_path):
     open_dataset("tiny").image(0).save(frame := tmp_path / "frame.png")
     done = surg("predict", "models:/main@champion", frame, "--out", "out", cwd=tmp_path)
     assert (tmp_path / "out/labels/frame.png").exists()
@@ -230,7 +226,7 @@ def test_a_model_outlives_the_cache_and_says_nothing_stray(without_cache, tmp_pa
     assert {path.name for path in tmp_path.iterdir()} == {"frame.png", "out"}
 
 
-def test_promotion_says_nothing_stray_and_takes_nothing_from_the_working_folder(tmp_path, cli):
+def test_promotion_prints_no_warning_and_copies_nothing_from_the_working_folder(tmp_path, cli):
     (tmp_path / "pyproject.toml").write_text("[project]\nname = 'x'\ndependencies = ['surg']\n")
     (tmp_path / "uv.lock").write_text("version = 1\n")
     done = surg("promote", "main", "--model", "quiet", cwd=tmp_path)
@@ -240,8 +236,8 @@ def test_promotion_says_nothing_stray_and_takes_nothing_from_the_working_folder(
     assert not (tmp_path / "copy/uv.lock").exists()
 
 
-def test_weights_that_are_nowhere_are_trained_again(promoted_home, without_cache):
-    fill_sweep("lost", [{}], values=BRIEF | {"seed": 5})
+def test_weights_in_neither_the_cache_nor_mlflow_are_trained_again(promoted_home, without_cache):
+    fill_sweep("lost", [{}], values=BARELY_TRAINED | {"seed": 5})
     client = Registry().client
     base = client.get_run(open_sweep("lost").note("mlflow/0")).data.tags["stage.incremental-1"]
     shutil.rmtree(promoted_home / "mlflow/artifacts/surg stages" / base)
@@ -268,7 +264,7 @@ def test_only_a_complete_trial_can_be_promoted(cli):
         ("models show models:/mian@champion", "Did you mean 'main'"),
         ("models show models:/main@chamion", "Did you mean 'champion'"),
         ("models show models:/main/7", "no version 7"),
-        ("models show runs:/1/model", "is no model"),
+        ("models show runs:/1/model", "is not a model"),
         ("models rollback main --to 7", "no version 7"),
         ("models save main --out .", "not an empty folder"),
     ],
@@ -277,6 +273,6 @@ def test_mistakes_get_one_message(cli, words, message):
     assert message in cli(*words.split(), status=2).err
 
 
-def test_names_stay_text_in_the_card(lineage):
-    facts = {"classes": ["bg", "<b>a|b</b>"], "colours": [[0, 0, 0]] * 2, "size": [32, 64]}
-    assert r"| 1 | \<b\>a\|b\</b\> | #000000 |" in model_card(lineage, facts, [1])
+def test_markup_in_class_names_is_escaped_in_the_card(lineage):
+    metadata = {"classes": ["bg", "<b>a|b</b>"], "colours": [[0, 0, 0]] * 2, "size": [32, 64]}
+    assert r"| 1 | \<b\>a\|b\</b\> | #000000 |" in model_card(lineage, metadata, [1])

@@ -1,4 +1,4 @@
-"""A promoted model in a process that cannot import surg."""
+"""Tests loading and serving a promoted model in a process that cannot import surg."""
 
 import json
 import re
@@ -53,21 +53,25 @@ def batches(frames):
 
 
 def test_both_families_load_and_predict(text_model, segmenter, batches, without_surg, tmp_path):
-    np.savez(tmp_path / "batches.npz", **{str(at): batch for at, batch in enumerate(batches)})
+    np.savez(tmp_path / "batches.npz", **{str(index): batch for index, batch in enumerate(batches)})
     command(sys.executable, "-c", LOAD_AND_PREDICT, cwd=tmp_path, **without_surg)
-    results, reader = np.load(tmp_path / "results.npz"), open_bundle(text_model / BUNDLE_PATH)
+    results = np.load(tmp_path / "results.npz")
+    text_segmenter = open_bundle(text_model / BUNDLE_PATH)
     assert results["main0"].any()
-    for name, own in (("main", segmenter), ("text", reader)):
-        for at, batch in enumerate(batches):
-            assert results[f"{name}{at}"].shape == SHAPES[at]
-            assert (results[f"{name}{at}"] == own.segment(batch)).mean() > 0.9999
-    masks = [finding.mask for finding in reader.find(batches[1], PROMPT)]
+    for name, reference in (("main", segmenter), ("text", text_segmenter)):
+        for index, batch in enumerate(batches):
+            assert results[f"{name}{index}"].shape == SHAPES[index]
+            assert (results[f"{name}{index}"] == reference.segment(batch)).mean() > 0.9999
+    masks = [result.mask for result in text_segmenter.find(batches[1], PROMPT)]
     assert np.array_equal(results["found"], masks)
 
 
 @contextmanager
 def served(uri, folder, changes):
-    """The server picks its own port, which nothing else can then take first."""
+    """Run `mlflow models serve`, and yield a function that posts to it.
+
+    The server picks its own port, so that no other process can take it first.
+    """
     words = ["models", "serve", "-m", uri, "--env-manager", "local", "-h", "127.0.0.1", "-p", "0"]
     with subprocess.Popen(
         [TOOLS / "mlflow", *words, "--timeout", "600"],
@@ -93,23 +97,25 @@ def announced_address(server):
 
 
 def post(address, content):
-    body, kind = json.dumps(content).encode(), {"Content-Type": "application/json"}
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(urllib.request.Request(f"{address}/invocations", body, kind)) as answer:
-        return np.array(json.load(answer)["predictions"])
+    body = json.dumps(content).encode()
+    headers = {"Content-Type": "application/json"}
+    request = urllib.request.Request(f"{address}/invocations", body, headers)
+    without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with without_proxy.open(request) as response:
+        return np.array(json.load(response)["predictions"])
 
 
 @pytest.mark.parametrize(("name", "fixture"), [("main", "model"), ("text", "text_model")])
 def test_mlflow_serves_it(name, fixture, request, batches, without_surg, tmp_path):
-    own = open_bundle(request.getfixturevalue(fixture) / BUNDLE_PATH)
-    with served(f"models:/{name}@champion", tmp_path, without_surg) as ask:
+    reference = open_bundle(request.getfixturevalue(fixture) / BUNDLE_PATH)
+    with served(f"models:/{name}@champion", tmp_path, without_surg) as predict:
         for batch in batches:
-            labels = ask({"inputs": batch.tolist()})
+            labels = predict({"inputs": batch.tolist()})
             assert labels.shape == batch.shape[:3]
-            assert (labels == own.segment(batch)).mean() > 0.9999
+            assert (labels == reference.segment(batch)).mean() > 0.9999
         if name == "text":
-            (mask,) = ask({"inputs": batches[0].tolist(), "params": {"prompt": PROMPT}})
-            assert np.array_equal(mask, own.find(batches[0], PROMPT)[0].mask)
+            (mask,) = predict({"inputs": batches[0].tolist(), "params": {"prompt": PROMPT}})
+            assert np.array_equal(mask, reference.find(batches[0], PROMPT)[0].mask)
 
 
 def test_a_model_needs_no_surg_and_holds_no_pixels(model, text_model):

@@ -1,4 +1,4 @@
-"""The `base` and `incremental` stages."""
+"""The `base` and `incremental` stages, each of which trains one step of the task."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from surg.continual.methods import find_method
 from surg.continual.protocol import Step
 from surg.continual.schedule import StepSchedule
-from surg.continual.scoring import full_model_predictor, score_split
+from surg.continual.scoring import full_model_predictor
 from surg.continual.trainer import StepLearner, train_step
 from surg.digests import derive_seed
 from surg.engine.stage import Plan
@@ -24,11 +24,11 @@ from surg.models.deeplab import DeepLab
 from surg.models.weights import Weights, save_weights
 from surg.pipeline.stage import Node, Stage, StageJob
 from surg.recipes.decode import load_frames
-from surg.recipes.surgcss.parents import fresh_model, record
+from surg.recipes.surgcss.parents import load_parent_model, score_and_log
 from surg.settings import ExternalInput, as_base_settings
 from surg.training.device import Precision
 
-CARRIED_FILE = "carried.safetensors"
+CARRIED_FILE = "carried.safetensors"  # the method's state for the next step
 
 
 class IncrementalSettings(StepSchedule):
@@ -38,17 +38,20 @@ class IncrementalSettings(StepSchedule):
     """The method's own options."""
 
     def method_options(self) -> dict[str, Any]:
-        config = find_method(self.method)[0].Config
+        """Validate `options`, and return them with the method's defaults filled in."""
+        method, _version = find_method(self.method)
         where = f"incremental.options of {self.method}: "
-        return validate(config, self.options, where).model_dump(mode="json")
+        return validate(method.Config, self.options, where).model_dump(mode="json")
 
 
-class LearnStep(Stage):
+class TrainStep(Stage):
+    """The settings and the training that the base step and the incremental steps share."""
+
     data_parallel = True
     checkpoints = (BACKBONE_FILE, HEAD_FILE)
 
     step: Step
-    base_count: int  # how many classes the task calls Old
+    base_count: int  # how many instruments count as old
     method: str
     method_version: str
     options: dict[str, Any]
@@ -60,28 +63,31 @@ class LearnStep(Stage):
         method, _version = find_method(self.method)
         return [*super().classes_used(), method]
 
-    def learn_from(self, job: StageJob, previous: DeepLab, carried: Weights) -> None:
-        frames, (method, _) = load_frames(job), find_method(self.method)
-        learned = train_step(
-            StepLearner(
-                previous=previous,
-                carried=carried,
-                method=method,
-                options=method.Config(**self.options),
-                step=self.step,
-                frames=frames,
-                schedule=self.schedule,
-                session=job.training_context(self.seed, self.precision),
-            )
+    def train(self, job: StageJob, previous: DeepLab, carried: Weights) -> None:
+        """Train this step, starting from `previous`. Then save the model and score it."""
+        frames = load_frames(job)
+        method, _version = find_method(self.method)
+        learner = StepLearner(
+            previous=previous,
+            carried=carried,
+            method=method,
+            options=method.Config(**self.options),
+            step=self.step,
+            frames=frames,
+            schedule=self.schedule,
+            session=job.training_context(self.seed, self.precision),
         )
-        job.curves = learned.curves
-        save_model(job.folder, learned.model)
-        save_weights(job.folder / CARRIED_FILE, learned.carried)
-        predict = full_model_predictor(learned.model, frames)
-        record(job, score_split(predict, frames, "val", self.step.channels, self.base_count))
+        result = train_step(learner)
+        job.curves = result.curves
+        save_model(job.folder, result.model)
+        save_weights(job.folder / CARRIED_FILE, result.carried)
+        predict = full_model_predictor(result.model, frames)
+        score_and_log(job, predict, "val", self.step.channels, self.base_count)
 
 
-class Base(LearnStep):
+class Base(TrainStep):
+    """Trains a new model on the first classes."""
+
     version = 1
 
     architecture: Architecture
@@ -89,15 +95,22 @@ class Base(LearnStep):
 
     def run(self, job: StageJob) -> None:
         model = new_model(self.architecture, self.weights, len(self.step.channels))
-        self.learn_from(job, model, {})
+        self.train(job, model, carried={})
 
 
-class Incremental(LearnStep):
+class Incremental(TrainStep):
+    """Trains the parent `model` on one step's new classes."""
+
     version = 1
 
     def run(self, job: StageJob) -> None:
         carried = load_file(job.parents["model"].path(CARRIED_FILE))
-        self.learn_from(job, fresh_model(job), carried)
+        self.train(job, load_parent_model(job), carried)
+
+
+def is_step_node(name: str) -> bool:
+    """Return whether the node of this name gives the model of one of the task's steps."""
+    return name.startswith(("base", "incremental"))
 
 
 def learning_plan(
@@ -108,35 +121,55 @@ def learning_plan(
     seed: int,
     precision: Precision,
 ) -> Plan:
-    name, options = incremental.method, incremental.method_options()
-    method, version = find_method(name)
-    course = method.course(method.Config(**options), steps, base_schedule)
-    base_method, base_version = find_method(course.base_method)
+    """Return the nodes `base`, `incremental-1` and so on, one for each step that is trained.
+
+    The method may change the steps. For example, `offline` trains all classes in one.
+    """
+    method, _version = find_method(incremental.method)
+    config = method.Config(**incremental.method_options())
+    training = method.course(config, steps, base_schedule)
+    base_method, base_version = find_method(training.base_method)
     base_count = len(steps[0].new)
     base = Base(
-        step=course.steps[0],
+        step=training.steps[0],
         base_count=base_count,
-        method=course.base_method,
+        method=training.base_method,
         method_version=base_version,
-        options=base_method.Config(**course.base_options).model_dump(mode="json"),
-        schedule=course.base_schedule,
+        options=base_method.Config(**training.base_options).model_dump(mode="json"),
+        schedule=training.base_schedule,
         seed=derive_seed(seed, "base"),
         precision=precision,
         architecture=as_base_settings(model, Architecture),
         weights=model.weights_source(),
     )
-    plan = [Node("base", base, {"data": "data"})]
-    for number, step in enumerate(course.steps[1:], 1):
+    return [
+        Node("base", base, {"data": "data"}),
+        *incremental_nodes(training.steps[1:], base_count, incremental, seed, precision),
+    ]
+
+
+def incremental_nodes(
+    steps: list[Step],
+    base_count: int,
+    settings: IncrementalSettings,
+    seed: int,
+    precision: Precision,
+) -> Plan:
+    """Return a chain of nodes, one for each of these steps, that starts from the node `base`."""
+    _method, version = find_method(settings.method)
+    options = settings.method_options()
+    nodes: Plan = []
+    for number, step in enumerate(steps, start=1):
         stage = Incremental(
             step=step,
-            method=name,
+            base_count=base_count,
+            method=settings.method,
             method_version=version,
             options=options,
-            schedule=as_base_settings(incremental, StepSchedule),
+            schedule=as_base_settings(settings, StepSchedule),
             seed=derive_seed(seed, "incremental", number),
             precision=precision,
-            base_count=base_count,
         )
-        parents = {"data": "data", "model": plan[-1].name}
-        plan.append(Node(f"incremental-{number}", stage, parents))
-    return plan
+        previous = nodes[-1].name if nodes else "base"
+        nodes.append(Node(f"incremental-{number}", stage, {"data": "data", "model": previous}))
+    return nodes

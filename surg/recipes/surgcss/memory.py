@@ -17,15 +17,17 @@ from surg.rebalance.memory import CutoutSettings, class_shares, collect_cutouts
 from surg.rebalance.replay import PseudoLabeller, collect_frames
 from surg.recipes.decode import load_frames
 from surg.recipes.surgcss.inpaint import BACKGROUNDS_FILE, SHEET_COLUMNS
-from surg.recipes.surgcss.parents import fresh_model
+from surg.recipes.surgcss.parents import load_parent_model
 from surg.settings import Settings
 from surg.training.device import exact_inference
 
-CUTOUTS_FILE = "cutouts.safetensors"  # its facts are the class shares
-LABELLER_ROLE = "labeller-"
+CUTOUTS_FILE = "cutouts.safetensors"  # its metadata holds each class's share of the pixels
+LABELLER_ROLE = "labeller-"  # followed by a step's number
 
 
 class Memory(Stage):
+    """Collects instrument cut-outs from each step's training frames."""
+
     version = 2
 
     steps: tuple[Step, ...]
@@ -36,19 +38,25 @@ class Memory(Stage):
         frames = load_frames(job)
         cutouts = collect_cutouts(frames, self.steps, self.settings, self.seed)
         save_weights(job.folder / CUTOUTS_FILE, cutouts.tensors(), class_shares(frames, self.steps))
-        _, firsts = np.unique(cutouts.class_ids.numpy(), return_index=True)
-        job.show("cutouts", sheet([cutouts.pixels[firsts, ..., :3].numpy()]))
+
+        _class_ids, first_of_each_class = np.unique(cutouts.class_ids.numpy(), return_index=True)
+        examples = cutouts.pixels[first_of_each_class, ..., :3]  # classes × height × width × RGB
+        job.show("cutouts", sheet([examples.numpy()]))
 
 
 class ReplaySettings(Settings):
     enabled: bool = False
     """The control: rebalance on stored frames, with the bytes and updates that blending gets."""
     pseudo_labels: Literal["none", "teacher", "final"] = "teacher"
-    """Who labels the classes hidden in a stored frame: its step's teacher, or the last model."""
+    """Which model labels the unlabelled classes in a stored frame: its step's teacher, or the
+    final model."""
 
 
 class Replay(Stage):
-    """A parent `labeller-N` pseudo-labels the frames that step N collects."""
+    """Stores whole frames, in as many bytes as the cut-outs and the backgrounds take.
+
+    The parent `labeller-N`, if there is one, pseudo-labels the frames that step N collects.
+    """
 
     version = 1
 
@@ -56,29 +64,32 @@ class Replay(Stage):
     seed: int
 
     def run(self, job: StageJob) -> None:
-        files = {"memory": CUTOUTS_FILE, "backgrounds": BACKGROUNDS_FILE}
-        budget = sum(
-            tensor.nbytes
-            for role, name in files.items()
-            for tensor in load_file(job.parents[role].path(name)).values()
-        )
-        stored = collect_frames(load_frames(job), self.steps, budget, self.seed, self._guess(job))
+        budget = 0  # in bytes
+        for role, name in (("memory", CUTOUTS_FILE), ("backgrounds", BACKGROUNDS_FILE)):
+            tensors = load_file(job.parents[role].path(name))
+            budget += sum(tensor.nbytes for tensor in tensors.values())
+        labeller = self._pseudo_labeller(job)
+        stored = collect_frames(load_frames(job), self.steps, budget, self.seed, labeller)
         save_weights(job.folder / BACKGROUNDS_FILE, vars(stored))
+
         assert stored.labels is not None
-        shown = (part[:SHEET_COLUMNS].numpy() for part in (stored.pixels, stored.labels))
-        job.show("frames", sheet([overlay(*shown)]))
+        images = stored.pixels[:SHEET_COLUMNS].numpy()
+        labels = stored.labels[:SHEET_COLUMNS].numpy()
+        job.show("frames", sheet([overlay(images, labels)]))
 
-    def _guess(self, job: StageJob) -> PseudoLabeller:
-        class_ids = np.array(self.steps[-1].channels, np.uint8)
-        load = lru_cache(maxsize=1)(partial(fresh_model, job))
+    def _pseudo_labeller(self, job: StageJob) -> PseudoLabeller:
+        class_id_of_channel = np.array(self.steps[-1].channels, np.uint8)
+        load_model = lru_cache(maxsize=1)(partial(load_parent_model, job))
 
-        def guess(number: int, image: Pixels) -> Pixels:
-            if (role := f"{LABELLER_ROLE}{number}") not in job.parents:
+        def pseudo_label(step_number: int, image: Pixels) -> Pixels:
+            role = f"{LABELLER_ROLE}{step_number}"
+            if role not in job.parents:
                 return np.zeros(image.shape[:2], np.uint8)
-            model = load(role)
+            model = load_model(role)
             with exact_inference():
                 output = model(torch.from_numpy(image[None]).to(job.workspace.device))
-            guessed: Pixels = best_channels(output.coarse_logits, output.size)[0].cpu().numpy()
-            return class_ids[guessed]
+            batch = best_channels(output.coarse_logits, output.size)  # 1 × height × width
+            channels: Pixels = batch[0].cpu().numpy()
+            return class_id_of_channel[channels]
 
-        return guess
+        return pseudo_label

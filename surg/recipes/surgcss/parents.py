@@ -1,4 +1,4 @@
-"""Reading models, and their cached features, from a stage's parents."""
+"""Loads models from a stage's parents, and scores them. All SurgCSS stages share this code."""
 
 from collections.abc import Sequence
 
@@ -13,54 +13,60 @@ from surg.pipeline.stage import StageJob
 from surg.recipes.decode import load_frames
 from surg.training.features import Chunk
 
-# A parent `<role>-head` holds a head that takes the place of that model's own.
+# A parent with the role `<role>-head` has a head that replaces that of the model `<role>`.
 HEAD_ROLE_SUFFIX = "-head"
 
 
-def fresh_model(job: StageJob, role: str = "model") -> DeepLab:
-    entry = job.parents[role]
-    head = job.parents.get(role + HEAD_ROLE_SUFFIX, entry)
-    return load_model(entry.path(BACKBONE_FILE), head.path(HEAD_FILE), job.workspace.device)
-
-
-def shared_model(job: StageJob) -> DeepLab:
-    """The incremental model, whose backbone is frozen from `blend` on."""
-    return job.workspace.get_or_load(
-        ("model", job.parents["model"].digest), lambda: fresh_model(job)
+def load_parent_model(job: StageJob, role: str = "model") -> DeepLab:
+    """Load a new copy of a parent's model, which the caller may train."""
+    model_entry = job.parents[role]
+    head_entry = job.parents.get(role + HEAD_ROLE_SUFFIX, model_entry)
+    return load_model(
+        model_entry.path(BACKBONE_FILE), head_entry.path(HEAD_FILE), job.workspace.device
     )
 
 
-def fresh_head(job: StageJob, role: str) -> Head:
+def load_parent_head(job: StageJob, role: str) -> Head:
+    """Load a new copy of a parent's head, which the caller may train."""
     return load_head(job.parents[role].path(HEAD_FILE), job.workspace.device)
 
 
-def head_alone(job: StageJob, head: Head) -> Predict:
-    """Predict from cached features. The backbone is not even loaded unless some are missing."""
-    frames, device = load_frames(job), job.workspace.device
-    owner = (job.parents["model"].outputs[BACKBONE_FILE], job.parents["data"].digest)
+def shared_parent_model(job: StageJob) -> DeepLab:
+    """Return the worker's one copy of the parent `model`. The caller must not change it."""
+    key = ("model", job.parents["model"].digest)
+    return job.workspace.get_or_load(key, lambda: load_parent_model(job))
 
-    def encode(rows: Rows) -> Chunk:
-        images = torch.from_numpy(frames.images(rows)).to(device)
-        fine, *_, coarse = shared_model(job).backbone(images)
+
+def cached_feature_predictor(job: StageJob, head: Head) -> Predict:
+    """Return a function that runs `head` on cached features of the parent `model`'s backbone.
+
+    The backbone is loaded only if some features are not in the cache.
+    """
+    frames = load_frames(job)
+    device = job.workspace.device
+    backbone_digest = job.parents["model"].outputs[BACKBONE_FILE]
+    data_digest = job.parents["data"].digest
+
+    def run_backbone(rows: Rows) -> Chunk:
+        images = torch.from_numpy(frames.images(rows)).to(device)  # batch × height × width × RGB
+        fine, *_, coarse = shared_parent_model(job).backbone(images)
         return fine, coarse
 
     def predict(rows: Rows) -> Tensor:
-        stages = job.workspace.features.get((*owner, rows.tobytes()), lambda: encode(rows))
-        logits: Tensor = head([maps.to(device) for maps in stages], frames.size).coarse_logits
+        key = (backbone_digest, data_digest, rows.tobytes())
+        features = job.workspace.features.get(key, lambda: run_backbone(rows))
+        output = head([feature_map.to(device) for feature_map in features], frames.size)
+        logits: Tensor = output.coarse_logits  # batch × channels × height/4 × width/4
         return logits
 
     return predict
 
 
-def score_head(
-    job: StageJob, head: Head, split: str, channels: Sequence[int], base_count: int
+def score_and_log(
+    job: StageJob, predict: Predict, split: str, channels: Sequence[int], base_count: int
 ) -> SplitScores:
-    return record(
-        job, score_split(head_alone(job, head), load_frames(job), split, channels, base_count)
-    )
-
-
-def record(job: StageJob, result: SplitScores) -> SplitScores:
-    job.metrics |= result.metrics
-    job.show("overlays", result.sheet)
-    return result
+    """Score a split, and add the metrics and a sheet of overlays to the stage's results."""
+    scores = score_split(predict, load_frames(job), split, channels, base_count)
+    job.metrics |= scores.metrics
+    job.show("overlays", scores.sheet)
+    return scores

@@ -1,6 +1,8 @@
-"""Sizes of the SurgCSS recipe. `small` is the recipe's own defaults."""
+"""The presets of the SurgCSS recipe. `small` is empty, since it is the recipe's defaults."""
 
 from typing import Any
+
+from surg.engine.dotted_keys import flatten
 
 DEMO: dict[str, Any] = {
     "data.size": (64, 112),
@@ -27,7 +29,7 @@ DEMO: dict[str, Any] = {
     "rebalance.min_updates": 190,
 }
 
-# What to remember, paste and minimise, whatever the size of the model and the schedule.
+# The paper's memory, blending and loss, which suit any model and schedule.
 PUBLISHED_REBALANCING: dict[str, Any] = {
     "memory.per_class": 10,
     "inpaint.count": 50,
@@ -62,9 +64,9 @@ PAPER: dict[str, Any] = {
     "model.backbone": "resnet101.tv_in1k",
     "model.channels": 256,
     "model.aspp_rates": (6, 12, 18),
-    **{f"base.{key}": value for key, value in _PUBLISHED_STEP.items()},
+    **flatten({"base": _PUBLISHED_STEP}),
     "base.lr": 0.06,
-    **{f"incremental.{key}": value for key, value in _PUBLISHED_STEP.items()},
+    **flatten({"incremental": _PUBLISHED_STEP}),
     "incremental.lr": 0.006,
     "inpaint.source": "ldm",
     "inpaint.ldm.pretrained": "stable-diffusion-v1-5/stable-diffusion-inpainting",
@@ -82,7 +84,7 @@ PAPER: dict[str, Any] = {
     "inpaint.score.network": "inception_v3.tv_in1k",
     **PUBLISHED_REBALANCING,
     "blend.samples": 1000,
-    **{f"rebalance.{key}": value for key, value in _PUBLISHED_SCHEDULE.items()},
+    **flatten({"rebalance": _PUBLISHED_SCHEDULE}),
     "rebalance.lr": 0.006,
     "rebalance.epochs": 3,
 }

@@ -17,29 +17,24 @@ from surg.rebalance.memory import Cutouts
 from surg.rebalance.trainer import RebalanceLearner, RebalanceSchedule, encode
 from surg.recipes.surgcss.inpaint import BACKGROUNDS_FILE, SHEET_COLUMNS
 from surg.recipes.surgcss.memory import CUTOUTS_FILE
-from surg.recipes.surgcss.parents import fresh_head, score_head, shared_model
+from surg.recipes.surgcss.parents import (
+    cached_feature_predictor,
+    load_parent_head,
+    score_and_log,
+    shared_parent_model,
+)
 from surg.training.device import Precision, autocast
 from surg.training.features import Chunk
 from surg.training.loop import fit
 
-PLACEMENTS_FILE = "placements.safetensors"
-
-
-def _materials(job: StageJob) -> tuple[str, str]:
-    return job.parents["memory"].digest, job.parents["backgrounds"].digest
-
-
-def _composer(job: StageJob) -> Composer:
-    def load() -> Composer:
-        cutouts = Cutouts.from_tensors(load_file(job.parents["memory"].path(CUTOUTS_FILE)))
-        backgrounds = Backgrounds(**load_file(job.parents["backgrounds"].path(BACKGROUNDS_FILE)))
-        return Composer(cutouts, backgrounds, job.workspace.device)
-
-    return job.workspace.get_or_load(("composer", *_materials(job)), load)
+PLACEMENTS_FILE = "placements.safetensors"  # its metadata holds the number of samples
 
 
 class Blend(Stage):
-    """Class-aware blending has a `model` parent to probe; random blending has none."""
+    """Chooses where each cut-out is pasted. The composites are rendered later, when needed.
+
+    Class-aware blending probes the parent `model`. Random blending has no such parent.
+    """
 
     version = 2
 
@@ -47,32 +42,38 @@ class Blend(Stage):
     paste: bool  # False for replay, whose stored frames are only warped
     channels: tuple[int, ...]
     seed: int
-    precision: Precision | None
+    precision: Precision | None  # None if no model is run
 
     def run(self, job: StageJob) -> None:
-        composer = _composer(job)
+        composer = _shared_composer(job)
         probe = partial(self._probe, job) if "model" in job.parents else None
         blender = Blender(composer, self.settings, self.seed)
         placements = blender.place(probe, job.report, paste=self.paste)
         save_weights(job.folder / PLACEMENTS_FILE, placements.tensors(), blender.sample_count)
-        shown = composer.render(placements.chunks()[0])
-        images, labels = (
-            part[:SHEET_COLUMNS].cpu().numpy() for part in (shown.images, shown.labels)
-        )
+
+        examples = composer.render(placements.chunks()[0])
+        images = examples.images[:SHEET_COLUMNS].cpu().numpy()
+        labels = examples.labels[:SHEET_COLUMNS].cpu().numpy()
         job.show("composites", sheet([images, overlay(images, labels)]))
 
     def _probe(self, job: StageJob, placements: Placements) -> Tensor:
+        """Return the class that the model predicts most often for each pasted cut-out."""
+
         def compute() -> Chunk:
             assert self.precision is not None
             with torch.no_grad(), autocast(job.workspace.device, self.precision):
-                composites = _composer(job).render(placements)
-                return (majority_classes(shared_model(job), self.channels, composites),)
+                composites = _shared_composer(job).render(placements)
+                return (majority_classes(shared_parent_model(job), self.channels, composites),)
 
-        key = (job.parents["model"].digest, *_materials(job), placements.digest(), self.precision)
-        return job.workspace.features.get(("probe", *key), compute)[0].clone()
+        model_digest = job.parents["model"].digest
+        key = ("probe", model_digest, *_memory_digests(job), placements.digest(), self.precision)
+        (class_ids,) = job.workspace.features.get(key, compute)
+        return class_ids.clone()
 
 
 class Rebalance(Stage):
+    """Trains the head of the parent `model` on the composites, with the backbone frozen."""
+
     version = 2
     checkpoints = (HEAD_FILE,)
 
@@ -83,30 +84,53 @@ class Rebalance(Stage):
     precision: Precision
 
     def run(self, job: StageJob) -> None:
-        path = job.parents["blend"].path(PLACEMENTS_FILE)
-        parts = Placements(**load_file(path)).chunks()
-        chunks = []
-        for part in parts:
-            chunks.append(self._encoded(job, part))
-            job.report("features", len(chunks), len(parts))
-        head = fresh_head(job, "model")
-        learner = RebalanceLearner(head, chunks, read_metadata(path), self.channels, self.schedule)
-        session = job.training_context(self.seed, self.precision)
-        job.curves = fit(learner, self.schedule, session)
+        placements_file = job.parents["blend"].path(PLACEMENTS_FILE)
+        sample_count = read_metadata(placements_file)
+        placement_chunks = Placements(**load_file(placements_file)).chunks()
+        features = []
+        for placements in placement_chunks:
+            features.append(self._backbone_features(job, placements))
+            job.report("features", len(features), len(placement_chunks))
+
+        head = load_parent_head(job, "model")
+        learner = RebalanceLearner(head, features, sample_count, self.channels, self.schedule)
+        context = job.training_context(self.seed, self.precision)
+        job.curves = fit(learner, self.schedule, context)
+
         if self.schedule.calibration is not None:
             shares = read_metadata(job.parents["memory"].path(CUTOUTS_FILE))
-            real = torch.tensor(shares, device=session.device)
-            logits, labels = learner.labelled_logits(session)
-            offsets = fit_offsets(logits, labels, real, self.schedule.calibration)
+            real_shares = torch.tensor(shares, device=context.device)  # one for each channel
+            logits, labels = learner.labelled_logits(context)
+            offsets = fit_offsets(logits, labels, real_shares, self.schedule.calibration)
             fold_offsets(head.classifier, offsets)
-        save_head(job.folder / HEAD_FILE, head)
-        score_head(job, head, "val", self.channels, self.base_count)
 
-    def _encoded(self, job: StageJob, placements: Placements) -> Chunk:
+        save_head(job.folder / HEAD_FILE, head)
+        predict = cached_feature_predictor(job, head)
+        score_and_log(job, predict, "val", self.channels, self.base_count)
+
+    def _backbone_features(self, job: StageJob, placements: Placements) -> Chunk:
+        """Return the features and labels of a chunk of composites, from the cache if possible."""
+
         def compute() -> Chunk:
-            composites = _composer(job).render(placements)
-            return encode(shared_model(job).backbone, composites, self.precision)
+            composites = _shared_composer(job).render(placements)
+            return encode(shared_parent_model(job).backbone, composites, self.precision)
 
         backbone = job.parents["model"].outputs[BACKBONE_FILE]
-        key = ("blended", backbone, *_materials(job), placements.digest(), self.precision)
+        key = ("blended", backbone, *_memory_digests(job), placements.digest(), self.precision)
         return job.workspace.features.get(key, compute)
+
+
+def _memory_digests(job: StageJob) -> tuple[str, str]:
+    """Return the digests of the cut-outs and of the backgrounds."""
+    return job.parents["memory"].digest, job.parents["backgrounds"].digest
+
+
+def _shared_composer(job: StageJob) -> Composer:
+    """Return the worker's one composer for the parents' cut-outs and backgrounds."""
+
+    def load() -> Composer:
+        cutouts = Cutouts.from_tensors(load_file(job.parents["memory"].path(CUTOUTS_FILE)))
+        backgrounds = Backgrounds(**load_file(job.parents["backgrounds"].path(BACKGROUNDS_FILE)))
+        return Composer(cutouts, backgrounds, job.workspace.device)
+
+    return job.workspace.get_or_load(("composer", *_memory_digests(job)), load)

@@ -1,34 +1,42 @@
-"""The SurgCSS recipe, and the plan of stages that it stands for."""
+"""The SurgCSS recipe: its sections, their defaults, and its plan of stages."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Self
 
 from surg.continual.protocol import Step, plan_steps
 from surg.continual.schedule import StepSchedule
 from surg.data.store.dataset import Dataset
-from surg.engine.entry import CacheEntry
 from surg.engine.stage import Plan
-from surg.metrics.counts import Tables
 from surg.models.build import DeepLabSettings, check_backbone
-from surg.pipeline.recipe import Recipe
-from surg.pipeline.stage import Node
 from surg.rebalance.blend import BlendSettings
 from surg.rebalance.dwf import FuseSettings
 from surg.rebalance.memory import CutoutSettings
 from surg.recipes.decode import DataSettings, decode_node
-from surg.recipes.surgcss.diagnose import diagnosis_plan
-from surg.recipes.surgcss.evaluate import Evaluate
+from surg.recipes.surgcss.base_recipe import ClassIncrementalRecipe
+from surg.recipes.surgcss.evaluate import evaluate_node
 from surg.recipes.surgcss.incremental import IncrementalSettings, learning_plan
-from surg.recipes.surgcss.inpaint import SCORE_NODE, InpaintSettings, inpaint_plan
-from surg.recipes.surgcss.memory import ReplaySettings
-from surg.recipes.surgcss.package import package_model, rescore_model
+from surg.recipes.surgcss.inpaint import InpaintSettings, inpaint_plan
+from surg.recipes.surgcss.memory import Memory, ReplaySettings
 from surg.recipes.surgcss.presets import PRESETS
-from surg.recipes.surgcss.rebalance_plan import RebalanceSettings, Rebalancing
+from surg.recipes.surgcss.rebalance_plan import RebalancePlanner, RebalanceSettings
 from surg.training.device import Precision
 
-SUMMARY_METRICS = ("miou", "miou_instruments", "miou_old", "miou_new")
+# The `teach` recipe has these sections too.
+DEFAULT_INCREMENTAL = IncrementalSettings(
+    lr=3e-4,
+    min_updates=80,
+    max_updates=2000,
+    backbone_lr_scale=0.05,
+    classifier_lr_scale=10,
+    freeze_norm=True,
+    flip=False,
+)
+DEFAULT_MEMORY = CutoutSettings(per_class=50)
+DEFAULT_BLEND = BlendSettings(
+    samples=1000, mode="random", scale=1.15, flip=False, shift=0.05, colour_match=0.7
+)
+DEFAULT_REBALANCE = RebalanceSettings(
+    epochs=3, min_updates=600, classifier_lr_scale=10, freeze_norm=True, dice=0.5, coarse_loss=True
+)
 
 
 class TaskSettings(DataSettings):
@@ -38,7 +46,9 @@ class TaskSettings(DataSettings):
     """Instrument names in the order of learning. Classes left out count as background."""
 
 
-class SurgCSS(Recipe):
+class SurgCSS(ClassIncrementalRecipe):
+    """Trains a model step by step, and then rebalances its head on blended images."""
+
     pipeline = "surgcss"
     presets = PRESETS
 
@@ -47,29 +57,12 @@ class SurgCSS(Recipe):
     base: StepSchedule = StepSchedule(
         lr=3e-3, min_updates=500, max_updates=6000, flip=False, warp=0.25
     )
-    incremental: IncrementalSettings = IncrementalSettings(
-        lr=3e-4,
-        min_updates=80,
-        max_updates=2000,
-        backbone_lr_scale=0.05,
-        classifier_lr_scale=10,
-        freeze_norm=True,
-        flip=False,
-    )
-    memory: CutoutSettings = CutoutSettings(per_class=50)
+    incremental: IncrementalSettings = DEFAULT_INCREMENTAL
+    memory: CutoutSettings = DEFAULT_MEMORY
     inpaint: InpaintSettings = InpaintSettings(count=40)
     replay: ReplaySettings = ReplaySettings()
-    blend: BlendSettings = BlendSettings(
-        samples=1000, mode="random", scale=1.15, flip=False, shift=0.05, colour_match=0.7
-    )
-    rebalance: RebalanceSettings = RebalanceSettings(
-        epochs=3,
-        min_updates=600,
-        classifier_lr_scale=10,
-        freeze_norm=True,
-        dice=0.5,
-        coarse_loss=True,
-    )
+    blend: BlendSettings = DEFAULT_BLEND
+    rebalance: RebalanceSettings = DEFAULT_REBALANCE
     fuse: FuseSettings = FuseSettings()
 
     def steps(self, dataset: Dataset) -> list[Step]:
@@ -78,82 +71,53 @@ class SurgCSS(Recipe):
 
     def plan(self, dataset: Dataset, precision: Precision) -> Plan:
         steps = self.steps(dataset)
-        learning = learning_plan(
+        step_nodes = learning_plan(
             steps, self.model, self.base, self.incremental, self.seed, precision
         )
-        inpainting = partial(inpaint_plan, steps[0], self.inpaint, self.seed, precision)
-        stages = self.finish_plan(steps, learning, inpainting, precision)
-        return [decode_node(dataset, self.data), *stages]
-
-    def finish_plan(
-        self,
-        steps: list[Step],
-        learning: Plan,
-        inpainting: Callable[[], Plan],
-        precision: Precision,
-    ) -> Plan:
-        """`learning`, with the stages that rebalance and evaluate its model."""
-        plan, model = learning, learning[-1].name
+        nodes = step_nodes
         if self.rebalance.enabled:
-            plan = Rebalancing(
+            planner = RebalancePlanner(
                 steps=steps,
-                memory=self.memory,
+                memory_stage=self._memory_stage,
                 replay=self.replay,
                 blend=self.blend,
                 rebalance=self.rebalance,
                 fuse=self.fuse,
                 seed=self.seed,
                 precision=precision,
-            ).plan(learning, inpainting())
-        evaluate = Evaluate(split="val", channels=steps[-1].channels, base_count=len(steps[0].new))
-        parents = {"data": "data", "model": model, "head": plan[-1].name}
-        return [*plan, Node("evaluate", evaluate, parents)]
+            )
+            inpaint_nodes = inpaint_plan(steps[0], self.inpaint, self.seed, precision)
+            nodes = planner.plan(step_nodes, inpaint_nodes)
+        evaluate = evaluate_node(steps, model=step_nodes[-1], head=nodes[-1])
+        return [decode_node(dataset, self.data), *nodes, evaluate]
+
+    def _memory_stage(self, steps: list[Step], seed: int) -> Memory:
+        return Memory(steps=steps, settings=self.memory, seed=seed)
+
+    def with_memory(self) -> Self:
+        if self.rebalance.enabled:
+            return self
+        changes = {
+            "rebalance": self.rebalance.model_copy(update={"enabled": True}),
+            # The default source of backgrounds needs no training.
+            "inpaint": InpaintSettings(count=self.inpaint.count),
+            "replay": ReplaySettings(),
+        }
+        return self.model_copy(update=changes)
 
     def metric_names(self, dataset: Dataset) -> list[str]:
-        steps = self.steps(dataset)
-        classes = [dataset.classes[class_id] for class_id in steps[-1].channels]
-        summary = [name for name in SUMMARY_METRICS if name != "miou_new" or len(steps) > 1]
-        per_class = [f"{kind}/{name}" for kind in ("iou", "share") for name in classes]
-        earlier = [f"{name}_before_{when}" for name in summary for when in ("rebalance", "fusion")]
-        names = [f"val/{name}" for name in summary + per_class + earlier * self.rebalance.enabled]
-        return names + self.inpaint.score.metric_names() * self.rebalance.enabled
-
-    def metrics(self, entries: Mapping[str, CacheEntry]) -> dict[str, float]:
-        metrics = super().metrics(entries)
-        for optional in (SCORE_NODE, "diagnose"):
-            metrics |= entries[optional].metrics if optional in entries else {}
-        if "rebalance" in entries:
-            learned = [name for name in entries if name.startswith(("base", "incremental"))][-1]
-            for stage, when in ((learned, "rebalance"), ("rebalance", "fusion")):
-                metrics |= {
-                    f"{name}_before_{when}": value
-                    for name, value in entries[stage].metrics.items()
-                    if name.removeprefix("val/") in SUMMARY_METRICS
-                }
-        return metrics
-
-    def old_and_new(self, dataset: Dataset) -> tuple[Sequence[int], Sequence[int]]:
-        first, *later = self.steps(dataset)
-        return first.new, [class_id for step in later for class_id in step.new]
-
-    def diagnosis(self, dataset: Dataset, plan: Plan) -> Plan:
-        return diagnosis_plan(dataset, plan)
-
-    def package(self, entries: Mapping[str, CacheEntry], dataset: Dataset, folder: Path) -> None:
-        package_model(self.plan(dataset, "float32")[-1], entries, dataset, self.data.size, folder)
-
-    def score_packaged(
-        self, segmenter: Any, entries: Mapping[str, CacheEntry], dataset: Dataset, split: str
-    ) -> tuple[dict[str, float], Tables]:
-        return rescore_model(segmenter, self.plan(dataset, "float32")[-1], entries, split)
+        names = self.iou_metric_names(dataset, rebalanced=self.rebalance.enabled)
+        if self.rebalance.enabled:
+            names += self.inpaint.score.metric_names()
+        return names
 
     def check(self) -> None:
         # Not in `plan`: pruning the cache and promoting a stored trial need no extra.
         if self.rebalance.enabled:
             self.inpaint.check_installed()
         # timm takes seconds to load, and a preset's backbone is known to work.
-        known = {DeepLabSettings().backbone, *(p.get("model.backbone") for p in PRESETS.values())}
-        if self.model.backbone not in known:
+        preset_backbones = [preset.get("model.backbone") for preset in PRESETS.values()]
+        if self.model.backbone not in (DeepLabSettings().backbone, *preset_backbones):
             check_backbone(self.model.backbone)
 
 

@@ -1,1 +1,1 @@
-"""Teaching a promoted model new instruments, without the frames that it was trained on."""
+"""The pipeline that teaches a promoted model new instruments, without its training frames."""

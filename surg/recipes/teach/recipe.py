@@ -1,7 +1,6 @@
-"""SurgCSS's last step, started from a promoted model. `--from` fills in the `parent` section."""
+"""The `teach` recipe, which `--from MODEL` makes of a SurgCSS recipe."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
@@ -11,35 +10,51 @@ from surg.continual.methods import find_method
 from surg.continual.protocol import Step
 from surg.continual.schedule import StepSchedule
 from surg.data.store.dataset import Dataset
-from surg.digests import derive_seed
+from surg.engine.dotted_keys import Values, top_level_name
 from surg.engine.entry import CacheEntry
 from surg.engine.stage import Plan
 from surg.errors import UserError
+from surg.pipeline.loading import build_recipe
 from surg.pipeline.stage import Node
+from surg.rebalance.blend import BlendSettings
+from surg.rebalance.dwf import FuseSettings
+from surg.rebalance.memory import CutoutSettings
 from surg.recipes.decode import decode_node
-from surg.recipes.surgcss.incremental import Incremental
-from surg.recipes.surgcss.recipe import SurgCSS
+from surg.recipes.surgcss.base_recipe import ClassIncrementalRecipe
+from surg.recipes.surgcss.evaluate import evaluate_node
+from surg.recipes.surgcss.incremental import IncrementalSettings, incremental_nodes
+from surg.recipes.surgcss.presets import PRESETS
+from surg.recipes.surgcss.rebalance_plan import RebalancePlanner, RebalanceSettings
+from surg.recipes.surgcss.recipe import (
+    DEFAULT_BLEND,
+    DEFAULT_INCREMENTAL,
+    DEFAULT_MEMORY,
+    DEFAULT_REBALANCE,
+)
 from surg.recipes.teach.stages import ExtendMemory, InheritBackgrounds, InheritModel
 from surg.settings import Settings, as_base_settings
 from surg.training.device import Precision
 
-# The parent's training settled these sections, or they need its frames.
-SETTLED = ("model", "base", "inpaint", "replay")
+# SurgCSS settings that teaching lacks: they belong to the parent's training, or need its frames.
+SURGCSS_ONLY_SECTIONS = ("model", "base", "inpaint", "replay")
+SURGCSS_ONLY_KEYS = ("data.task", "data.class_order")
+FIXED_BY_PARENT = "With --from, the parent model determines {}. Leave it out."
+
 RETENTION = "val/retention"
 PARENT_SUFFIX = "_before_teaching"
 
 Digest = Annotated[str, Field(pattern="^([0-9a-f]{64})?$")]
 
 
-class Parent(Settings):
+class ParentSettings(Settings):
     name: str = ""
-    """The model that is taught, for the card."""
+    """The parent model's name on the model card."""
     size: tuple[int, int] = (0, 0)
     """The height and width at which it works."""
     known: tuple[int, ...] = ()
     """The ids of its instruments, in the order of its channels."""
     new: tuple[int, ...] = ()
-    """The ids of those that it is to learn."""
+    """The ids of the instruments that it is to learn."""
     backbone: Digest = ""
     """The digest of its backbone's weights."""
     head: Digest = ""
@@ -50,24 +65,53 @@ class Parent(Settings):
     """The digest of its stored backgrounds."""
 
 
-class Teach(SurgCSS):
-    pipeline = "teach"
-    presets = {  # noqa: RUF012 (a ClassVar of the base)
-        name: {key: value for key, value in values.items() if key.split(".")[0] not in SETTLED}
-        for name, values in SurgCSS.presets.items()
+def _without_surgcss_only(values: Values) -> Values:
+    """Return the values that teaching has settings for."""
+    return {
+        key: value
+        for key, value in values.items()
+        if key not in SURGCSS_ONLY_KEYS and top_level_name(key) not in SURGCSS_ONLY_SECTIONS
     }
 
-    parent: Parent = Parent()
+
+class Teach(ClassIncrementalRecipe):
+    """Trains one incremental step from a promoted model, and then rebalances as SurgCSS does."""
+
+    pipeline = "teach"
+    converts_from = "surgcss"
+    presets = {name: _without_surgcss_only(values) for name, values in PRESETS.items()}  # noqa: RUF012
+
+    incremental: IncrementalSettings = DEFAULT_INCREMENTAL
+    memory: CutoutSettings = DEFAULT_MEMORY
+    blend: BlendSettings = DEFAULT_BLEND
+    rebalance: RebalanceSettings = DEFAULT_REBALANCE
+    fuse: FuseSettings = FuseSettings()
+    parent: ParentSettings = ParentSettings()  # filled in by `--from`
+
+    @classmethod
+    def migrate_values(cls, values: Values) -> Values:
+        """Drop the settings that only SurgCSS has. Release 0.1.0 stored them for teaching too.
+
+        Raises:
+            UserError: One of them differs from its default, so it was meant to have an effect.
+        """
+        remaining = _without_surgcss_only(values)
+        dropped = {key: value for key, value in values.items() if key not in remaining}
+        if not dropped:
+            return values
+
+        given = build_recipe("surgcss", dropped).model_dump()
+        default = build_recipe("surgcss", {}).model_dump()
+        changed = [f"{name}.*" for name in SURGCSS_ONLY_SECTIONS if given[name] != default[name]]
+        changed += [key for key in SURGCSS_ONLY_KEYS if dropped.get(key)]
+        if changed:
+            raise UserError(FIXED_BY_PARENT.format(", ".join(changed)))
+        return remaining
 
     @model_validator(mode="after")
-    def _leaves_the_past_alone(self) -> Self:
-        fields = SurgCSS.model_fields
-        changed = [f"{name}.*" for name in SETTLED if getattr(self, name) != fields[name].default]
-        changed += [f"data.{name}" for name in ("task", "class_order") if getattr(self.data, name)]
+    def _check_size_is_the_parents(self) -> Self:
         if self.parent.name and self.data.size != self.parent.size:
-            changed.append("data.size")
-        if changed:
-            raise ValueError(f"with --from, the parent settles {', '.join(changed)}. Leave it out.")
+            raise ValueError(FIXED_BY_PARENT.format("data.size"))
         return self
 
     def steps(self, dataset: Dataset) -> list[Step]:
@@ -80,67 +124,71 @@ class Teach(SurgCSS):
         return [Step(old=(), new=known), Step(old=known, new=new)]
 
     def plan(self, dataset: Dataset, precision: Precision) -> Plan:
-        (first, step), parent, data = self.steps(dataset), self.parent, {"data": "data"}
-        inherit = InheritModel(backbone=parent.backbone, head=parent.head, channels=first.channels)
-        learning = [
-            Node("base", inherit, data),
-            Node("incremental-1", self._learning(step, precision), data | {"model": "base"}),
-        ]
-        inpainting = [Node("inpaint", InheritBackgrounds(backgrounds=parent.backgrounds))]
-        memory = ExtendMemory(
-            cutouts=parent.cutouts,
-            new=step.new,
-            settings=self.memory,
-            seed=derive_seed(self.seed, "memory"),
+        steps = self.steps(dataset)
+        self._check_method_can_teach(steps)
+        parent_step, new_step = steps
+        parent_model = InheritModel(
+            backbone=self.parent.backbone, head=self.parent.head, channels=parent_step.channels
         )
-        stages = self.finish_plan([first, step], learning, lambda: inpainting, precision)
-        return [
-            decode_node(dataset, self.data),
-            *(replace(node, stage=memory) if node.name == "memory" else node for node in stages),
+        base_count = len(parent_step.new)
+        step_nodes = [
+            Node("base", parent_model, {"data": "data"}),
+            *incremental_nodes([new_step], base_count, self.incremental, self.seed, precision),
         ]
-
-    def _learning(self, step: Step, precision: Precision) -> Incremental:
-        name, options = self.incremental.method, self.incremental.method_options()
-        method, version = find_method(name)
-        steps = [Step(old=(), new=step.old), step]
-        course = method.course(method.Config(**options), steps, self.base)
-        if course.steps != steps or method.carry is not Method.carry:
-            raise UserError(
-                f"incremental.method: {name} needs frames or state from the parent's training, "
-                "which a promoted model does not keep. Choose another, such as mib."
+        nodes = step_nodes
+        if self.rebalance.enabled:
+            planner = RebalancePlanner(
+                steps=steps,
+                memory_stage=self._memory_stage,
+                blend=self.blend,
+                rebalance=self.rebalance,
+                fuse=self.fuse,
+                seed=self.seed,
+                precision=precision,
             )
-        return Incremental(
-            step=step,
-            method=name,
-            method_version=version,
-            options=options,
-            schedule=as_base_settings(self.incremental, StepSchedule),
-            seed=derive_seed(self.seed, "incremental", 1),
-            precision=precision,
-            base_count=len(step.old),
+            backgrounds = InheritBackgrounds(backgrounds=self.parent.backgrounds)
+            nodes = planner.plan(step_nodes, [Node("inpaint", backgrounds)])
+        evaluate = evaluate_node(steps, model=step_nodes[-1], head=nodes[-1])
+        return [decode_node(dataset, self.data), *nodes, evaluate]
+
+    def _check_method_can_teach(self, steps: list[Step]) -> None:
+        """Raise UserError if the method changes the steps, or carries state between them."""
+        method, _version = find_method(self.incremental.method)
+        config = method.Config(**self.incremental.method_options())
+        # No base step is trained, so any schedule will do.
+        training = method.course(config, steps, as_base_settings(self.incremental, StepSchedule))
+        if training.steps != steps or method.carry is not Method.carry:
+            raise UserError(
+                f"incremental.method: {self.incremental.method} needs frames or state from the "
+                "parent's training, which a promoted model does not have. "
+                "Choose another, such as mib."
+            )
+
+    def _memory_stage(self, steps: list[Step], seed: int) -> ExtendMemory:
+        return ExtendMemory(
+            cutouts=self.parent.cutouts, new=steps[-1].new, settings=self.memory, seed=seed
         )
+
+    def with_memory(self) -> Self:
+        rebalance = self.rebalance.model_copy(update={"enabled": True})
+        return self.model_copy(update={"rebalance": rebalance})
 
     def metric_names(self, dataset: Dataset) -> list[str]:
-        return [*super().metric_names(dataset), RETENTION]
+        return [*self.iou_metric_names(dataset, rebalanced=self.rebalance.enabled), RETENTION]
 
     def metrics(self, entries: Mapping[str, CacheEntry]) -> dict[str, float]:
-        """Retention is the share of its IoU that the worst-hit old class keeps."""
-        metrics = super().metrics(entries)
-        before = {
-            name: value
-            for name, value in entries["base"].metrics.items()
-            if name.startswith("val/iou/")
-        }
-        instruments = list(before.items())[1:]  # background comes first
-        if kept := [100 * metrics[name] / value for name, value in instruments if value]:
-            metrics[RETENTION] = min(kept)
-        return metrics | {name + PARENT_SUFFIX: value for name, value in instruments}
+        """Return the usual metrics, the parent's IoUs, and the retention.
 
-    def diagnosis(self, dataset: Dataset, plan: Plan) -> Plan:
-        (node,) = super().diagnosis(dataset, plan)
-        parents = node.parents | {"step-0": "base", "step-1": "incremental-1"}
-        stage = node.stage.model_copy(update={"step_count": 2})
-        return [replace(node, stage=stage, parents=parents)]
+        Retention is the lowest ratio of an old class's IoU to the parent's, in percent.
+        """
+        metrics = super().metrics(entries)
+        parent_metrics = entries["base"].metrics
+        _background, *iou_names = (name for name in parent_metrics if name.startswith("val/iou/"))
+        parent_ious = {name: parent_metrics[name] for name in iou_names}
+        ratios = [100 * metrics[name] / iou for name, iou in parent_ious.items() if iou]
+        if ratios:
+            metrics[RETENTION] = min(ratios)
+        return metrics | {name + PARENT_SUFFIX: iou for name, iou in parent_ious.items()}
 
     def remarks(self, dataset: Dataset) -> list[str]:
         return [f"It was taught from {self.parent.name}.", *dataset.notes]

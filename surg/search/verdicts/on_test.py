@@ -7,7 +7,7 @@ import numpy as np
 from surg.errors import StoppedError, UserError
 from surg.metrics.counts import VideoCounts, ratio_score
 from surg.metrics.verdict import paired_verdict
-from surg.registry.promotion import Candidate, packaged
+from surg.registry.promotion import Candidate, package_candidate
 from surg.search.record import Record
 from surg.search.trial import FOLD, Trial
 from surg.search.verdicts.comparison import Comparison
@@ -88,6 +88,6 @@ def _test_counts(candidate: Candidate) -> VideoCounts:
     """Run the candidate's model on the test split, and return its counts per video."""
     recipe = candidate.recipe
     dataset = candidate.dataset
-    with packaged(candidate) as (_, segmenter):
+    with package_candidate(candidate) as (_, segmenter):
         _, tables = recipe.score_packaged(segmenter, candidate.entries, dataset, "test")
     return VideoCounts.of(tables, dataset.classes, *recipe.old_and_new(dataset))

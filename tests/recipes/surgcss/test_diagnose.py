@@ -1,4 +1,4 @@
-"""The `diagnose` stage, after tiny runs of the whole recipe."""
+"""Tests the `diagnose` stage, after tiny runs of the whole recipe."""
 
 import csv
 
@@ -40,6 +40,7 @@ PICTURES = {"head_bias", "head_tsne", "feature_tsne", "confusion", "forgetting"}
 
 @pytest.fixture(scope="module")
 def diagnose(tmp_path_factory):
+    """Return a function that runs the recipe with diagnostics, and returns state and metrics."""
     home = tmp_path_factory.mktemp("home")
 
     def diagnose(values):
@@ -53,8 +54,8 @@ def diagnose(tmp_path_factory):
             recipe = build_recipe("surgcss", TINY | values)
             plan = recipe.plan(dataset, "float32")
             assert plan[-1].name == "evaluate"
-            walk = run(plan + recipe.diagnosis(dataset, plan))
-            return walk, recipe.metrics(walk.entries)
+            state = run(plan + recipe.diagnosis(dataset, plan))
+            return state, recipe.metrics(state.entries)
 
     return diagnose
 
@@ -64,30 +65,32 @@ def result(diagnose):
     return diagnose({})
 
 
-def table(walk, name):
-    path = walk.entries["diagnose"].path(f"views/{name}.csv")
+def read_table(state, name):
+    path = state.entries["diagnose"].path(f"views/{name}.csv")
     header, *rows = csv.reader(path.read_text("utf-8").splitlines())
     return {row[0]: dict(zip(header[1:], row[1:], strict=True)) for row in rows}
 
 
-def pictures(walk):
-    files = walk.entries["diagnose"].manifest.files
+def picture_names(state):
+    files = state.entries["diagnose"].manifest.files
     return {name.removeprefix("views/")[:-4] for name in files if name.endswith(".png")}
 
 
-def scored_model(walk):
-    """The evaluated model's output on the validation frames, with their masks."""
-    entries, cpu = walk.entries, torch.device("cpu")
-    backbone, head = entries["incremental-2"].path(BACKBONE_FILE), entries["fuse"].path(HEAD_FILE)
-    frames = Frames(entries["data"].path(FRAMES_FILE))
+def predict_validation_frames(state):
+    """Return the evaluated model's output on the validation frames, and their masks."""
+    backbone = state.entries["incremental-2"].path(BACKBONE_FILE)
+    head = state.entries["fuse"].path(HEAD_FILE)
+    model = load_model(backbone, head, torch.device("cpu"))
+    frames = Frames(state.entries["data"].path(FRAMES_FILE))
+    rows = frames.rows("val")
     with torch.no_grad():
-        output = load_model(backbone, head, cpu)(torch.tensor(frames.images(frames.rows("val"))))
-    return output, frames.masks(frames.rows("val"))
+        output = model(torch.tensor(frames.images(rows)))
+    return output, frames.masks(rows)
 
 
 def test_each_source_is_scored_on_its_own_frames_and_classes(result):
-    walk, metrics = result
-    output, masks = scored_model(walk)
+    state, metrics = result
+    output, masks = predict_validation_frames(state)
     predicted = output.logits.argmax(1).numpy()
 
     def mean_iou(frames, class_ids):
@@ -106,36 +109,37 @@ def test_each_source_is_scored_on_its_own_frames_and_classes(result):
     found = {k.removeprefix("val/source/"): v for k, v in metrics.items() if "/source/" in k}
     assert found == pytest.approx(expected)
     assert len(set(found.values())) > 4  # a model that had learned nothing would prove little
-    assert table(walk, "sources")["'@lap"]["New"] == ""
+    assert read_table(state, "sources")["'@lap"]["New"] == ""
 
 
 def test_the_confusion_table_has_truth_in_rows_and_names_as_text(result):
-    output, masks = scored_model(result[0])
-    rows, predicted = table(result[0], "confusion"), output.logits.argmax(1).numpy()
+    output, masks = predict_validation_frames(result[0])
+    predicted = output.logits.argmax(1).numpy()
+    rows = read_table(result[0], "confusion")
     assert list(rows) == list(rows["background"]) == [*CLASSES[:2], "'=1+1", CLASSES[3]]
     for true, row in enumerate(rows.values()):
         expected = np.bincount(predicted[masks == true], minlength=4)
         assert [int(count) for count in row.values()] == expected.tolist()
 
 
-def test_forgetting_runs_from_each_classs_own_step_to_the_scored_model(result):
-    walk, metrics = result
+def test_forgetting_is_the_iou_lost_since_a_class_was_learned(result):
+    state, metrics = result
     lost = [
-        walk.entries[stage].metrics[f"val/iou/{name}"] - metrics[f"val/iou/{name}"]
+        state.entries[stage].metrics[f"val/iou/{name}"] - metrics[f"val/iou/{name}"]
         for stage, name in zip(("base", "incremental-1", "incremental-2"), CLASSES[1:], strict=True)
     ]
     assert len(set(lost)) == 3
     assert [metrics[f"val/forgetting/{name}"] for name in CLASSES[1:]] == pytest.approx(lost)
     assert metrics["val/mean_forgetting"] == pytest.approx(np.mean(lost[:2]))
-    curve = walk.entries["diagnose"].manifest.curves["val/forgetting_by_step/=1+1"]
+    curve = state.entries["diagnose"].manifest.curves["val/forgetting_by_step/=1+1"]
     assert [step for step, _ in curve] == [2, 3]
 
 
 def test_head_bias_compares_the_learned_head_with_the_scored_one(result):
-    walk, _ = result
+    state, _ = result
     for stage, when in (("incremental-2", "before"), ("fuse", "after")):
-        weights = load_file(walk.entries[stage].path(HEAD_FILE))["classifier.weight"]
-        rows = table(walk, "head_bias").values()
+        weights = load_file(state.entries[stage].path(HEAD_FILE))["classifier.weight"]
+        rows = read_table(state, "head_bias").values()
         found = [float(row[f"mean weight, {when} rebalancing"]) for row in rows]
         assert found == pytest.approx(weights.mean((1, 2, 3)).tolist(), rel=1e-4)
 
@@ -143,25 +147,25 @@ def test_head_bias_compares_the_learned_head_with_the_scored_one(result):
 def test_the_embedding_is_of_the_scored_models_instrument_features(diagnose, monkeypatch):
     embedded = []
     monkeypatch.setattr(
-        "surg.recipes.surgcss.diagnose.tsne", lambda rows: embedded.append(rows) or tsne(rows)
+        "surg.rebalance.diagnostics.tsne", lambda rows: embedded.append(rows) or tsne(rows)
     )
-    walk, metrics = diagnose({"fuse.lambda": 0.5})
-    output, masks = scored_model(walk)
+    state, metrics = diagnose({"fuse.lambda": 0.5})
+    output, masks = predict_validation_frames(state)
     features = output.features.repeat_interleave(4, 2).repeat_interleave(4, 3).numpy()
-    regions = [(at, c) for at in range(3) for c in (1, 2, 3) if (masks[at] == c).any()]
-    means = np.array([features[at][:, masks[at] == c].mean(1) for at, c in regions])
+    regions = [(row, c) for row in range(3) for c in (1, 2, 3) if (masks[row] == c).any()]
+    means = np.array([features[row][:, masks[row] == c].mean(1) for row, c in regions])
     expected = means / np.linalg.norm(means, axis=1, keepdims=True)
     np.testing.assert_allclose(embedded[-1], expected, atol=1e-5)
     scores = separation(tsne(embedded[-1]), np.array([c for _, c in regions]))
     assert {name: metrics[f"val/tsne_{name}"] for name in ("db", "ch", "wcss")} == scores
     assert metrics["val/tsne_wcss_before_rebalance"] != scores["wcss"]
-    assert pictures(walk) == PICTURES
+    assert picture_names(state) == PICTURES
 
 
 def test_without_rebalancing_it_describes_what_rebalancing_starts_from(diagnose, result):
-    walk, metrics = diagnose({"rebalance.enabled": False})
-    assert walk.computed == ["evaluate", "diagnose"]
-    assert pictures(walk) == PICTURES
+    state, metrics = diagnose({"rebalance.enabled": False})
+    assert state.computed == ["evaluate", "diagnose"]
+    assert picture_names(state) == PICTURES
     assert metrics["val/tsne_db"] == result[1]["val/tsne_db_before_rebalance"]
     assert not [name for name in metrics if "before" in name]
 
@@ -174,15 +178,15 @@ def test_another_fusion_reuses_all_training(diagnose, result):
     ("values", "columns"),
     [({"rebalance.after": "each"}, 5), ({"incremental.method": "offline"}, 3)],
 )
-def test_other_courses_get_a_column_for_each_of_their_steps(values, columns, diagnose):
+def test_the_forgetting_table_has_a_column_for_each_trained_step(values, columns, diagnose):
     quick = {f"{stage}.max_updates": 2 for stage in ("base", "incremental", "rebalance")}
-    walk, _ = diagnose(values | quick)
-    assert len(table(walk, "forgetting")["'=1+1"]) == columns
+    state, _ = diagnose(values | quick)
+    assert len(read_table(state, "forgetting")["'=1+1"]) == columns
 
 
 def test_a_single_step_with_one_class_has_nothing_to_forget_or_separate(diagnose):
-    walk, metrics = diagnose({"rebalance.enabled": False, "data.class_order": ["=1+1"]})
-    assert pictures(walk) == PICTURES
+    state, metrics = diagnose({"rebalance.enabled": False, "data.class_order": ["=1+1"]})
+    assert picture_names(state) == PICTURES
     assert "val/source/robot/miou_old" in metrics
     assert not [name for name in metrics if "forgetting" in name or "tsne" in name]
 

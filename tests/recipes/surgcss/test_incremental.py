@@ -1,4 +1,4 @@
-"""The stages that methods turn into, and what they share."""
+"""Tests the stages that each incremental method plans, and which of them methods share."""
 
 import numpy as np
 import pytest
@@ -29,7 +29,7 @@ def test_methods_with_the_same_base_step_share_it():
         ("offline", {"sampling": "uniform"}, False),
     ],
 )
-def test_only_options_that_bear_on_the_base_step_change_it(method, options, shared):
+def test_only_options_that_affect_the_base_step_change_its_key(method, options, shared):
     assert (base_key(method, options) == base_key(method)) == shared
 
 
@@ -39,12 +39,12 @@ def test_offline_is_one_balanced_step_with_the_base_settings():
     assert (node.stage.schedule.lr, node.stage.schedule.sampling) == (0.123, "balanced")
 
 
-def test_offlines_old_and_new_follow_the_task():
+def test_offline_takes_old_and_new_classes_from_the_task():
     order = ["bipolar", "grasper", "hook", "clipper"]
     values = {"data.task": "1-3", "data.class_order": order, "base.max_updates": 30}
-    walk = run_toy(values | {"incremental.method": "offline"})
+    state = run_toy(values | {"incremental.method": "offline"})
     for stage in ("base", "evaluate"):
-        metrics = walk.entries[stage].metrics
+        metrics = state.entries[stage].metrics
         old, *new = (metrics[f"val/iou/{name}"] for name in order)
         assert old != pytest.approx(np.mean(new))
         assert metrics["val/miou_old"] == pytest.approx(old)
@@ -53,11 +53,10 @@ def test_offlines_old_and_new_follow_the_task():
 
 def test_rebalancing_follows_any_method():
     for method in method_names():
-        walk = run_toy(
+        state = run_toy(
             {"incremental.method": method, "rebalance.enabled": True, "blend.samples": 4}
         )
-        assert "rebalance" in walk.entries, method
-        assert np.isfinite(
-            [loss for _, loss in walk.entries["rebalance"].manifest.curves["loss"]]
-        ).all()
-        assert 0 <= walk.entries["evaluate"].metrics["val/miou"] <= 100
+        assert "rebalance" in state.entries, method
+        curve = state.entries["rebalance"].manifest.curves["loss"]
+        assert np.isfinite([loss for _, loss in curve]).all()
+        assert 0 <= state.entries["evaluate"].metrics["val/miou"] <= 100

@@ -1,4 +1,4 @@
-"""A change invalidates exactly the stages that depend on it."""
+"""Tests that a change to a setting invalidates exactly the stages that depend on it."""
 
 import shutil
 from types import SimpleNamespace
@@ -11,36 +11,37 @@ from surg.models.weights import save_weights
 from surg.pipeline.loading import build_recipe, recipe_values
 from tests.support import make_tiny
 
-START = {"model.weights": "random", "data.task": "4-1", "blend.mode": "class_aware"}
-MODELS = {"incremental-1", "incremental-2"}
-REPAIR = {"blend", "rebalance", "fuse", "evaluate"}
-LEARNED = {"base", *MODELS, *REPAIR}
-EVERYTHING = {"data", "memory", "inpaint", *LEARNED}
+COMMON_VALUES = {"model.weights": "random", "data.task": "4-1", "blend.mode": "class_aware"}
+INCREMENTAL = {"incremental-1", "incremental-2"}
+REBALANCING = {"blend", "rebalance", "fuse", "evaluate"}
+MODEL_STAGES = {"base", *INCREMENTAL, *REBALANCING}
+ALL_STAGES = {"data", "memory", "inpaint", *MODEL_STAGES}
 LDM, DDPM = {"inpaint.source": "ldm"}, {"inpaint.source": "ddpm"}
 SCORED = {"inpaint.score.enabled": True}
 
-# Written from the design's diagram, not from the planner. The longest matching prefix counts.
+# Written from the diagram in docs/architecture.md, not from the planner.
+# The longest matching prefix counts.
 # Key → what else must be set for it to matter, and the stages that it must then invalidate.
 EXPECTED = {
-    "seed": ({}, EVERYTHING - {"data"}),
-    "precision": ({}, LEARNED),
-    "workers": ({}, LEARNED),
-    "data.size": ({}, EVERYTHING),
-    "data.task": ({}, EVERYTHING - {"data"}),
-    "data.class_order": ({}, EVERYTHING - {"data"}),
-    "model.": ({}, LEARNED),
-    "base.": ({}, LEARNED),
-    "incremental.": ({}, MODELS | REPAIR),
-    "memory.": ({}, {"memory", *REPAIR}),
-    "inpaint.": ({}, {"inpaint", *REPAIR}),
-    "inpaint.ldm.": (LDM, {"inpaint", *REPAIR}),
-    "inpaint.ddpm.": (DDPM, {"inpaint", *REPAIR}),
+    "seed": ({}, ALL_STAGES - {"data"}),
+    "precision": ({}, MODEL_STAGES),
+    "workers": ({}, MODEL_STAGES),
+    "data.size": ({}, ALL_STAGES),
+    "data.task": ({}, ALL_STAGES - {"data"}),
+    "data.class_order": ({}, ALL_STAGES - {"data"}),
+    "model.": ({}, MODEL_STAGES),
+    "base.": ({}, MODEL_STAGES),
+    "incremental.": ({}, INCREMENTAL | REBALANCING),
+    "memory.": ({}, {"memory", *REBALANCING}),
+    "inpaint.": ({}, {"inpaint", *REBALANCING}),
+    "inpaint.ldm.": (LDM, {"inpaint", *REBALANCING}),
+    "inpaint.ddpm.": (DDPM, {"inpaint", *REBALANCING}),
     "inpaint.score.": (SCORED, set()),
-    "replay.": ({"replay.enabled": True}, REPAIR),
-    "blend.": ({}, REPAIR),
-    "rebalance.": ({}, REPAIR - {"blend"}),
+    "replay.": ({"replay.enabled": True}, REBALANCING),
+    "blend.": ({}, REBALANCING),
+    "rebalance.": ({}, REBALANCING - {"blend"}),
     "rebalance.enabled": ({}, {"evaluate"}),
-    "rebalance.after": ({}, {"incremental-2", *REPAIR}),
+    "rebalance.after": ({}, {"incremental-2", *REBALANCING}),
     "fuse.": ({}, {"fuse", "evaluate"}),
 }
 OTHER_VALUES = {
@@ -54,8 +55,8 @@ OTHER_VALUES = {
     "fuse.mode": "literal",
 }
 # They need files or folds: see the tests below, tests/rebalance/backgrounds and tests/data.
-ELSEWHERE = {"model.weights", "data.fold", "inpaint.ldm.pretrained", "inpaint.ldm.prompt"}
-ELSEWHERE |= {"inpaint.score.network", "inpaint.score.weights", "parent.model"}
+TESTED_ELSEWHERE = {"model.weights", "data.fold", "inpaint.ldm.pretrained", "inpaint.ldm.prompt"}
+TESTED_ELSEWHERE |= {"inpaint.score.network", "inpaint.score.weights", "parent.model"}
 
 
 @pytest.fixture(scope="module")
@@ -67,14 +68,16 @@ def dataset(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def network(tmp_path_factory):
-    """Stands in for the downloaded network that scores backgrounds."""
-    save_weights(path := tmp_path_factory.mktemp("net") / "n.safetensors", {"w": torch.ones(1)})
+    """Return settings that replace the downloaded network that scores backgrounds."""
+    path = tmp_path_factory.mktemp("network") / "weights.safetensors"
+    save_weights(path, {"w": torch.ones(1)})
     return {"inpaint.score.weights": str(path)}
 
 
 def keys(dataset, values):
-    """As if each stage's output were unique to its key."""
-    recipe, found = build_recipe("surgcss", START | values), {}
+    """Return each node's key, with a parent's key in place of the digest of its output."""
+    recipe = build_recipe("surgcss", COMMON_VALUES | values)
+    found = {}
     for node in recipe.full_plan(dataset, recipe.resolve_precision("float32"), diagnose=False):
         parents = {role: SimpleNamespace(digest=found[n]) for role, n in node.parents.items()}
         found[node.name] = node.key(parents)
@@ -82,6 +85,7 @@ def keys(dataset, values):
 
 
 def other_value(key, value):
+    """Return a valid value for the key that differs from `value`."""
     if key in OTHER_VALUES:
         return OTHER_VALUES[key]
     if isinstance(value, bool):
@@ -102,17 +106,19 @@ def other_value(key, value):
 
 
 @pytest.mark.parametrize(
-    "key", sorted(recipe_values(build_recipe("surgcss", {})).keys() - ELSEWHERE)
+    "key", sorted(recipe_values(build_recipe("surgcss", {})).keys() - TESTED_ELSEWHERE)
 )
 def test_each_field_invalidates_exactly_its_stages(dataset, network, key):
-    context, stages = EXPECTED[max((p for p in EXPECTED if key.startswith(p)), key=len)]
-    value = recipe_values(build_recipe("surgcss", START | context))[key]
+    longest_prefix = max((prefix for prefix in EXPECTED if key.startswith(prefix)), key=len)
+    context, stages = EXPECTED[longest_prefix]
+    value = recipe_values(build_recipe("surgcss", COMMON_VALUES | context))[key]
     change = {key: other_value(key, value)}
-    before, after = keys(dataset, network | context), keys(dataset, network | context | change)
+    before = keys(dataset, network | context)
+    after = keys(dataset, network | context | change)
     assert before != after
-    assert {name for name in EVERYTHING & after.keys() if after[name] != before[name]} == stages
+    assert {name for name in ALL_STAGES & after.keys() if after[name] != before[name]} == stages
     if context and not change.keys() & context.keys():
-        assert keys(dataset, change) == keys(dataset, {}), "unused, it must change nothing"
+        assert keys(dataset, change) == keys(dataset, {}), "an unused setting changed a key"
 
 
 def test_data_counts_by_content_and_not_by_name(dataset):
@@ -127,7 +133,7 @@ def test_weights_count_by_content_and_not_by_path(dataset, tmp_path):
     shutil.copy(first, moved)
     found = [keys(dataset, {"model.weights": str(path)}) for path in (first, moved, other)]
     assert found[0] == found[1]
-    assert {name for name in found[0] if found[0][name] != found[2][name]} == LEARNED
+    assert {name for name in found[0] if found[0][name] != found[2][name]} == MODEL_STAGES
 
 
 def test_equal_fusions_share_a_stage(dataset):

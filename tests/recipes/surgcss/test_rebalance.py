@@ -1,4 +1,4 @@
-"""The stages from memory to evaluation, on the toy dataset."""
+"""Tests the stages from memory to evaluation, on the toy dataset."""
 
 from types import SimpleNamespace
 
@@ -16,7 +16,7 @@ from surg.pipeline.runner import Runner
 from surg.pipeline.workspace import Workspace
 from surg.rebalance.blend import BlendSettings
 from surg.rebalance.compose import CHUNK
-from surg.recipes.surgcss.parents import fresh_head, head_alone
+from surg.recipes.surgcss.parents import cached_feature_predictor, load_parent_head
 from surg.recipes.surgcss.presets import PAPER
 from surg.training.features import FeatureCache
 from tests.continual.toys import MODEL, SIZE, store_toy, toy_pixels
@@ -49,30 +49,39 @@ def plan(dataset):
 
 
 @pytest.fixture
-def encoded(monkeypatch):
-    """The size of each batch that passes through a backbone."""
-    sizes, forward = [], Backbone.forward
-    monkeypatch.setattr(
-        Backbone, "forward", lambda self, images: sizes.append(len(images)) or forward(self, images)
-    )
+def backbone_batches(monkeypatch):
+    """Return a list that receives the size of each batch that a backbone runs on."""
+    sizes = []
+    original_forward = Backbone.forward
+
+    def forward(self, images):
+        sizes.append(len(images))
+        return original_forward(self, images)
+
+    monkeypatch.setattr(Backbone, "forward", forward)
     return sizes
 
 
-def head_of(walk, name="rebalance"):
-    return load_file(walk.entries[name].path(HEAD_FILE))
+def head_of(state, name="rebalance"):
+    return load_file(state.entries[name].path(HEAD_FILE))
 
 
 @pytest.mark.parametrize("mode", ["random", "class_aware"])
-def test_trials_compute_only_what_they_change(runner, plan, encoded, mode):
+def test_trials_compute_only_what_they_change(runner, plan, backbone_batches, mode):
     def trial(values):
-        encoded.clear()
+        backbone_batches.clear()
         return runner.run(plan({"blend.mode": mode} | values)).computed
 
     trial({})
-    assert (trial({"fuse.top_k": 0.3}), encoded) == (["fuse", "evaluate"], [])
-    assert (trial({"rebalance.alpha": 5}), encoded) == (["rebalance", "fuse", "evaluate"], [])
+    assert (trial({"fuse.top_k": 0.3}), backbone_batches) == (["fuse", "evaluate"], [])
+    assert (trial({"rebalance.alpha": 5}), backbone_batches) == (
+        ["rebalance", "fuse", "evaluate"],
+        [],
+    )
     assert trial({"blend.samples": 2 * CHUNK}) == ["blend", "rebalance", "fuse", "evaluate"]
-    assert encoded == [CHUNK] * (2 if mode == "class_aware" else 1)  # the added chunk alone
+    assert backbone_batches == [CHUNK] * (
+        2 if mode == "class_aware" else 1
+    )  # the added chunk alone
 
 
 @pytest.mark.parametrize("values", [{"rebalance.calibration": 1}, REPLAY])
@@ -80,13 +89,13 @@ def test_spilled_features_give_the_same_head(runner, plan, tmp_path, values):
     stages = plan({"blend.samples": 3 * CHUNK} | values)
     expected = runner.run(stages)
     for budget in (0, runner.workspace.features.resident_bytes // 2):
-        tight = Runner(StageCache(tmp_path / f"cache-{budget}"), Workspace(torch.device("cpu")))
-        tight.cache.root.mkdir(exist_ok=True)
-        tight.workspace.features = FeatureCache(budget)
-        walk = tight.run(stages)
-        assert tight.workspace.features.resident_bytes <= budget
-        assert walk.entries["fuse"].digest == expected.entries["fuse"].digest
-        assert walk.entries["evaluate"].metrics == expected.entries["evaluate"].metrics
+        limited = Runner(StageCache(tmp_path / f"cache-{budget}"), Workspace(torch.device("cpu")))
+        limited.cache.root.mkdir(exist_ok=True)
+        limited.workspace.features = FeatureCache(budget)
+        state = limited.run(stages)
+        assert limited.workspace.features.resident_bytes <= budget
+        assert state.entries["fuse"].digest == expected.entries["fuse"].digest
+        assert state.entries["evaluate"].metrics == expected.entries["evaluate"].metrics
 
 
 def test_calibration_changes_only_the_biases(runner, plan):
@@ -100,7 +109,7 @@ def test_calibration_changes_only_the_biases(runner, plan):
 
 
 @pytest.mark.parametrize("values", [{"rebalance.calibration": 1}, REPLAY])
-def test_the_head_owes_nothing_to_validation_or_test_frames(runner, plan, values):
+def test_the_head_does_not_depend_on_validation_or_test_frames(runner, plan, values):
     images, masks = toy_pixels()
     images[8:], masks[8:] = 255 - images[8:], masks[8:, ::-1]
     other = build_recipe("surgcss", TOY | values).plan(store_toy("other", images, masks), "float32")
@@ -117,8 +126,9 @@ def test_replay_gets_the_same_bytes_and_updates(runner, plan):
     def tensors(entry):
         return load_file(entry.path(next(iter(entry.outputs))))
 
-    kept = [*tensors(blended["memory"]).values(), *tensors(blended["inpaint"]).values()]
-    budget, frames = sum(tensor.nbytes for tensor in kept), tensors(replayed["replay"])["pixels"]
+    stored = [*tensors(blended["memory"]).values(), *tensors(blended["inpaint"]).values()]
+    budget = sum(tensor.nbytes for tensor in stored)
+    frames = tensors(replayed["replay"])["pixels"]
     assert 0 <= budget - frames.nbytes < frames[0].nbytes
     for entries in (blended, replayed):
         assert entries["rebalance"].manifest.curves["loss"][-1][0] == 8  # 3 epochs of 4 × 5, by 8
@@ -133,25 +143,26 @@ def test_replay_gets_the_same_bytes_and_updates(runner, plan):
         ({"replay.pseudo_labels": "final"}, dict.fromkeys("012", "incremental-2")),
     ],
 )
-def test_who_pseudo_labels_for_replay(plan, values, labellers):
+def test_each_steps_replay_frames_get_the_right_pseudo_labeller(plan, values, labellers):
     parents = next(node.parents for node in plan(REPLAY | values) if node.name == "replay")
     found = {role: name for role, name in parents.items() if role.startswith("labeller-")}
     assert found == {f"labeller-{step}": name for step, name in labellers.items()}
 
 
 def test_after_each_step_the_next_starts_from_the_fused_head(runner, plan):
-    barely = {"incremental.lr": 1e-9, "rebalance.lr": 0.1, "rebalance.after": "each"}
-    walk, weight = runner.run(plan(barely)), "decode.conv.weight"
+    values = {"incremental.lr": 1e-9, "rebalance.lr": 0.1, "rebalance.after": "each"}
+    state = runner.run(plan(values))
     learned, fused, following = (
-        head_of(walk, name)[weight] for name in ("incremental-1", "fuse-1", "incremental-2")
+        head_of(state, name)["decode.conv.weight"]
+        for name in ("incremental-1", "fuse-1", "incremental-2")
     )
     assert torch.allclose(following, fused, atol=1e-6)
     assert not torch.allclose(following, learned, atol=1e-3)
-    assert "val/iou/bipolar" not in walk.entries["rebalance-1"].metrics
+    assert "val/iou/bipolar" not in state.entries["rebalance-1"].metrics
 
 
 @pytest.mark.parametrize(
-    ("common", "idle"),
+    ("common", "unused"),
     [
         ({"rebalance.alpha": 0}, {"rebalance.margin": 2}),
         ({"rebalance.beta": 0}, {"rebalance.bce": False}),
@@ -161,8 +172,8 @@ def test_after_each_step_the_next_starts_from_the_fused_head(runner, plan):
         ({"fuse.mode": "replace"}, {"fuse.lambda": 0.5}),
     ],
 )
-def test_settings_without_effect_change_no_stage(plan, common, idle):
-    assert plan(common) == plan(common | idle)
+def test_settings_without_effect_change_no_stage(plan, common, unused):
+    assert plan(common) == plan(common | unused)
 
 
 @pytest.mark.parametrize("no_contrast", [{"rebalance.alpha": 0}, {"blend.number": 0}, REPLAY])
@@ -171,17 +182,17 @@ def test_a_recipe_without_a_loss_is_refused(plan, no_contrast):
         plan(no_contrast | {"rebalance.beta": 0, "rebalance.dice": 0})
 
 
-def test_a_class_without_a_cutout_is_refused_before_any_training(runner, plan, encoded):
+def test_a_class_without_a_cutout_is_refused_before_any_training(runner, plan, backbone_batches):
     with pytest.raises(UserError, match="no usable cut-out"):
         runner.run(plan({"memory.min_area": 1}))
-    assert not encoded
+    assert not backbone_batches
 
 
 def test_cached_features_are_those_of_the_rows_asked_for(runner, plan):
     entries = runner.run(plan({"rebalance.enabled": False})).entries
     parents = {"data": entries["data"], "model": entries["incremental-2"]}
     job = SimpleNamespace(parents=parents, workspace=runner.workspace)
-    predict = head_alone(job, fresh_head(job, "model"))
+    predict = cached_feature_predictor(job, load_parent_head(job, "model"))
     with torch.no_grad():
         predict(np.array([0, 1]))
         torch.testing.assert_close(predict(np.array([0, 2]))[1:], predict(np.array([2])))

@@ -1,5 +1,8 @@
+"""Tests teaching a promoted model new instruments, from `--from` to promotion."""
+
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,22 +10,28 @@ from safetensors.torch import load_file
 
 from surg.data.phantom import CLASSES
 from surg.data.store.catalog import open_dataset
+from surg.engine.dotted_keys import flatten
+from surg.engine.yaml_files import read_yaml
 from surg.errors import UserError
 from surg.inference.bundle import open_bundle
 from surg.pipeline.loading import build_recipe
 from surg.progress import ignore_progress
-from surg.recipes.teach.memory_store import find_file
+from surg.rebalance.memory_store import find_stored_file
 from surg.registry.teaching import prepare_teaching
 from surg.registry.versions import BUNDLE_PATH, Registry, fetched_model
+from surg.search.define import define_sweep
+from surg.search.space import Space
 from surg.search.winner import promote_sweep
 from tests.registry.sweeps import (
-    OLD,
-    SHORT,
+    FUSIONS,
+    OLD_CLASSES,
+    QUICK_TEACHING,
     SHORT_OPTIONS,
     fill_sweep,
     frames_of,
     labelling,
     promote_parent,
+    run_trials,
 )
 
 pytestmark = pytest.mark.usefixtures("promoted_home")
@@ -38,55 +47,71 @@ def lineage_of(model):
     return registry.lineage(registry.resolve(model))
 
 
-def test_a_model_is_taught_and_taught_again(cli, parent, promoted_home, tmp_path):
-    (promoted_home / "cache").rename(aside := promoted_home / "cache-aside")
-    try:
-        data, values = prepare_teaching(parent, "scissors", "held-out", ignore_progress)
-        record = fill_sweep("taught", data=data, values=values | SHORT)
-    finally:
-        shutil.copytree(aside, promoted_home / "cache", dirs_exist_ok=True)
-        shutil.rmtree(aside)
+def test_a_model_is_taught_and_taught_again(cli, parent, without_cache, promoted_home):
+    data, values = prepare_teaching(parent, "scissors", "held-out", ignore_progress)
+    record = fill_sweep("taught", data=data, values=values | QUICK_TEACHING)
     assert record.trials()[1].outcome.computed == ["fuse", "evaluate"]
-    metrics, before = record.best().outcome.metrics, lineage_of(parent).metrics
-    for name in OLD:  # the same frames, under other ids and in other spellings
+    metrics = record.best().outcome.metrics
+    before = lineage_of(parent).metrics
+    for name in OLD_CLASSES:  # the same frames, under other ids and in other spellings
         assert metrics[f"val/iou/{name}_before_teaching"] == pytest.approx(
             before[f"val/iou/{name}"], abs=0.01
         )
-    kept = [
-        100 * metrics[f"val/iou/{n}"] / before[f"val/iou/{n}"]
-        for n in OLD
-        if before[f"val/iou/{n}"]
-    ]
-    assert metrics["val/retention"] == pytest.approx(min(kept), abs=0.5)
+    old_ious = [f"val/iou/{name}" for name in OLD_CLASSES]
+    ratios = [100 * metrics[name] / before[name] for name in old_ious if before[name]]
+    assert metrics["val/retention"] == pytest.approx(min(ratios), abs=0.5)
     assert "taught from trial 0 of the sweep 'parent'" in cli("promote", "taught").out
 
     labelling("bipolar", ["bipolar", "clipper"])
     data, values = prepare_teaching("taught", "bipolar", None, ignore_progress)
-    fill_sweep("again", [{}], data=data, values=values | SHORT)
+    fill_sweep("again", [{}], data=data, values=values | QUICK_TEACHING)
     assert any("agreement" in remark for remark in promote_sweep("again").remarks)
     with fetched_model("again") as folder:
         segmenter = open_bundle(folder / BUNDLE_PATH)
         assert len(list(folder.rglob("*.safetensors"))) == 2  # the weights, and no memory
     assert [segmenter.classes[n] for n in segmenter.class_ids] == CLASSES[:6]
-    cutouts = load_file(find_file(lineage_of("again").memory["cutouts"]))
+    cutouts = load_file(find_stored_file(lineage_of("again").memory["cutouts"]))
     assert set(cutouts["class_ids"].tolist()) == {1, 2, 3, 4, 5}
     assert not list((promoted_home / "mlflow").rglob("cutouts.safetensors"))
 
 
 def test_old_instruments_in_new_frames_are_not_background(parent):
     joined = open_dataset(prepare_teaching(parent, "scissors", "held-out", ignore_progress)[0])
-    assert joined.unlabelled == {"scissors: phantom": OLD, "held-out: phantom": ["scissors"]}
+    assert joined.unlabelled == {
+        "scissors: phantom": OLD_CLASSES,
+        "held-out: phantom": ["scissors"],
+    }
 
     joined = open_dataset(prepare_teaching(parent, "scissors", None, ignore_progress)[0])
     with fetched_model(parent, BUNDLE_PATH) as bundle:
-        guesses = np.array(open_bundle(bundle).segment(frames_of(joined, "val")))
+        predicted = np.array(open_bundle(bundle).segment(frames_of(joined, "val")))
     rows = np.flatnonzero(np.array(joined.splits()) == "val").tolist()
-    masks, truth = (np.stack([d.mask(row) for row in rows]) for d in (joined, open_dataset("tiny")))
-    assert guesses.any() and (masks == np.where(truth == 3, 3, guesses)).mean() > 0.9999
+    tiny = open_dataset("tiny")
+    masks = np.stack([joined.mask(row) for row in rows])
+    truth = np.stack([tiny.mask(row) for row in rows])
+    expected = np.where(truth == 3, 3, predicted)  # class 3 is the scissors
+    assert predicted.any()
+    assert (masks == expected).mean() > 0.9999
     assert not joined.class_pixels()[np.array(joined.splits()) == "train", 1:3].any()
 
 
-def test_the_commands_teach(cli, parent):
+def test_a_sweep_stored_by_release_0_1_0_continues(parent):
+    data, values = prepare_teaching(parent, "scissors", "held-out", ignore_progress)
+    definition = define_sweep(Space(configurations=FUSIONS), data, "demo", values | QUICK_TEACHING)
+    released_values = flatten(read_yaml(Path(__file__).with_name("released_recipe.yaml")))
+    del released_values["pipeline"]
+    stored = definition.model_copy(update={"values": released_values | definition.values})
+    assert "base.lr" in stored.values and "base.lr" not in definition.values
+
+    run_trials("released", stored, FUSIONS[:1])
+    record = run_trials("released", definition, FUSIONS[1:2])
+    assert record.trials()[1].outcome.computed == ["fuse", "evaluate"]
+
+    changed = definition.model_copy(update={"values": definition.values | {"seed": 1}})
+    assert changed.conflicts_with(stored) == ["seed: was 0, now 1"]
+
+
+def test_run_and_sweep_accept_a_parent_model(cli, parent):
     teach = ("--from", parent, "--data", "scissors", *SHORT_OPTIONS)
     output = cli("run", "surgcss", *teach, "--diagnose", "--json")
     assert "agreement with the parent" in output.err
@@ -103,8 +128,8 @@ def test_the_commands_teach(cli, parent):
         ("surgcss --data scissors --eval-data held-out", "Add --from"),
         ("surgcss --from main --data scissors", "no instrument that is new"),
         ("surgcss --from parent --data scissors --eval-data scissors", "would not show"),
-        ("surgcss --from parent --data scissors --set data.size=[64,64]", "settles data.size"),
-        ("surgcss --from parent --data scissors --set base.lr=1", "settles base"),
+        ("surgcss --from parent --data scissors --set data.size=[64,64]", "determines data.size"),
+        ("surgcss --from parent --data scissors --set base.lr=1", "determines base"),
         ("surgcss --from parent --data scissors --set incremental.method=ewc", "such as mib"),
         ("surgcss --from parent --data scissors --set incremental.method=offline", "such as mib"),
         ("rosis --from parent --data scissors", "needs a SurgCSS recipe"),
@@ -133,7 +158,7 @@ def test_a_damaged_lineage_is_named(model, tmp_path):
 
 
 def test_a_lost_memory_is_named(parent):
-    path = find_file(lineage_of(parent).memory["cutouts"])
+    path = find_stored_file(lineage_of(parent).memory["cutouts"])
     content = path.read_bytes()
     path.write_bytes(content[:-1])
     try:

@@ -1,0 +1,39 @@
+"""Packages a DeepLab model as a standalone bundle."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from surg.inference.bundle import write_bundle
+from surg.models import cpu_ops, deeplab, segmenter
+from surg.models.build import BACKBONE_FILE, HEAD_FILE
+from surg.models.weights import read_metadata
+
+
+def package_deeplab(
+    folder: Path,
+    *,
+    backbone: Path,
+    head: Path,
+    classes: Sequence[str],
+    channels: Sequence[int],
+    size: tuple[int, int],
+) -> None:
+    """Write the weights, the inference code and the metadata into `folder`.
+
+    `classes` holds the dataset's class names, and `channels` the class id of each output channel.
+    """
+    shutil.copyfile(backbone, folder / BACKBONE_FILE)
+    shutil.copyfile(head, folder / HEAD_FILE)
+    write_bundle(
+        folder,
+        classes=classes,
+        code=[cpu_ops, deeplab, segmenter],
+        requirements=["numpy", "pillow", "safetensors", "timm", "torch"],
+        facts={
+            "size": size,
+            "channels": channels,
+            "backbone": read_metadata(backbone),
+            "head": read_metadata(head),
+        },
+    )
