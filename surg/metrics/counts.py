@@ -1,4 +1,4 @@
-"""An evaluation's counts per video: enough to score it again on any choice of videos."""
+"""An evaluation's counts per video, from which it can be scored again on any subset of videos."""
 
 import base64
 import json
@@ -14,92 +14,121 @@ from safetensors.numpy import load, save
 from surg.metrics.confusion import class_groups
 from surg.metrics.frame_iou import RATIOS, Terms, overlaps, term_names
 
-COUNTS_FILE = "counts.safetensors"  # of an `evaluate` stage
+COUNTS_FILE = "counts.safetensors"  # an output of every `evaluate` stage
 
-Tables = Mapping[str, NDArray[Any]]  # each with a row per video
-# … × videos × ratios × (numerator, denominator, support). A score is the mean of the ratios that
-# have support, each summed over the videos first.
+Tables = Mapping[str, NDArray[Any]]  # each has a row per video
+# … × videos × ratios × (numerator, denominator, support). To get a score, sum over the videos, then
+# average the ratios that have support. For mIoU, each class is one ratio: intersection over union.
 Ratios = NDArray[np.float64]
 
 
 def ratio_score(summed: Ratios) -> NDArray[np.float64]:
-    """In percent, from ratios summed over videos. NaN where none has support."""
-    above, below, support = np.moveaxis(summed, -1, 0)
+    """Return the mean ratio in percent, or NaN where no ratio has support.
+
+    `summed` is … × ratios × 3, already summed over the videos.
+    """
+    numerator, denominator, support = np.moveaxis(summed, -1, 0)
     scored = support > 0
-    ratios = np.divide(above, below, out=np.zeros(above.shape), where=scored)
+    ratios = np.divide(numerator, denominator, out=np.zeros(numerator.shape), where=scored)
     count = scored.sum(-1)
     return np.where(count > 0, 100 * ratios.sum(-1) / np.maximum(count, 1), np.nan)
 
 
 @dataclass(frozen=True, kw_only=True)
 class VideoCounts:
-    names: Sequence[str]  # of the classes, background first
+    """The counts of one evaluation, with the classes and videos that they refer to."""
+
+    names: Sequence[str]  # class names, background first
     old: Sequence[int]  # ids of the base step's instruments
-    new: Sequence[int]  # and of those added since
-    videos: Sequence[int]  # the dataset's numbers, which all folds share
-    # Always `overlaps` (shared, true and predicted pixels × classes); for RoSIS also `terms`,
-    # `oracle_terms` and `existence` (present × found).
+    new: Sequence[int]  # ids of the instruments added since
+    videos: Sequence[int]  # the dataset's video numbers, which are the same in every fold
+    # Always `overlaps` (intersection, true and predicted pixels × classes). RoSIS adds `terms`,
+    # `oracle_terms` and `existence` (truly present × predicted present).
     tables: Tables
 
     @classmethod
     def of(
-        cls, counted: Tables, names: Sequence[str], old: Sequence[int], new: Sequence[int]
+        cls, stage_tables: Tables, names: Sequence[str], old: Sequence[int], new: Sequence[int]
     ) -> Self:
-        """From what an `evaluate` stage counts: `videos`, `confusion`, and any further tables."""
-        tables = dict(counted)
-        videos, tables["overlaps"] = tables.pop("videos"), overlaps(tables.pop("confusion"))
-        return cls(names=names, old=old, new=new, videos=videos.tolist(), tables=tables)
+        """Build from an `evaluate` stage's tables: `videos`, `confusion`, and any others."""
+        tables = dict(stage_tables)
+        videos = tables.pop("videos").tolist()
+        tables["overlaps"] = overlaps(tables.pop("confusion"))
+        return cls(names=names, old=old, new=new, videos=videos, tables=tables)
 
     def ratios(self, metric: str) -> Ratios | None:
-        """For a name such as `miou` or `iou/hook`. None if it does not follow from these counts."""
-        kind, _, rest = metric.partition("/")
-        if kind == "oracle":
-            return self._over_frames(self.tables.get("oracle_terms"), rest)
-        if kind.startswith("existence_") and "existence" in self.tables:
-            cells = self.tables["existence"]
-            among = cells[:, :, 1] if kind == "existence_precision" else cells[:, 1]
-            return _ratios(cells[:, 1, 1:], among.sum(1, keepdims=True))
-        groups = class_groups(self.old, self.new)
-        groups["iou"] = groups["share"] = [self.names.index(rest)] if rest in self.names else []
-        if not (ids := groups.get(kind)):
-            return self._over_frames(self.tables.get("terms"), metric)
-        shared, true, predicted = np.moveaxis(self.tables["overlaps"], 1, 0)
-        if kind == "share":
-            return _ratios(predicted[:, ids], predicted.sum(1, keepdims=True))
-        counted = np.zeros((len(self.names), 1))  # so that trials on other classes keep the shape
-        counted[ids] = 1
-        return _ratios(shared, true + predicted - shared, true) * counted
+        """Return the videos × ratios × 3 array behind a metric such as `miou` or `iou/hook`.
 
-    def _over_frames(self, terms: Terms | None, metric: str) -> Ratios | None:
-        keys = term_names(self.names)
-        if terms is None or metric not in (*keys, "mc_iou"):
+        Returns None if the metric cannot be computed from these counts.
+        """
+        prefix, _, suffix = metric.partition("/")
+        if prefix == "oracle":
+            return self._frame_metric_ratios(self.tables.get("oracle_terms"), suffix)
+        if prefix.startswith("existence_") and "existence" in self.tables:
+            return self._existence_ratios(prefix)
+
+        groups = class_groups(self.old, self.new)
+        if suffix in self.names:
+            groups["iou"] = groups["share"] = [self.names.index(suffix)]
+        class_ids = groups.get(prefix)
+        if not class_ids:
+            return self._frame_metric_ratios(self.tables.get("terms"), metric)
+
+        # Each is videos × classes.
+        intersection, true, predicted = np.moveaxis(self.tables["overlaps"], 1, 0)
+        if prefix == "share":
+            return _stack_ratios(predicted[:, class_ids], predicted.sum(1, keepdims=True))
+        # Other classes are zeroed, not dropped, so that trials on different classes can be stacked.
+        included = np.zeros((len(self.names), 1))
+        included[class_ids] = 1
+        union = true + predicted - intersection
+        return _stack_ratios(intersection, union, support=true) * included
+
+    def _existence_ratios(self, metric: str) -> Ratios:
+        confusion = self.tables["existence"]  # videos × 2 × 2
+        true_positives = confusion[:, 1, 1:]
+        positives = confusion[:, :, 1] if metric == "existence_precision" else confusion[:, 1]
+        return _stack_ratios(true_positives, positives.sum(1, keepdims=True))
+
+    def _frame_metric_ratios(self, terms: Terms | None, metric: str) -> Ratios | None:
+        names = term_names(self.names)
+        if terms is None or metric not in (*names, "mc_iou"):
             return None
-        chosen = terms[:, len(RATIOS) :] if metric == "mc_iou" else terms[:, [keys.index(metric)]]
-        return _ratios(chosen[..., 0], chosen[..., 1])
+        per_class = terms[:, len(RATIOS) :]
+        selected = per_class if metric == "mc_iou" else terms[:, [names.index(metric)]]
+        return _stack_ratios(selected[..., 0], selected[..., 1])
 
     def on(self, videos: Sequence[int]) -> Self:
-        """The same counts among more videos, in ascending order, of which the others hold none."""
+        """Return these counts with a row for each of `videos`; the added rows are zero.
+
+        `videos` must be in ascending order, and include all of `self.videos`.
+        """
         if list(videos) == list(self.videos):
             return self
+        rows = np.searchsorted(videos, self.videos)
         tables = {}
         for name, table in self.tables.items():
             tables[name] = np.zeros((len(videos), *table.shape[1:]), table.dtype)
-            tables[name][np.searchsorted(videos, self.videos)] = table
+            tables[name][rows] = table
         return replace(self, videos=videos, tables=tables)
 
     def pack(self) -> str:
-        """As short text, which a sweep's record keeps after the cache has let the stage go."""
-        facts = {name: list(getattr(self, name)) for name in ("names", "old", "new", "videos")}
+        """Serialise to short text, which a sweep stores because the cache may evict the stage."""
+        header = {name: list(getattr(self, name)) for name in ("names", "old", "new", "videos")}
         tables = save({name: np.ascontiguousarray(table) for name, table in self.tables.items()})
-        return base64.b64encode(zlib.compress(json.dumps(facts).encode() + b"\n" + tables)).decode()
+        compressed = zlib.compress(json.dumps(header).encode() + b"\n" + tables)
+        return base64.b64encode(compressed).decode()
 
     @classmethod
     def unpack(cls, text: str) -> Self:
-        facts, _, tables = zlib.decompress(base64.b64decode(text)).partition(b"\n")
-        return cls(**json.loads(facts), tables=load(tables))
+        content = zlib.decompress(base64.b64decode(text))
+        header, _, tables = content.partition(b"\n")
+        return cls(**json.loads(header), tables=load(tables))
 
 
-def _ratios(
-    above: NDArray[Any], below: NDArray[Any], support: NDArray[Any] | None = None
+def _stack_ratios(
+    numerator: NDArray[Any], denominator: NDArray[Any], support: NDArray[Any] | None = None
 ) -> Ratios:
-    return np.stack([above, below, below if support is None else support], -1, dtype=float)
+    if support is None:
+        support = denominator
+    return np.stack([numerator, denominator, support], -1, dtype=float)

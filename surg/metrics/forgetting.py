@@ -1,15 +1,20 @@
-"""Forgetting: how much of a class's first score has been lost since."""
+"""Forgetting: how much of its first score a class loses in later steps."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 
 def forgetting(scores: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Steps × classes, NaN where unscored → the first score of each class minus each later one.
+    """Return each class's first score minus its score at each later step.
 
-    The baseline is the score just after the class was learned, not its best one, so a class that
-    improves has negative forgetting. The result is NaN up to and at that first step.
+    `scores` is steps × classes, with NaN where a class has no score. The result has the same
+    shape, and is NaN up to and including the step of a class's first score.
+
+    The reference is the score just after the class was learned, not its best one, so a class that
+    improves has negative forgetting.
     """
     scored = ~np.isnan(scores)
-    first = scores[scored.argmax(0), np.arange(scores.shape[1])]
-    return np.where(scored.cumsum(0) > 1, first - scores, np.nan)
+    first_steps = scored.argmax(0)
+    first_scores = scores[first_steps, np.arange(scores.shape[1])]
+    after_first = scored.cumsum(0) > 1
+    return np.where(after_first, first_scores - scores, np.nan)

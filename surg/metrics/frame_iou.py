@@ -1,7 +1,7 @@
 """The EndoVis metrics (Challenge, ISINet and mean class IoU), which average over frames.
 
-Each is a ratio of sums over frames. `frame_terms` gives a frame's numerators and denominators, so
-terms can be added up per video, resampled, and turned into figures by `frame_metrics`:
+Each is a ratio of sums over frames. `frame_terms` gives a frame's numerators and denominators.
+These terms can be added up per video and resampled, and `frame_metrics` turns them into scores:
 
     terms = frame_terms(overlaps(confusion_matrix(truth, predicted, class_count)))
     frame_metrics(terms + terms_of_other_frames, class_names)["challenge_iou"]
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from surg.metrics.confusion import Counts
 
-# They differ on frames without instruments: ISINet skips what TP-SIS rewards or punishes.
+# The two conventions differ on frames without instruments: TP-SIS scores cases that ISINet skips.
 Rules = Literal["isinet", "tpsis"]
 # … × (`RATIOS`, then each instrument class) × (numerator, denominator)
 Terms = NDArray[np.float64]
@@ -24,46 +24,72 @@ RATIOS = ("challenge_iou", "isi_iou", "presence_precision", "presence_recall", "
 
 
 def overlaps(confusion: Counts) -> Counts:
-    """… × truth × prediction → … × (shared, true, predicted pixels) × classes."""
-    shared = np.diagonal(confusion, axis1=-2, axis2=-1)
-    return np.stack([shared, confusion.sum(-1), confusion.sum(-2)], axis=-2)
+    """Reduce confusion matrices to the three pixel counts that an IoU needs.
+
+    `confusion` is … × truth × prediction. The result is … × (intersection, true, predicted) ×
+    classes.
+    """
+    intersection = np.diagonal(confusion, axis1=-2, axis2=-1)
+    return np.stack([intersection, confusion.sum(-1), confusion.sum(-2)], axis=-2)
 
 
 def frame_terms(counts: Counts, rules: Rules = "isinet") -> Terms:
-    """From the `overlaps` of single frames, over any leading axes. Class 0 is background."""
-    shared, true, predicted = np.moveaxis(counts[..., 1:], -2, 0)
-    iou = shared / np.maximum(true + predicted - shared, 1)
-    is_true, is_predicted = true > 0, predicted > 0
-    defined = is_true | is_predicted
-    any_true, any_defined = is_true.any(-1), defined.any(-1)
-    challenge = iou.sum(-1) / np.maximum(is_true.sum(-1), 1), any_true
-    isi = iou.sum(-1) / np.maximum(defined.sum(-1), 1), any_defined
+    """Return each metric's numerator and denominator, from the `overlaps` of single frames.
+
+    `counts` is … × 3 × classes, where class 0 is background.
+    """
+    intersection, true, predicted = np.moveaxis(counts[..., 1:], -2, 0)  # each … × instruments
+    iou = intersection / np.maximum(true + predicted - intersection, 1)
+    is_true = true > 0
+    is_predicted = predicted > 0
+    is_scored = is_true | is_predicted
+    any_true = is_true.any(-1)
+    any_scored = is_scored.any(-1)
+
+    challenge_iou = iou.sum(-1) / np.maximum(is_true.sum(-1), 1)
+    isi_iou = iou.sum(-1) / np.maximum(is_scored.sum(-1), 1)
     if rules == "tpsis":
+        # A frame without instruments scores 1 if none is predicted, and else 0 for every class.
+        correctly_empty = ~any_scored
+        wrongly_filled = any_scored & ~any_true
         every_frame = np.ones_like(any_true)
-        challenge = challenge[0] + ~any_defined, every_frame
-        isi = isi[0] + ~any_defined, every_frame
-        defined = defined | (any_defined & ~any_true)[..., None]
-    found = (is_true & is_predicted).sum(-1)
-    precision, recall = (found, is_predicted.sum(-1)), (found, is_true.sum(-1))
-    absent_area = (predicted * ~is_true).sum(-1), counts[..., 1, :].sum(-1)
-    ratios = [np.stack(pair, -1) for pair in (challenge, isi, precision, recall, absent_area)]
-    return np.concatenate([np.stack(ratios, -2), np.stack([iou, defined], -1)], -2)
+        challenge = (challenge_iou + correctly_empty, every_frame)
+        isi = (isi_iou + correctly_empty, every_frame)
+        is_scored = is_scored | wrongly_filled[..., None]
+    else:
+        challenge = (challenge_iou, any_true)
+        isi = (isi_iou, any_scored)
+
+    detected = (is_true & is_predicted).sum(-1)
+    precision = (detected, is_predicted.sum(-1))
+    recall = (detected, is_true.sum(-1))
+    absent_class_pixels = (predicted * ~is_true).sum(-1)
+    all_pixels = counts[..., 1, :].sum(-1)
+    absent_area = (absent_class_pixels, all_pixels)
+
+    pairs = (challenge, isi, precision, recall, absent_area)  # in the order of RATIOS
+    overall = np.stack([np.stack(pair, -1) for pair in pairs], -2)  # … × 5 × 2
+    per_class = np.stack([iou, is_scored], -1)  # … × instruments × 2
+    return np.concatenate([overall, per_class], -2)
 
 
 def term_names(class_names: Sequence[str]) -> list[str]:
+    """Return the metric name of each row of `Terms`."""
     return [*RATIOS, *(f"class_iou/{name}" for name in class_names[1:])]
 
 
-def frame_metrics(terms: Terms, names: Sequence[str]) -> dict[str, float]:
-    """Percentages from summed terms. A figure that no frame defines is left out.
+def frame_metrics(terms: Terms, class_names: Sequence[str]) -> dict[str, float]:
+    """Return the metrics in percent, from terms that are summed over frames.
 
-    `names` are the classes in id order, background first.
+    `class_names` are in id order, background first. A metric that no frame defines is left out.
     """
-    keys = term_names(names)
+    names = term_names(class_names)
     metrics = {
-        key: float(100 * total / count)
-        for key, (total, count) in zip(keys, terms, strict=True)
-        if count
+        name: float(100 * numerator / denominator)
+        for name, (numerator, denominator) in zip(names, terms, strict=True)
+        if denominator
     }
-    per_class = [metrics[key] for key in keys[len(RATIOS) :] if key in metrics]
-    return metrics | ({"mc_iou": float(np.mean(per_class))} if per_class else {})
+    class_ious = [metrics[name] for name in names[len(RATIOS) :] if name in metrics]
+    if class_ious:
+        metrics["mc_iou"] = float(np.mean(class_ious))
+    return metrics

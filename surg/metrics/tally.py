@@ -1,4 +1,4 @@
-"""Both sets of metrics for any model's label maps, with counts kept per video."""
+"""Accumulates frame-averaged and pixel-pooled metrics from any model's label maps."""
 
 from collections.abc import Sequence
 
@@ -11,29 +11,35 @@ from surg.metrics.frame_iou import RATIOS, Rules, frame_metrics, frame_terms, ov
 
 
 def run_confusion(
-    truth: RunLengthMask, predicted: RunLengthMask, values: int = LABEL_VALUES
+    truth: RunLengthMask, predicted: RunLengthMask, class_count: int = LABEL_VALUES
 ) -> Counts:
-    """`confusion_matrix` from runs, which at annotation resolution are far fewer than pixels."""
+    """Return the confusion matrix of two run-length masks.
+
+    At annotation resolution there are far fewer runs than pixels, so this is faster than
+    `confusion_matrix`.
+    """
     (true_ids, predicted_ids), lengths = align([truth, predicted])
-    scored = true_ids < values
-    confusion = np.zeros((values, values), np.int64)
+    scored = true_ids < class_count
+    confusion = np.zeros((class_count, class_count), np.int64)
     np.add.at(confusion, (true_ids[scored], predicted_ids[scored]), lengths[scored])
     return confusion
 
 
 class MetricAccumulator:
-    """Add each frame's label maps, at whatever size they are to be scored; then read the metrics.
+    """Sums counts per video. Add each frame, at the size to score it at, then read the metrics.
 
-    `videos` holds the video of every frame to come, and `names` the classes, background first.
+    `class_names` has background first. `videos` holds the video of every frame that will be added.
     """
 
     def __init__(
-        self, names: Sequence[str], videos: NDArray[np.int64], rules: Rules = "isinet"
+        self, class_names: Sequence[str], videos: NDArray[np.int64], rules: Rules = "isinet"
     ) -> None:
-        self._names, self._rules = names, rules
+        self._class_names = class_names
+        self._rules = rules
         self.videos: NDArray[np.int64] = np.unique(videos)
-        self.confusion = np.zeros((len(self.videos), len(names), len(names)), np.int64)
-        self.terms = np.zeros((len(self.videos), len(RATIOS) + len(names) - 1, 2))
+        class_count = len(class_names)
+        self.confusion = np.zeros((len(self.videos), class_count, class_count), np.int64)
+        self.terms = np.zeros((len(self.videos), len(RATIOS) + class_count - 1, 2))
 
     def add(
         self,
@@ -42,23 +48,27 @@ class MetricAccumulator:
         predicted: RunLengthMask,
         unlabelled: NDArray[np.bool_] | None = None,
     ) -> Counts:
-        """The frame's confusion. Classes that its source leaves `unlabelled` become background."""
-        confusion = run_confusion(truth, predicted, len(self._names))
+        """Add one frame, and return its confusion matrix.
+
+        `unlabelled` marks the classes that the frame's source dataset does not annotate.
+        Predictions of those count as background.
+        """
+        confusion = run_confusion(truth, predicted, len(self._class_names))
         if unlabelled is not None:
             confusion[:, 0] += confusion[:, unlabelled].sum(1)
             confusion[:, unlabelled] = 0
-        place = np.searchsorted(self.videos, video)
-        self.confusion[place] += confusion
-        self.terms[place] += frame_terms(overlaps(confusion), self._rules)
+        row = np.searchsorted(self.videos, video)
+        self.confusion[row] += confusion
+        self.terms[row] += frame_terms(overlaps(confusion), self._rules)
         return confusion
 
     def frame_metrics(self) -> dict[str, float]:
-        """Challenge, ISINet and mean class IoU, and their kin."""
-        return frame_metrics(self.terms.sum(0), self._names)
+        """Return the metrics that average over frames, such as Challenge and ISINet IoU."""
+        return frame_metrics(self.terms.sum(0), self._class_names)
 
     def pooled_metrics(self) -> dict[str, float]:
-        """mIoU and per-class IoU over all pixels at once."""
-        instruments = range(1, len(self._names))
-        metrics = iou_metrics(self.confusion.sum(0), self._names, instruments, ())
+        """Return mIoU and per-class IoU, pooled over the pixels of all frames."""
+        instruments = range(1, len(self._class_names))
+        metrics = iou_metrics(self.confusion.sum(0), self._class_names, old=instruments, new=())
         metrics.pop("miou_old", None)
         return metrics

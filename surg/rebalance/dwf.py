@@ -1,4 +1,7 @@
-"""Dynamic Weight Fusion: give back a little of what rebalancing changed most."""
+"""Dynamic Weight Fusion: moves the weights that rebalancing changed most part of the way back.
+
+θ_ori is the head before rebalancing, θ_re is the head after it, and Δ = θ_ori − θ_re.
+"""
 
 from typing import Literal
 
@@ -12,14 +15,15 @@ from surg.settings import Settings
 
 class FuseSettings(Settings):
     mode: Literal["weighted", "replace", "literal", "none"] = "weighted"
-    """θ_re + λ·Δ on the top-k entries; the same with λ = 1; θ_ori − λ·Δ on them; or θ_re."""
+    """`weighted` gives θ_re + λ·Δ on the top-k parameters, and `replace` the same with λ = 1.
+    `literal` gives θ_ori − λ·Δ on them, and `none` keeps θ_re."""
     top_k: float = Field(0.1, gt=0, le=1)
     """The share of the head's parameters that is fused, by largest |Δ|, where Δ = θ_ori − θ_re."""
     strength: float = Field(0.01, ge=0, le=1, alias="lambda")
     """λ: how far the chosen parameters move."""
 
     def effective(self) -> "FuseSettings":
-        """The same fusion, spelt one way, so that equal fusions share a stage."""
+        """Return the canonical form of these settings, so that equal fusions share a cache key."""
         if self.mode == "none":
             return FuseSettings(mode="none")
         if self.mode == "replace":
@@ -28,27 +32,36 @@ class FuseSettings(Settings):
 
 
 class Fusion:
-    """Ranks the differences once, for any number of settings."""
+    """Fuses two heads. It sorts their differences once, for use with any number of settings."""
 
     def __init__(self, original: nn.Module, rebalanced: nn.Module) -> None:
-        self._original, self._rebalanced = original.state_dict(), rebalanced.state_dict()
-        self._differences = {
+        self._original = original.state_dict()
+        self._rebalanced = rebalanced.state_dict()
+        self._deltas = {
             name: self._original[name] - self._rebalanced[name]
             for name, _ in rebalanced.named_parameters()
         }
-        sizes = torch.cat([change.abs().flatten() for change in self._differences.values()])
-        self._ranked = sizes.sort(descending=True).values
+        magnitudes = torch.cat([delta.abs().flatten() for delta in self._deltas.values()])
+        self._sorted_magnitudes = magnitudes.sort(descending=True).values
 
     def weights(self, settings: FuseSettings) -> Weights:
-        """Buffers, such as batch-norm statistics, stay those of the model that is adjusted."""
+        """Return the fused state dict.
+
+        Buffers, such as batch-norm statistics, come from the head that the fusion starts from.
+        """
         settings = settings.effective()
         if settings.mode == "none":
             return self._rebalanced
-        threshold = self._ranked[max(1, round(settings.top_k * len(self._ranked))) - 1]
-        start, step = (self._rebalanced, settings.strength)
         if settings.mode == "literal":
-            start, step = (self._original, -settings.strength)
-        return start | {
-            name: start[name] + step * torch.where(change.abs() >= threshold, change, 0)
-            for name, change in self._differences.items()
-        }
+            start = self._original
+            step = -settings.strength
+        else:
+            start = self._rebalanced
+            step = settings.strength
+        count = max(1, round(settings.top_k * len(self._sorted_magnitudes)))
+        threshold = self._sorted_magnitudes[count - 1]
+        fused = dict(start)
+        for name, delta in self._deltas.items():
+            top_delta = torch.where(delta.abs() >= threshold, delta, 0)
+            fused[name] = start[name] + step * top_delta
+        return fused

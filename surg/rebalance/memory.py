@@ -1,6 +1,6 @@
-"""What is kept of past steps: instrument cut-outs, and how common each class was."""
+"""The memory of past steps: instrument cut-outs, and how common each class was."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Literal, Self
@@ -17,30 +17,31 @@ from surg.errors import UserError
 from surg.models.weights import Weights
 from surg.settings import Settings
 
-OPAQUE = 255
-CANDIDATES_PER_CHOICE = 8
-THUMBNAIL = (8, 8)
+OPAQUE = 255  # the alpha of an instrument's pixels
+CANDIDATES_PER_CUTOUT = 8  # for `choice="diverse"`
+THUMBNAIL_SIZE = (8, 8)
 
 
 class CutoutSettings(Settings):
     per_class: int = Field(10, ge=1, le=1000)
-    """The most cut-outs kept of each class."""
+    """The maximum number of cut-outs stored for each class."""
     min_area: float = Field(0.002, ge=0, le=1)
     """The smallest usable cut-out, as a share of the frame."""
     choice: Literal["random", "diverse"] = "random"
-    """At random, spread over the videos; or those that best cover the class's looks and places."""
+    """`random` spreads the cut-outs over the videos. `diverse` picks those that best cover the
+    class's appearances and positions."""
 
 
 @dataclass(frozen=True)
 class Cutouts:
-    """Each lies where it lay in its frame, on a transparent canvas."""
+    """Instruments cut out of frames, each at its original position on a transparent canvas."""
 
     pixels: Tensor  # cut-outs × height × width × RGBA, uint8
-    class_ids: Tensor
+    class_ids: Tensor  # cut-outs
     lighting: Tensor  # cut-outs × RGB: the mean colour of the frame that each came from
 
     def tensors(self) -> Weights:
-        """A bit per pixel of the canvas, and the colours of the covered pixels alone."""
+        """Pack for storage: a one-bit mask, and the colours of only the pixels within it."""
         covered = self.pixels[..., 3] > 0
         return {
             "masks": torch.from_numpy(np.packbits(covered.numpy(), axis=2)),
@@ -62,10 +63,10 @@ class Cutouts:
 def collect_cutouts(
     frames: Frames, steps: Sequence[Step], settings: CutoutSettings, seed: int
 ) -> Cutouts:
-    """Each class gives cut-outs at the step that labels it, from training frames alone."""
+    """Cut out instruments of each class, from the training frames of the step that labels it."""
     pixels, class_ids, lighting = [], [], []
     for class_id, rows in rows_by_class(frames, steps, seed).items():
-        for row in _choose(frames, rows, class_id, settings):
+        for row in _choose_rows(frames, rows, class_id, settings):
             pixels.append(_cut_out(frames, row, class_id))
             class_ids.append(class_id)
             lighting.append(frames.images(row)[0].mean((0, 1), dtype=np.float32))
@@ -77,82 +78,90 @@ def collect_cutouts(
 
 
 def class_shares(frames: Frames, steps: Sequence[Step]) -> list[float]:
-    """By channel: its share of the training pixels so far, counted at the step that labels it."""
-    counts = np.zeros(len(steps[-1].channels))
+    """Return each channel's share of the training pixels, counted at the step that labels it."""
+    channel_count = len(steps[-1].channels)
+    counts = np.zeros(channel_count)
     for step in steps:
         for row in step.training_rows(frames)[:, None]:
             labels = step.training_labels(frames.masks(row))
-            counts += np.bincount(labels.ravel(), minlength=len(counts))[: len(counts)]
-    seen = np.unique(np.concatenate([step.training_rows(frames) for step in steps]))
-    total = len(seen) * frames.size[0] * frames.size[1]
+            counts += np.bincount(labels.ravel(), minlength=channel_count)[:channel_count]
+    all_rows = np.unique(np.concatenate([step.training_rows(frames) for step in steps]))
+    height, width = frames.size
+    total = len(all_rows) * height * width
+    # A step's background includes the instruments of other steps, so its own count is too high.
     counts[0] = total - counts[1:].sum()
     return [float(count / total) for count in counts]
 
 
 def rows_by_class(frames: Frames, steps: Sequence[Step], seed: int) -> dict[int, Rows]:
-    """Class id → the training frames that show it, in the order in which memory takes them."""
-    return {
-        class_id: across_videos(
-            frames, rows[frames.present[rows, class_id]], np.random.default_rng([seed, class_id])
-        )
-        for step in steps
-        for rows in [step.training_rows(frames)]
-        for class_id in step.new
-    }
+    """Return the training frames that contain each class, shuffled across videos, by class id."""
+    by_class = {}
+    for step in steps:
+        rows = step.training_rows(frames)
+        for class_id in step.new:
+            rows_with_class = rows[frames.present[rows, class_id]]
+            rng = np.random.default_rng([seed, class_id])
+            by_class[class_id] = shuffle_across_videos(frames, rows_with_class, rng)
+    return by_class
 
 
-def across_videos(frames: Frames, rows: Rows, rng: np.random.Generator) -> Rows:
-    """The rows in a random order that visits every video before it returns to one."""
+def shuffle_across_videos(frames: Frames, rows: Rows, rng: np.random.Generator) -> Rows:
+    """Return the rows in a random order that visits every video before it repeats one."""
     shuffled = rng.permutation(rows)
-    turn = np.zeros(len(shuffled), np.int64)
+    rank_in_video = np.zeros(len(shuffled), np.int64)
     for video in np.unique(frames.video[shuffled]):
-        of_video = frames.video[shuffled] == video
-        turn[of_video] = np.arange(of_video.sum())
-    return shuffled[np.argsort(turn, kind="stable")]
+        in_video = frames.video[shuffled] == video
+        rank_in_video[in_video] = np.arange(in_video.sum())
+    return shuffled[np.argsort(rank_in_video, kind="stable")]
 
 
 def most_representative(descriptors: Tensor, count: int) -> list[int]:
-    """Greedily the rows that leave every row nearest to a chosen one.
+    """Greedily choose `count` rows that minimise the total distance to the nearest chosen row.
 
     Choosing rows that lie far apart instead would collect the mislabelled ones.
     """
     distances = torch.cdist(descriptors, descriptors)
-    nearest = distances.max().expand(len(descriptors))
+    to_nearest_chosen = distances.max().expand(len(descriptors))
     chosen: list[int] = []
     for _ in range(min(count, len(descriptors))):
-        remaining = torch.minimum(distances, nearest).sum(1)
-        remaining[chosen] = torch.inf
-        chosen.append(int(remaining.argmin()))
-        nearest = torch.minimum(nearest, distances[chosen[-1]])
+        total_if_chosen = torch.minimum(distances, to_nearest_chosen).sum(1)
+        total_if_chosen[chosen] = torch.inf
+        best = int(total_if_chosen.argmin())
+        chosen.append(best)
+        to_nearest_chosen = torch.minimum(to_nearest_chosen, distances[best])
     return chosen
 
 
-def _choose(frames: Frames, rows: Rows, class_id: int, settings: CutoutSettings) -> list[Rows]:
-    usable: Iterator[Rows] = (
-        row for row in rows[:, None] if (frames.masks(row) == class_id).mean() >= settings.min_area
-    )
+def _choose_rows(frames: Frames, rows: Rows, class_id: int, settings: CutoutSettings) -> list[Rows]:
+    """Return the frames to cut a class out of, each as an array of one row."""
+
+    def is_large_enough(row: Rows) -> bool:
+        area = (frames.masks(row) == class_id).mean()
+        return bool(area >= settings.min_area)
+
     diverse = settings.choice == "diverse"
-    found = list(islice(usable, settings.per_class * (CANDIDATES_PER_CHOICE if diverse else 1)))
-    if not found:
+    candidate_count = settings.per_class * (CANDIDATES_PER_CUTOUT if diverse else 1)
+    candidates = list(islice(filter(is_large_enough, rows[:, None]), candidate_count))
+    if not candidates:
         raise UserError(
             f"'{frames.classes[class_id]}' has no usable cut-out: it never covers "
             f"{settings.min_area:.2%} of a training frame. Lower memory.min_area."
         )
     if not diverse:
-        return found
-    descriptors = torch.stack([_describe(_cut_out(frames, row, class_id)) for row in found])
-    return [found[at] for at in most_representative(descriptors, settings.per_class)]
+        return candidates
+    thumbnails = torch.stack([_thumbnail(_cut_out(frames, row, class_id)) for row in candidates])
+    return [candidates[index] for index in most_representative(thumbnails, settings.per_class)]
 
 
 def _cut_out(frames: Frames, row: Rows, class_id: int) -> Pixels:
+    """Return one frame as height × width × RGBA, with zeros outside the class's mask."""
     mask = frames.masks(row)[0, ..., None] == class_id
-    cutout: Pixels = np.concatenate(
-        [frames.images(row)[0], np.full_like(mask, OPAQUE, np.uint8)], 2
-    )
-    return cutout * mask
+    alpha = np.full_like(mask, OPAQUE, np.uint8)
+    rgba: Pixels = np.concatenate([frames.images(row)[0], alpha], 2)
+    return rgba * mask
 
 
-def _describe(cutout: Pixels) -> Tensor:
-    """A thumbnail, which holds place, outline and colour."""
-    planes = torch.from_numpy(cutout).permute(2, 0, 1).float()
-    return F.adaptive_avg_pool2d(planes, THUMBNAIL).flatten()
+def _thumbnail(cutout: Pixels) -> Tensor:
+    """Return a flattened thumbnail, which captures a cut-out's position, outline and colour."""
+    channels_first = torch.from_numpy(cutout).permute(2, 0, 1).float()
+    return F.adaptive_avg_pool2d(channels_first, THUMBNAIL_SIZE).flatten()

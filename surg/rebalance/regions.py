@@ -1,4 +1,7 @@
-"""Mean features of labelled instruments: on real frames, the vectors that CDL shapes."""
+"""Mean features of instrument regions in real frames: the embeddings that CDL should separate.
+
+A region is all the pixels of one class in one frame.
+"""
 
 from collections.abc import Sequence
 
@@ -8,25 +11,34 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from surg.data.store.frames import Frames, Rows
-from surg.rebalance.memory import across_videos
+from surg.data.store.frames import Frames
+from surg.rebalance.memory import shuffle_across_videos
 
 REGIONS_PER_CLASS = 40
 
 
 def choose_regions(frames: Frames, split: str, class_ids: Sequence[int]) -> NDArray[np.bool_]:
-    """Frames × classes: a fixed sample of each class, spread over the videos."""
-    rows, chosen = frames.rows(split), np.zeros_like(frames.present)
+    """Choose a fixed sample of each class's regions, spread over the videos.
+
+    Returns a frames × classes mask.
+    """
     # One order for all classes, so that they share frames and the backbone runs on fewer.
-    ordered: Rows = across_videos(frames, rows, np.random.default_rng(0))
+    rows = shuffle_across_videos(frames, frames.rows(split), np.random.default_rng(0))
+    chosen = np.zeros_like(frames.present)
     for class_id in class_ids:
-        chosen[ordered[frames.present[ordered, class_id]][:REGIONS_PER_CLASS], class_id] = True
+        rows_with_class = rows[frames.present[rows, class_id]]
+        chosen[rows_with_class[:REGIONS_PER_CLASS], class_id] = True
     return chosen
 
 
 def region_features(features: Tensor, masks: Tensor, chosen: Tensor) -> Tensor:
-    """A unit vector for each true cell of `chosen` (frames × classes), in row-major order."""
-    frame, class_id = torch.nonzero(chosen, as_tuple=True)
-    regions = (masks[frame] == class_id[:, None, None]).float()
+    """Return each chosen region's mean feature, scaled to unit length, as regions × channels.
+
+    `features` is frames × channels × height × width, and `masks` holds the frames' label maps.
+    `chosen` is a frames × classes mask, which is read in row-major order.
+    """
+    frame_indices, class_ids = torch.nonzero(chosen, as_tuple=True)
+    regions = (masks[frame_indices] == class_ids[:, None, None]).float()
     coverage = F.adaptive_avg_pool2d(regions, (features.shape[2], features.shape[3]))
-    return F.normalize(torch.einsum("nchw,nhw->nc", features[frame], coverage), dim=1)
+    pooled = torch.einsum("nchw,nhw->nc", features[frame_indices], coverage)
+    return F.normalize(pooled, dim=1)

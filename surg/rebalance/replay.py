@@ -1,4 +1,4 @@
-"""The replay control's memory: whole frames, with the labels visible when they were collected."""
+"""The memory of the replay control: full frames, with the labels known when they were stored."""
 
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
@@ -13,7 +13,7 @@ from surg.errors import UserError
 from surg.rebalance.compose import Backgrounds
 from surg.rebalance.memory import rows_by_class
 
-# A step's number and one of its frames → the class id that a model sees in each pixel.
+# Takes a step's number and one of its frames, and returns the predicted class id of each pixel.
 PseudoLabeller = Callable[[int, Pixels], Pixels]
 
 
@@ -22,52 +22,65 @@ def collect_frames(
     steps: Sequence[Step],
     budget: int,
     seed: int,
-    guess: PseudoLabeller | None = None,
+    pseudo_labeller: PseudoLabeller | None = None,
 ) -> Backgrounds:
-    """As many frames as fit `budget` bytes, shared evenly by the classes. Labels are not charged.
+    """Collect as many frames as fit in `budget` bytes, divided evenly among the classes.
 
-    `guess` fills in the classes that no step labelled in a frame.
+    Labels do not count towards the budget. A frame keeps only the labels of the steps that
+    collected it, and `pseudo_labeller` fills in the other classes.
     """
-    collected_at = _share_out(frames, steps, budget // (3 * frames.size[0] * frames.size[1]), seed)
-    rows = np.array(list(collected_at))
-    images, labels = frames.images(rows), frames.masks(rows)
-    known = [
-        [kind for number in numbers for kind in steps[number].new if not unlabelled[kind]]
-        for numbers, unlabelled in zip(
-            collected_at.values(), frames.unlabelled[frames.video[rows]], strict=True
-        )
-    ]
-    for label, visible in zip(labels, known, strict=True):
-        label[~np.isin(label, [*visible, IGNORE])] = 0
-    shown = np.stack([(labels == class_id).any((1, 2)) for class_id in steps[-1].channels[1:]], 1)
-    if guess is not None:
-        last_steps = [max(numbers) for numbers in collected_at.values()]
-        for at in np.argsort(last_steps):  # step by step, so that each model is loaded once
-            guessed = guess(last_steps[at], images[at])
-            unknown = (labels[at] == 0) & ~np.isin(guessed, known[at])
-            labels[at][unknown] = guessed[unknown]
-    weights = (shown / shown.sum(0)).mean(1)
-    return Backgrounds(*(torch.from_numpy(part) for part in (images, labels, weights)))
+    height, width = frames.size
+    capacity = budget // (3 * height * width)
+    steps_by_row = _select_frames(frames, steps, capacity, seed)
+    rows = np.array(list(steps_by_row))
+    images = frames.images(rows)
+    labels = frames.masks(rows)
+
+    known_classes = []  # for each frame
+    for index, (row, step_numbers) in enumerate(steps_by_row.items()):
+        unlabelled = frames.unlabelled[frames.video[row]]
+        step_classes = [class_id for number in step_numbers for class_id in steps[number].new]
+        known = [class_id for class_id in step_classes if not unlabelled[class_id]]
+        labels[index][~np.isin(labels[index], [*known, IGNORE])] = 0
+        known_classes.append(known)
+
+    # Sample every class equally often, going by the true labels alone.
+    instruments = steps[-1].channels[1:]
+    present = np.stack([(labels == class_id).any((1, 2)) for class_id in instruments], 1)
+    weights = (present / present.sum(0)).mean(1)  # `present` is frames × instruments
+
+    if pseudo_labeller is not None:
+        last_steps = [max(step_numbers) for step_numbers in steps_by_row.values()]
+        for index in np.argsort(last_steps):  # step by step, so that each model is loaded once
+            predicted = pseudo_labeller(last_steps[index], images[index])
+            unknown = (labels[index] == 0) & ~np.isin(predicted, known_classes[index])
+            labels[index][unknown] = predicted[unknown]
+    return Backgrounds(
+        torch.from_numpy(images), torch.from_numpy(labels), torch.from_numpy(weights)
+    )
 
 
-def _share_out(
+def _select_frames(
     frames: Frames, steps: Sequence[Step], capacity: int, seed: int
 ) -> dict[int, set[int]]:
-    """Row → the steps that collected it. Classes take turns, so one that runs out wastes none."""
+    """Select up to `capacity` rows, and return for each the numbers of the steps that chose it.
+
+    The classes take turns, so a class that runs out of frames leaves its room to the others.
+    """
     by_class = rows_by_class(frames, steps, seed)
-    step_of = {class_id: number for number, step in enumerate(steps) for class_id in step.new}
-    collected_at: dict[int, set[int]] = {}
+    step_of_class = {class_id: number for number, step in enumerate(steps) for class_id in step.new}
+    steps_by_row: dict[int, set[int]] = {}
     for turn, rows in enumerate(zip_longest(*by_class.values())):
         for class_id, row in zip(by_class, rows, strict=True):
             if row is None:
                 continue
-            if row in collected_at or len(collected_at) < capacity:
-                collected_at.setdefault(int(row), set()).add(step_of[class_id])
+            if row in steps_by_row or len(steps_by_row) < capacity:
+                steps_by_row.setdefault(int(row), set()).add(step_of_class[class_id])
             elif turn == 0:
                 raise UserError(
                     f"Replay has room for {capacity} frames, which leaves none for "
                     f"'{frames.classes[class_id]}'. Raise inpaint.count, which sets its budget."
                 )
             else:
-                return collected_at
-    return collected_at
+                return steps_by_row
+    return steps_by_row

@@ -1,4 +1,4 @@
-"""Retraining the head on a frozen backbone's features of the blended set."""
+"""Retrains the head on the blended set, from the cached features of a frozen backbone."""
 
 from collections.abc import Sequence
 
@@ -37,41 +37,56 @@ class RebalanceSchedule(HeadSchedule):
     dice: float = Field(0.0, ge=0)
     """Weight of a soft Dice loss, which the paper does not have."""
     coarse_loss: bool = False
-    """Score one random pixel of each feature cell, instead of enlarging the logits."""
+    """Compute the loss on one random pixel per feature cell, instead of upsampling the logits."""
     calibration: float | None = Field(None, ge=0, le=1)
     """Refit the classifier's biases: 1 for the real class shares, 0 for the blended set's."""
 
     def effective(self, *, pairs: bool) -> "RebalanceSchedule":
-        """Spelt one way. `pairs` says whether composites have two pastes to contrast."""
-        unused: dict[str, object] = {} if pairs and self.alpha else {"alpha": 0.0, "margin": 0.0}
-        return self.model_copy(update=unused | ({} if self.beta else {"bce": False}))
+        """Reset the settings that have no effect, so that equal trainings share a cache key.
+
+        `pairs` says whether a composite has at least two pastes, as the contrastive term needs.
+        """
+        unused: dict[str, object] = {}
+        if not (pairs and self.alpha):
+            unused |= {"alpha": 0.0, "margin": 0.0}
+        if not self.beta:
+            unused["bce"] = False
+        return self.model_copy(update=unused)
 
 
 @torch.no_grad()
 def encode(backbone: Backbone, composites: Composites, precision: Precision) -> Chunk:
-    """All that training needs of a chunk, in the order of CHUNK_FIELDS, with channels last."""
+    """Run the backbone on a chunk, and return what training needs, in the order of CHUNK_FIELDS.
+
+    The two feature maps are samples × height × width × channels.
+    """
     with autocast(composites.images.device, precision):
         fine, *_, coarse = backbone(composites.images)
-    numbers = torch.arange(1, composites.class_ids.shape[1] + 1, device=fine.device)
-    shown = (composites.pastes[:, None] == numbers[:, None, None]).float()
-    # Replay pastes nothing, and pooling refuses an empty tensor.
-    coverage = F.adaptive_avg_pool2d(shown, fine.shape[2:]) if len(numbers) else shown
-    maps = (maps.permute(0, 2, 3, 1).contiguous() for maps in (fine, coarse))
-    return (*maps, composites.labels, coverage, composites.class_ids)
+    paste_count = composites.class_ids.shape[1]
+    paste_numbers = torch.arange(1, paste_count + 1, device=fine.device)
+    # samples × pastes × height × width
+    coverage = (composites.pastes[:, None] == paste_numbers[:, None, None]).float()
+    if paste_count:  # replay pastes nothing, and pooling rejects an empty tensor
+        coverage = F.adaptive_avg_pool2d(coverage, fine.shape[2:])
+    fine = fine.permute(0, 2, 3, 1).contiguous()
+    coarse = coarse.permute(0, 2, 3, 1).contiguous()
+    return fine, coarse, composites.labels, coverage, composites.class_ids
 
 
-def pixel_per_cell(labels: Tensor, cells: Sequence[int], rng: np.random.Generator) -> Tensor:
-    """Shrink label maps to `cells` (height, width), reading each cell at one random offset."""
-    for axis, count in enumerate(cells, 1):
-        side = labels.shape[axis]
-        offset = int(rng.integers(side))
-        places = (torch.arange(count, device=labels.device) * side + offset) // count
-        labels = labels.index_select(axis, places)
+def subsample_labels(labels: Tensor, size: Sequence[int], rng: np.random.Generator) -> Tensor:
+    """Shrink label maps to `size` (height, width), reading every cell at the same random offset."""
+    for axis, cell_count in enumerate(size, 1):
+        length = labels.shape[axis]
+        offset = int(rng.integers(length))
+        indices = (torch.arange(cell_count, device=labels.device) * length + offset) // cell_count
+        labels = labels.index_select(axis, indices)
     return labels
 
 
 class RebalanceLearner(Learner):
-    channel_of: Tensor
+    """Trains a head with the Class Desensitization Loss, on chunks that `encode` returned."""
+
+    channel_of_class: Tensor
 
     def __init__(
         self,
@@ -83,30 +98,34 @@ class RebalanceLearner(Learner):
     ) -> None:
         super().__init__()
         speed_up_depthwise(head)
-        self.head, self.sample_count = head, sample_count
-        self._chunks, self._schedule = chunks, schedule
-        channel_of = torch.full((IGNORE + 1,), IGNORE)
-        channel_of[list(channels)] = torch.arange(len(channels))
-        self.register_buffer("channel_of", channel_of, persistent=False)
+        self.head = head
+        self.sample_count = sample_count
+        self._chunks = chunks
+        self._schedule = schedule
+        channel_of_class = torch.full((IGNORE + 1,), IGNORE)
+        channel_of_class[list(channels)] = torch.arange(len(channels))
+        self.register_buffer("channel_of_class", channel_of_class, persistent=False)
 
     def batch(self, indices: NDArray[np.int64], rng: np.random.Generator) -> Batch:
-        places = [divmod(index, CHUNK) for index in indices.tolist()]
-        device = self.channel_of.device
-        batch = {
-            name: torch.stack([self._chunks[chunk][field][at].to(device) for chunk, at in places])
-            for field, name in enumerate(CHUNK_FIELDS)
-        }
+        locations = [divmod(index, CHUNK) for index in indices.tolist()]
+        device = self.channel_of_class.device
+        batch = {}
+        for field, name in enumerate(CHUNK_FIELDS):
+            samples = [self._chunks[chunk][field][row].to(device) for chunk, row in locations]
+            batch[name] = torch.stack(samples)
         if self._schedule.coarse_loss:
-            batch["labels"] = pixel_per_cell(batch["labels"], batch["fine"].shape[1:3], rng)
+            batch["labels"] = subsample_labels(batch["labels"], batch["fine"].shape[1:3], rng)
         return batch
 
     def _forward(self, batch: Batch) -> tuple[Output, Tensor]:
-        labels = self.channel_of[batch["labels"].long()]
-        stages = [batch[name].permute(0, 3, 1, 2) for name in ("fine", "coarse")]
-        return self.head(stages, labels.shape[1:]), labels
+        """Return the head's output, and the labels as channel numbers."""
+        labels = self.channel_of_class[batch["labels"].long()]
+        features = [batch[name].permute(0, 3, 1, 2) for name in ("fine", "coarse")]
+        return self.head(features, labels.shape[1:]), labels
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        schedule, (output, labels) = self._schedule, self._forward(batch)
+        schedule = self._schedule
+        output, labels = self._forward(batch)
         with torch.autocast(labels.device.type, enabled=False):
             losses = {"cross_entropy": schedule.beta * cross_entropy(output.logits, labels)}
             if schedule.bce:
@@ -120,17 +139,20 @@ class RebalanceLearner(Learner):
         return losses
 
     @torch.no_grad()
-    def labelled_logits(self, session: TrainingContext) -> tuple[Tensor, Tensor]:
-        """For calibration: logits (pixels × channels) and labels from the first samples."""
-        rng, logits, labels = np.random.default_rng(session.seed), [], []
-        samples = np.arange(min(self.sample_count, CALIBRATION_SAMPLES))
-        for indices in np.split(samples, range(CHUNK, len(samples), CHUNK)):
-            with autocast(session.device, session.precision):
-                output, truth = self._forward(self.batch(indices, rng))
-            truth = pixel_per_cell(truth, output.coarse_logits.shape[2:], rng)
-            logits.append(output.coarse_logits.permute(0, 2, 3, 1)[truth != IGNORE])
-            labels.append(truth[truth != IGNORE])
-        return torch.cat(logits), torch.cat(labels)
+    def labelled_logits(self, context: TrainingContext) -> tuple[Tensor, Tensor]:
+        """Return the logits (pixels × channels) and labels of the first samples, to calibrate."""
+        rng = np.random.default_rng(context.seed)
+        indices = np.arange(min(self.sample_count, CALIBRATION_SAMPLES))
+        all_logits, all_labels = [], []
+        for start in range(0, len(indices), CHUNK):
+            with autocast(context.device, context.precision):
+                batch = self.batch(indices[start : start + CHUNK], rng)
+                output, labels = self._forward(batch)
+            labels = subsample_labels(labels, output.coarse_logits.shape[2:], rng)
+            valid = labels != IGNORE
+            all_logits.append(output.coarse_logits.permute(0, 2, 3, 1)[valid])
+            all_labels.append(labels[valid])
+        return torch.cat(all_logits), torch.cat(all_labels)
 
     def parameter_groups(self) -> list[ParameterGroup]:
         return head_groups(self.head, self._schedule)

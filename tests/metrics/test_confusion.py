@@ -13,15 +13,15 @@ seeded = settings(derandomize=True, database=None, deadline=None, max_examples=4
 
 @st.composite
 def label_maps(draw):
-    """Truth, prediction and class count. Some classes are absent, and some pixels are ignored."""
+    """Draw truth, prediction and class count, with some absent classes and ignored pixels."""
     class_count = draw(st.sampled_from([2, 3, 5, 19, 255]))
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
     shape = draw(st.tuples(st.integers(1, 3), st.integers(1, 20), st.integers(1, 20)))
-    shown = rng.choice(class_count, draw(st.integers(1, class_count)), replace=False)
-    truth = rng.choice([*shown, 255], shape)
-    truth.flat[0] = shown[0]
-    right = (rng.random(shape) < draw(st.floats(0, 1))) & (truth != 255)
-    predicted = np.where(right, truth, rng.integers(0, class_count, shape))
+    present = rng.choice(class_count, draw(st.integers(1, class_count)), replace=False)
+    truth = rng.choice([*present, 255], shape)
+    truth.flat[0] = present[0]
+    correct = (rng.random(shape) < draw(st.floats(0, 1))) & (truth != 255)
+    predicted = np.where(correct, truth, rng.integers(0, class_count, shape))
     return truth.astype(np.uint8), predicted.astype(np.uint8), class_count
 
 
@@ -51,8 +51,8 @@ def test_counts_and_ious_match(case):
 def test_means_cover_their_classes_that_have_ground_truth(case, data):
     truth, predicted, class_count = case
     order = data.draw(st.permutations(range(1, class_count)))
-    cut = data.draw(st.integers(1, class_count - 1))
-    old, new = order[:cut], order[cut:]
+    old_count = data.draw(st.integers(1, class_count - 1))
+    old, new = order[:old_count], order[old_count:]
     metrics = iou_metrics(confusion_matrix(*case), [str(n) for n in range(class_count)], old, new)
     groups = {"miou": [0, *order], "miou_instruments": order, "miou_old": old, "miou_new": new}
     for name, ids in groups.items():

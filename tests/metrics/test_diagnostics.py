@@ -1,12 +1,10 @@
-"""The diagnostics' arithmetic, against values worked out by hand."""
+"""Forgetting, t-SNE and cluster separation, against values computed by hand."""
 
 import numpy as np
 import pytest
-import torch
 
 from surg.metrics.embedding import separation, tsne
 from surg.metrics.forgetting import forgetting
-from surg.rebalance.regions import region_features
 
 NAN = np.nan
 
@@ -18,7 +16,7 @@ def test_forgetting_is_measured_from_the_first_score_and_not_the_best():
 
 
 def test_separation_of_two_known_clusters():
-    # Centres 10 apart, with mean radii 1 and 2. Between the clusters lie 4 × 5² squares.
+    # Centres 10 apart, with mean radii 1 and 2. The between-cluster sum of squares is 4 × 5².
     points = np.array([[0, 1], [0, -1], [10, 2], [10, -2]], float)
     expected = {"db": (1 + 2) / 10, "ch": (100 / 1) / (10 / 2), "wcss": 10}
     assert separation(points, np.array([3, 3, 7, 7])) == pytest.approx(expected)
@@ -28,11 +26,11 @@ def test_separation_of_two_known_clusters():
     ("points", "labels"),
     [(np.eye(3), [1, 1, 1]), (np.eye(3), [1, 2, 3]), (np.zeros((4, 2)), [1, 1, 2, 2])],
 )
-def test_separation_is_left_out_where_it_means_nothing(points, labels):
+def test_separation_is_left_out_where_it_is_undefined(points, labels):
     assert separation(points, np.array(labels)) == {}
 
 
-def test_tsne_repeats_itself_and_keeps_clusters_apart():
+def test_tsne_is_deterministic_and_keeps_clusters_apart():
     labels = np.repeat([0, 1, 2], 8)
     vectors = np.random.default_rng(0).normal(size=(24, 6)) + 20 * np.eye(6)[labels]
     points = tsne(vectors)
@@ -45,13 +43,3 @@ def test_tsne_takes_very_few_or_equal_points(vectors):
     points = tsne(vectors)
     assert points.shape == (len(vectors), 2)
     assert np.isfinite(points).all()
-
-
-def test_a_region_is_the_unit_mean_of_the_features_under_its_mask():
-    features = torch.zeros(2, 2, 1, 2)
-    features[1, 0, 0, 0] = features[1, 1, 0, 1] = 5  # the left cell points along x, the right, y
-    masks = torch.zeros(2, 2, 4, dtype=torch.uint8)
-    masks[1] = torch.tensor([[1, 1, 1, 1], [1, 1, 1, 2]])
-    chosen = torch.tensor([[False, False, False], [False, True, True]])
-    expected = torch.tensor([[0.8, 0.6], [0, 1]])
-    torch.testing.assert_close(region_features(features, masks, chosen), expected)

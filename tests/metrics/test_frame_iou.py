@@ -1,3 +1,5 @@
+"""The EndoVis metrics, and `surg score`, which computes them from folders of label maps."""
+
 import json
 from statistics import mean
 
@@ -14,10 +16,11 @@ from surg.metrics.confusion import confusion_matrix
 from surg.metrics.tally import MetricAccumulator, run_confusion
 
 NAMES = ["background", "a", "b", "c"]
-THREE = ("challenge_iou", "isi_iou", "mc_iou")
+MAIN_METRICS = ("challenge_iou", "isi_iou", "mc_iou")
 
 
 def grid(text):
+    """Parse a label map, with a digit per pixel and a slash between rows."""
     return np.array([list(map(int, row)) for row in text.split("/")], np.uint8)
 
 
@@ -29,16 +32,16 @@ WORKED_EXAMPLE = [
 ]
 
 
-def tally_of(frames, rules="isinet", videos=None, unlabelled=None):
+def accumulate(frames, rules="isinet", videos=None, unlabelled=None):
     videos = np.zeros(len(frames), int) if videos is None else np.array(videos)
-    tally = MetricAccumulator(NAMES, videos, rules)
+    accumulator = MetricAccumulator(NAMES, videos, rules)
     for video, (truth, predicted) in zip(videos, frames, strict=True):
-        tally.add(video, RunLengthMask.of(truth), RunLengthMask.of(predicted), unlabelled)
-    return tally
+        accumulator.add(video, RunLengthMask.of(truth), RunLengthMask.of(predicted), unlabelled)
+    return accumulator
 
 
-def three(metrics):
-    return [round(metrics[name], 2) for name in THREE]
+def main_scores(metrics):
+    return [round(metrics[name], 2) for name in MAIN_METRICS]
 
 
 def random_frames(seed):
@@ -52,26 +55,26 @@ def random_frames(seed):
 
 @pytest.mark.parametrize("extra", [[], [(EMPTY, EMPTY)]])
 def test_worked_example(extra):
-    assert three(tally_of(WORKED_EXAMPLE + extra).frame_metrics()) == [56.25, 30.56, 29.17]
+    assert main_scores(accumulate(WORKED_EXAMPLE + extra).frame_metrics()) == [56.25, 30.56, 29.17]
 
 
 def test_tpsis_rules():
-    assert three(tally_of(WORKED_EXAMPLE, "tpsis").frame_metrics()) == [37.5, 30.56, 22.22]
-    with_empty = tally_of([*WORKED_EXAMPLE, (EMPTY, EMPTY)], "tpsis").frame_metrics()
-    assert three(with_empty) == [round(100 * (9 / 8 + 1) / 4, 2), 47.92, 22.22]
+    assert main_scores(accumulate(WORKED_EXAMPLE, "tpsis").frame_metrics()) == [37.5, 30.56, 22.22]
+    with_empty = accumulate([*WORKED_EXAMPLE, (EMPTY, EMPTY)], "tpsis").frame_metrics()
+    assert main_scores(with_empty) == [round(100 * (9 / 8 + 1) / 4, 2), 47.92, 22.22]
 
 
 def test_presence_and_absent_area():
-    metrics = tally_of(WORKED_EXAMPLE).frame_metrics()
+    metrics = accumulate(WORKED_EXAMPLE).frame_metrics()
     assert metrics["presence_precision"] == pytest.approx(100 * 3 / 5)
     assert metrics["presence_recall"] == 100
     assert metrics["absent_area"] == pytest.approx(100 * 4 / 48)
 
 
-def test_figures_that_no_frame_defines_are_left_out():
-    assert set(tally_of([(EMPTY, EMPTY)]).frame_metrics()) == {"absent_area"}
-    missed = tally_of([(WORKED_EXAMPLE[1][0], EMPTY)]).frame_metrics()
-    assert three(missed) == [0, 0, 0]
+def test_metrics_that_no_frame_defines_are_left_out():
+    assert set(accumulate([(EMPTY, EMPTY)]).frame_metrics()) == {"absent_area"}
+    missed = accumulate([(WORKED_EXAMPLE[1][0], EMPTY)]).frame_metrics()
+    assert main_scores(missed) == [0, 0, 0]
     assert "class_iou/b" not in missed
 
 
@@ -83,32 +86,35 @@ def test_agrees_with_sets_of_pixels(seed):
         scores, true_scores = [], []
         for class_id in (1, 2, 3):
             true = set(np.flatnonzero(truth == class_id))
-            said = set(np.flatnonzero((predicted == class_id) & (truth != 255)))
-            if true | said:
-                scores.append(100 * len(true & said) / len(true | said))
-                true_scores += scores[-1:] * bool(true)
+            found = set(np.flatnonzero((predicted == class_id) & (truth != 255)))
+            if true | found:
+                scores.append(100 * len(true & found) / len(true | found))
+                if true:
+                    true_scores.append(scores[-1])
                 per_class.setdefault(class_id, []).append(scores[-1])
-        challenge += [mean(true_scores)] if true_scores else []
-        isi += [mean(scores)] if scores else []
+        if true_scores:
+            challenge.append(mean(true_scores))
+        if scores:
+            isi.append(mean(scores))
         assert np.array_equal(
             run_confusion(RunLengthMask.of(truth), RunLengthMask.of(predicted), 4),
             confusion_matrix(truth, predicted, 4),
         )
-    metrics = tally_of(frames, videos=[7, 3, 9] * 3).frame_metrics()
+    metrics = accumulate(frames, videos=[7, 3, 9] * 3).frame_metrics()
     expected = [mean(challenge), mean(isi), mean(map(mean, per_class.values()))]
-    assert [metrics[name] for name in THREE] == pytest.approx(expected)
+    assert [metrics[name] for name in MAIN_METRICS] == pytest.approx(expected)
 
 
-def test_counts_are_kept_per_video():
-    tally = tally_of(WORKED_EXAMPLE, videos=[9, 4, 9])
-    assert tally.videos.tolist() == [4, 9]
-    assert np.array_equal(tally.terms[0], tally_of(WORKED_EXAMPLE[1:2]).terms[0])
-    assert tally.confusion.sum((1, 2)).tolist() == [16, 32]
+def test_counts_are_summed_per_video():
+    accumulator = accumulate(WORKED_EXAMPLE, videos=[9, 4, 9])
+    assert accumulator.videos.tolist() == [4, 9]
+    assert np.array_equal(accumulator.terms[0], accumulate(WORKED_EXAMPLE[1:2]).terms[0])
+    assert accumulator.confusion.sum((1, 2)).tolist() == [16, 32]
 
 
-def test_predicting_an_unlabelled_class_is_no_error():
+def test_predicting_an_unlabelled_class_is_not_penalised():
     unlabelled = np.array([False, False, False, True])
-    assert tally_of(WORKED_EXAMPLE[:1], unlabelled=unlabelled).frame_metrics()["isi_iou"] == 62.5
+    assert accumulate(WORKED_EXAMPLE[:1], unlabelled=unlabelled).frame_metrics()["isi_iou"] == 62.5
 
 
 @pytest.fixture
@@ -123,7 +129,7 @@ def folders(tmp_path):
 def test_score_command(folders):
     arguments = ["score", *map(str, folders)]
     scores = json.loads(CliRunner().invoke(app, [*arguments, "--json"]).stdout)
-    assert three(scores) == [56.25, 30.56, 29.17]
+    assert main_scores(scores) == [56.25, 30.56, 29.17]
     assert scores["miou"] == pytest.approx(100 * mean([32 / 41, 5 / 8, 2 / 6]))
     assert "37.50" in CliRunner().invoke(app, [*arguments, "--rules", "tpsis"]).stdout
 
@@ -134,7 +140,7 @@ def test_palette_and_coloured_label_maps(folders, tmp_path):
         picture = Image.open(path).convert("P")
         picture.putpalette(colours.tobytes())
         picture.save(path)
-    assert three(score_folders(*folders)) == [56.25, 30.56, 29.17]
+    assert main_scores(score_folders(*folders)) == [56.25, 30.56, 29.17]
     for path in folders[1].rglob("*.png"):
         Image.open(path).convert("RGB").save(path)
     with pytest.raises(UserError, match=r"undeclared values.*--classes"):

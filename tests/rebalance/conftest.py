@@ -6,7 +6,7 @@ from tests.continual.toys import SIZE, store_toy
 
 @pytest.fixture
 def frames_from(tmp_path):
-    """Images and masks, shaped like the toy's → decoded frames."""
+    """Return a function that stores and decodes images and masks like those of `toy_pixels`."""
 
     def decode(images, masks):
         name = f"toy{len(list(tmp_path.glob('*.arrow')))}"

@@ -1,3 +1,5 @@
+"""Dynamic Weight Fusion, on batch-norm layers, which have both parameters and buffers."""
+
 import numpy as np
 import pytest
 import torch
@@ -27,7 +29,8 @@ def fuse(original, rebalanced, **settings):
     ],
 )
 def test_each_mode_by_hand(mode, weight, mean):
-    # Δ is 4, -3 | 2, -1. The top half lies in one tensor, and the buffers' 18 does not compete.
+    # Δ is (4, -3) for the weight and (2, -1) for the bias, so the top half is the weight.
+    # The buffers differ by more, but are not ranked.
     original, rebalanced = norm_layer([5, -1], [5, 3], 9), norm_layer([1, 2], [3, 4], -9)
     fused = fuse(original, rebalanced, mode=mode, top_k=0.5, **{"lambda": 0.1})
     assert fused["weight"].tolist() == pytest.approx(weight)
@@ -48,13 +51,13 @@ def test_the_largest_differences_move_by_lambda(seed):
     assert torch.cat([fused["weight"], fused["bias"]]).numpy() == pytest.approx(expected, abs=1e-5)
 
 
-def test_ties_are_fused_together_and_the_smallest_share_takes_one():
+def test_ties_are_fused_together_and_at_least_one_parameter_is_fused():
     layers = norm_layer([2, -2], [1, 0], 0), norm_layer([0, 0], [0, 0], 0)
     fused = fuse(*layers, mode="replace", top_k=1e-9)
     assert (fused["weight"].tolist(), fused["bias"].tolist()) == ([2, -2], [0, 0])
 
 
-def test_one_fusion_serves_many_settings():
+def test_fusing_does_not_change_the_heads():
     fusion = Fusion(norm_layer([5, -1], [5, 3], 9), norm_layer([1, 2], [3, 4], -9))
     for mode in ("replace", "literal", "weighted"):
         fusion.weights(FuseSettings(mode=mode, top_k=1))

@@ -1,4 +1,4 @@
-"""CDL, Dice and calibration, against values worked out another way."""
+"""CDL, Dice and calibration, against values computed independently."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ from surg.data.store.dataset import IGNORE
 from surg.models.deeplab import Head
 from surg.rebalance.calibration import fit_offsets, fold_offsets
 from surg.rebalance.cdl import binary_cross_entropy, contrastive, soft_dice
-from surg.rebalance.trainer import RebalanceLearner, RebalanceSchedule, pixel_per_cell
+from surg.rebalance.trainer import RebalanceLearner, RebalanceSchedule, subsample_labels
 
 SEEDS = range(8)
 
@@ -45,12 +45,16 @@ def test_contrastive_term_averages_the_visible_pairs(seed):
     features, class_ids = torch.randn(5, 6, 3, 4), torch.randint(1, 3, (5, 3))
     masks = (torch.rand(5, 3, 3, 4) < 0.4) & (torch.rand(5, 3, 1, 1) < 0.8)
     terms = []
-    for maps, shown, kinds in zip(features, masks, class_ids, strict=True):
+    for feature_maps, paste_masks, paste_classes in zip(features, masks, class_ids, strict=True):
         for later in (1, 2):
-            if shown[0].any() and shown[later].any():
-                first, second = (maps[:, shown[paste]].mean(1) for paste in (0, later))
+            if paste_masks[0].any() and paste_masks[later].any():
+                first, second = (
+                    feature_maps[:, paste_masks[paste]].mean(1) for paste in (0, later)
+                )
                 distance = 2 - 2 * float(F.cosine_similarity(first, second, 0))
-                terms.append(distance if kinds[0] == kinds[later] else max(0, 2.5 - distance))
+                terms.append(
+                    distance if paste_classes[0] == paste_classes[later] else max(0, 2.5 - distance)
+                )
     loss = contrastive(features, masks.float(), class_ids, 2.5)
     assert loss == pytest.approx(np.mean(terms) / 2, abs=1e-5)
 
@@ -83,12 +87,13 @@ def test_dice_by_hand():
 
 def test_the_learner_weights_each_term_and_maps_ids_to_channels():
     torch.manual_seed(0)
-    head, channels = Head(3, 5, 4, [1], 3).eval(), (0, 7, 2)
-    wanted = torch.randint(3, (2, 8, 8))
+    head = Head(3, 5, 4, [1], 3).eval()
+    channels = (0, 7, 2)
+    targets = torch.randint(3, (2, 8, 8))
     batch = {
         "fine": torch.rand(2, 2, 2, 3),
         "coarse": torch.rand(2, 1, 1, 5),
-        "labels": torch.tensor(channels)[wanted].byte(),
+        "labels": torch.tensor(channels)[targets].byte(),
         "coverage": torch.rand(2, 2, 2, 2),
         "class_ids": torch.tensor([[7, 2], [2, 2]]),
     }
@@ -97,19 +102,20 @@ def test_the_learner_weights_each_term_and_maps_ids_to_channels():
         losses = RebalanceLearner(head, [], 2, channels, schedule).losses(batch)
         output = head([batch[name].permute(0, 3, 1, 2) for name in ("fine", "coarse")], (8, 8))
     expected = {
-        "cross_entropy": 3 * F.cross_entropy(output.logits, wanted),
-        "bce": 3 * binary_cross_entropy(output.logits, wanted),
-        "dice": 5 * soft_dice(output.logits, wanted),
+        "cross_entropy": 3 * F.cross_entropy(output.logits, targets),
+        "bce": 3 * binary_cross_entropy(output.logits, targets),
+        "dice": 5 * soft_dice(output.logits, targets),
         "contrastive": 2 * contrastive(output.features, batch["coverage"], batch["class_ids"], 4),
     }
     torch.testing.assert_close(losses, expected)
 
 
 def test_the_coarse_loss_reads_every_pixel_of_a_cell_and_no_other():
-    places, rng = torch.arange(8 * 12).reshape(1, 8, 12), np.random.default_rng(0)
-    read = torch.cat([pixel_per_cell(places, (2, 3), rng) for _ in range(200)])
-    assert set(read[:, 1, 2].tolist()) == set(places[0, 4:, 8:].flatten().tolist())
-    assert pixel_per_cell(places, (3, 5), rng).shape == (1, 3, 5)
+    pixel_ids = torch.arange(8 * 12).reshape(1, 8, 12)
+    rng = np.random.default_rng(0)
+    sampled = torch.cat([subsample_labels(pixel_ids, (2, 3), rng) for _ in range(200)])
+    assert set(sampled[:, 1, 2].tolist()) == set(pixel_ids[0, 4:, 8:].flatten().tolist())
+    assert subsample_labels(pixel_ids, (3, 5), rng).shape == (1, 3, 5)
 
 
 @pytest.mark.parametrize("strength", [0, 0.5, 1])

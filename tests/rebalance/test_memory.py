@@ -1,4 +1,4 @@
-"""What memory and replay keep, and what they must never see."""
+"""What the memory and replay store, and which data must not affect them."""
 
 import numpy as np
 import pytest
@@ -22,36 +22,36 @@ FRAME_BYTES = 3 * SIZE[0] * SIZE[1]
 TRAIN = np.array(SPLITS) == "train"
 
 
-def everything_kept(frames, steps):
-    kept = {"shares": torch.tensor(class_shares(frames, steps))}
+def everything_stored(frames, steps):
+    stored = {"shares": torch.tensor(class_shares(frames, steps))}
     for choice in ("random", "diverse"):
         settings = CutoutSettings(per_class=2, choice=choice)
-        kept[choice] = collect_cutouts(frames, steps, settings, 0).tensors()
-    return kept | {"replay": vars(collect_frames(frames, steps, 100 * FRAME_BYTES, 0))}
+        stored[choice] = collect_cutouts(frames, steps, settings, 0).tensors()
+    return stored | {"replay": vars(collect_frames(frames, steps, 100 * FRAME_BYTES, 0))}
 
 
 def source_rows(stored, images):
     return [np.flatnonzero((images == frame.numpy()).all((1, 2, 3)))[0] for frame in stored.pixels]
 
 
-def test_validation_and_test_frames_leave_no_trace(frames_from):
+def test_validation_and_test_frames_have_no_effect(frames_from):
     images, masks = toy_pixels()
-    before = everything_kept(frames_from(images, masks), STEPS)
+    before = everything_stored(frames_from(images, masks), STEPS)
     images[~TRAIN], masks[~TRAIN] = 255 - images[~TRAIN], 3
-    after = everything_kept(frames_from(images, masks), STEPS)
+    after = everything_stored(frames_from(images, masks), STEPS)
     torch.testing.assert_close(before, after, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("count", [1, 2])
-def test_future_labels_leave_no_trace(frames_from, count):
+def test_future_labels_have_no_effect(frames_from, count):
     images, masks = toy_pixels()
-    before = everything_kept(frames_from(images, masks), STEPS[:count])
+    before = everything_stored(frames_from(images, masks), STEPS[:count])
     masks[~np.isin(masks, [*STEPS[count - 1].channels, IGNORE])] = 0
-    after = everything_kept(frames_from(images, masks), STEPS[:count])
+    after = everything_stored(frames_from(images, masks), STEPS[:count])
     torch.testing.assert_close(before, after, rtol=0, atol=0)
 
 
-def test_a_cutout_is_its_instrument_and_nothing_else(frames_from):
+def test_a_cutout_holds_only_its_instruments_pixels(frames_from):
     images, masks = toy_pixels()
     cutouts = collect_cutouts(frames_from(images, masks), STEPS, CutoutSettings(per_class=3), 0)
     assert cutouts.class_ids.bincount().tolist() == [0, 3, 3, 3, 3]
@@ -62,7 +62,7 @@ def test_a_cutout_is_its_instrument_and_nothing_else(frames_from):
 
 def test_cutouts_are_stored_without_their_canvas():
     torch.manual_seed(0)
-    pixels = torch.zeros(2, 30, 45, 4, dtype=torch.uint8)  # a width that does not fill its bytes
+    pixels = torch.zeros(2, 30, 45, 4, dtype=torch.uint8)  # the width is not a multiple of 8
     pixels[:, 3:9, 40:] = torch.randint(256, (2, 6, 5, 4))
     pixels[:, 3:9, 40:, 3] = 255
     cutouts = Cutouts(pixels, torch.tensor([1, 2]), torch.rand(2, 3))
@@ -107,15 +107,15 @@ def test_replay_draws_a_rare_class_as_often_as_a_common_one(frames_from):
 
 def test_pseudo_labels_fill_in_only_what_was_not_labelled(frames_from):
     frames = frames_from(*toy_pixels())
-    plain = collect_frames(frames, STEPS, 4 * FRAME_BYTES, 0).labels
-    guessed = collect_frames(frames, STEPS, 4 * FRAME_BYTES, 0, lambda *_: np.full(SIZE, 3)).labels
-    knew = (plain == 3).flatten(1).any(1)
-    assert knew.any()
-    assert not knew.all()
-    assert torch.equal(guessed, torch.where((plain == 0) & ~knew[:, None, None], 3, plain))
+    unfilled = collect_frames(frames, STEPS, 4 * FRAME_BYTES, 0).labels
+    filled = collect_frames(frames, STEPS, 4 * FRAME_BYTES, 0, lambda *_: np.full(SIZE, 3)).labels
+    labelled = (unfilled == 3).flatten(1).any(1)
+    assert labelled.any()
+    assert not labelled.all()
+    assert torch.equal(filled, torch.where((unfilled == 0) & ~labelled[:, None, None], 3, unfilled))
 
 
-def test_messages_name_the_class(frames_from):
+def test_errors_name_the_class(frames_from):
     images, masks = toy_pixels()
     with pytest.raises(UserError, match=r"room for 1 frames.*'(hook|clipper)'"):
         collect_frames(frames_from(images, masks), STEPS, FRAME_BYTES, 0)

@@ -1,6 +1,4 @@
-"""Generate backgrounds from noise, with a diffusion model trained on instrument-free patches."""
-
-import math
+"""The `ddpm` source: samples backgrounds from a DDPM trained on instrument-free patches."""
 
 import numpy as np
 import torch
@@ -12,9 +10,14 @@ from torch import Tensor
 from surg.data.store.frames import Pixels, resize_image
 from surg.errors import UserError
 from surg.extras import require_extra
-from surg.rebalance.backgrounds.crop import free_patch, free_windows
+from surg.rebalance.backgrounds.crop import find_free_patches, random_free_patch
 from surg.rebalance.backgrounds.diffusion.denoiser import Denoiser
-from surg.rebalance.backgrounds.diffusion.planes import mirror_half, to_pixels, to_planes
+from surg.rebalance.backgrounds.diffusion.tensors import (
+    downscaled_size,
+    from_pixels,
+    random_flip,
+    to_pixels,
+)
 from surg.rebalance.backgrounds.source import (
     BackgroundSource,
     Files,
@@ -29,19 +32,20 @@ from surg.training.learner import Batch, Learner, TrainingContext
 from surg.training.loop import fit
 from surg.training.schedule import Schedule
 
-COLOUR_PLANES = 3
-
-
-def _shrunk(size: tuple[int, ...], shrink: int) -> tuple[int, int]:
-    return math.ceil(size[0] / shrink), math.ceil(size[1] / shrink)
+RGB_CHANNELS = 3
 
 
 class PatchLearner(Learner):
-    def __init__(self, denoiser: Denoiser, scenes: BaseFrames, size: tuple[int, int]) -> None:
+    """Trains a denoiser on instrument-free patches, resized to `size`."""
+
+    def __init__(self, denoiser: Denoiser, base_frames: BaseFrames, size: tuple[int, int]) -> None:
         super().__init__()
-        self.denoiser, self._scenes, self._size = denoiser, scenes, size
-        rows = scenes.training_rows
-        self._rows = rows[[bool(free_windows(scenes.holes(row)[0])) for row in rows[:, None]]]
+        self.denoiser = denoiser
+        self._base_frames = base_frames
+        self._size = size
+        rows = base_frames.training_rows
+        has_patch = [bool(find_free_patches(base_frames.holes(row)[0])) for row in rows[:, None]]
+        self._rows = rows[has_patch]
         self.sample_count = len(self._rows)
         if not self.sample_count:
             raise UserError(
@@ -50,13 +54,18 @@ class PatchLearner(Learner):
             )
 
     def batch(self, indices: NDArray[np.int64], rng: np.random.Generator) -> Batch:
-        scenes = zip(*self._scenes.read(self._rows[indices]), strict=True)
-        patches = np.array([free_patch(image, holes, self._size, rng) for image, holes in scenes])
-        images = torch.from_numpy(mirror_half(patches, rng))
-        return {"images": images} | self.denoiser.draw(len(indices), self._size, rng)
+        images, holes = self._base_frames.read(self._rows[indices])
+        patches = [
+            random_free_patch(image, mask, self._size, rng)
+            for image, mask in zip(images, holes, strict=True)
+        ]
+        flipped = random_flip(np.array(patches), rng)
+        noise = self.denoiser.random_noise_and_timesteps(len(indices), self._size, rng)
+        return {"images": torch.from_numpy(flipped)} | noise
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        return {"denoising": self.denoiser.errors(to_planes(batch["images"]), batch).mean()}
+        errors = self.denoiser.squared_errors(from_pixels(batch["images"]), batch)
+        return {"denoising": errors.mean()}
 
 
 class PatchTraining(Training):
@@ -66,27 +75,32 @@ class PatchTraining(Training):
     shrink: int
     schedule: Schedule
 
-    def train(self, scenes: BaseFrames, earlier: Files, session: TrainingContext) -> Trained:
-        denoiser = Denoiser.from_scratch(COLOUR_PLANES, 0, self.channels, clip=True)
-        learner = PatchLearner(denoiser, scenes, _shrunk(scenes.frames.size, self.shrink))
-        return denoiser.trained(fit(learner, self.schedule, session))
+    def train(self, base_frames: BaseFrames, earlier: Files, context: TrainingContext) -> Trained:
+        denoiser = Denoiser.from_scratch(
+            RGB_CHANNELS, condition_channels=0, width=self.channels, clip=True
+        )
+        size = downscaled_size(base_frames.frames.size, self.shrink)
+        curves = fit(PatchLearner(denoiser, base_frames, size), self.schedule, context)
+        return denoiser.to_trained(curves)
 
 
 class NoisePainter(Painter):
+    """Samples new images from noise. Only the number and size of the given frames matter."""
+
     needs_precision = True
 
     shrink: int
     steps: int
 
-    def load(self, trained: Files, session: TrainingContext) -> Paint:
-        denoiser = Denoiser.load(trained["ddpm"], session.device)
+    def load(self, trained: Files, context: TrainingContext) -> Paint:
+        denoiser = Denoiser.load(trained["ddpm"], context.device)
 
         def paint(images: Pixels, holes: Holes, rng: np.random.Generator) -> list[Pixels]:
-            count, height, width = holes.shape  # all that it takes from the frames
-            size = _shrunk((height, width), self.shrink)
-            with autocast(session.device, session.precision):
-                drawn = to_pixels(denoiser.sample(count, size, self.steps, rng))
-            return [resize_image(Image.fromarray(one), (height, width)) for one in drawn]
+            count, height, width = holes.shape
+            size = downscaled_size((height, width), self.shrink)
+            with autocast(context.device, context.precision):
+                samples = to_pixels(denoiser.sample(count, size, self.steps, rng))
+            return [resize_image(Image.fromarray(sample), (height, width)) for sample in samples]
 
         return paint
 
@@ -95,7 +109,7 @@ class PixelDiffusion(BackgroundSource):
     channels: int = Field(32, ge=4, le=512, multiple_of=4)
     """Width of the U-Net."""
     shrink: int = Field(4, ge=1, le=16)
-    """The model draws at the frame's size divided by this, and its pictures are enlarged."""
+    """The model works at the frame's size divided by this, and its samples are enlarged."""
     steps: int = Field(20, ge=1, le=1000)
     """Denoising steps for each background."""
     unet: Schedule = Schedule(lr=3e-3, batch_size=4, epochs=0, min_updates=1200)

@@ -1,4 +1,8 @@
-"""Latent diffusion inpainting: fit the VAE, teach the U-Net to fill tissue, remove instruments."""
+"""The `ldm` source: removes instruments by latent diffusion inpainting.
+
+It trains a VAE on the frames, then a U-Net to fill holes in tissue, and then fills the holes that
+the instruments leave.
+"""
 
 import numpy as np
 import torch
@@ -15,8 +19,8 @@ from surg.rebalance.backgrounds.diffusion.autoencoder import (
     AutoencoderTraining,
 )
 from surg.rebalance.backgrounds.diffusion.denoiser import Denoiser
-from surg.rebalance.backgrounds.diffusion.planes import pad_to_multiple, to_pixels, to_planes
 from surg.rebalance.backgrounds.diffusion.pretrained import load_denoiser, pipeline_source
+from surg.rebalance.backgrounds.diffusion.tensors import from_pixels, pad_to_multiple, to_pixels
 from surg.rebalance.backgrounds.source import (
     BackgroundSource,
     Files,
@@ -25,7 +29,7 @@ from surg.rebalance.backgrounds.source import (
     Trained,
     Training,
 )
-from surg.rebalance.base_frames import BaseFrames, Holes, tissue_holes
+from surg.rebalance.base_frames import BaseFrames, Holes, random_tissue_holes
 from surg.settings import ExternalInput
 from surg.training.device import autocast
 from surg.training.learner import Batch, Learner, TrainingContext
@@ -34,36 +38,50 @@ from surg.training.reductions import masked_mean
 from surg.training.schedule import Schedule
 
 
-def guide_for(coder: Autoencoder, planes: Tensor, holes: Tensor) -> Tensor:
-    """What a Stable Diffusion inpainting U-Net is told: the mask, then the masked frame."""
-    mask = holes[:, None].float()
-    coarse_mask = pad_to_multiple(mask, coder.stride)[:, :, :: coder.stride, :: coder.stride]
-    masked = (planes * (1 - mask)).contiguous(memory_format=torch.channels_last)
-    return torch.cat([coarse_mask, coder.encode(masked)], 1)
+def inpainting_condition(autoencoder: Autoencoder, images: Tensor, holes: Tensor) -> Tensor:
+    """Return the extra input of a Stable Diffusion inpainting U-Net, at the latents' size.
+
+    Its channels are the mask, then the latents of the masked image.
+    """
+    stride = autoencoder.stride
+    mask = holes[:, None].float()  # samples × 1 × height × width
+    latent_mask = pad_to_multiple(mask, stride)[:, :, ::stride, ::stride]
+    masked_images = (images * (1 - mask)).contiguous(memory_format=torch.channels_last)
+    return torch.cat([latent_mask, autoencoder.encode(masked_images)], 1)
 
 
 class HoleLearner(Learner):
-    def __init__(self, coder: Autoencoder, denoiser: Denoiser, scenes: BaseFrames) -> None:
+    """Trains a denoiser to fill random holes in tissue, in a frozen autoencoder's latent space."""
+
+    def __init__(
+        self, autoencoder: Autoencoder, denoiser: Denoiser, base_frames: BaseFrames
+    ) -> None:
         super().__init__()
-        self.coder, self.denoiser, self._scenes = coder, denoiser, scenes
-        self._rows = scenes.training_rows
+        self.coder = autoencoder  # stored checkpoints have this name in their keys
+        self.denoiser = denoiser
+        self._base_frames = base_frames
+        self._rows = base_frames.training_rows
         self.sample_count = len(self._rows)
 
     def batch(self, indices: NDArray[np.int64], rng: np.random.Generator) -> Batch:
-        images, instruments = self._scenes.read(self._rows[indices])
-        mirrored = rng.random(len(indices)) < 0.5
-        for maps in (images, instruments):
-            maps[mirrored] = maps[mirrored, :, ::-1]
-        holes = np.stack([tissue_holes(covered, rng) for covered in instruments])
-        arrays = {"images": images, "instruments": instruments, "holes": holes}
-        drawn = self.denoiser.draw(len(indices), self.coder.latent_size(images.shape[1:3]), rng)
-        return drawn | {name: torch.from_numpy(array) for name, array in arrays.items()}
+        images, instruments = self._base_frames.read(self._rows[indices])
+        flipped = rng.random(len(indices)) < 0.5
+        images[flipped] = images[flipped, :, ::-1]
+        instruments[flipped] = instruments[flipped, :, ::-1]
+        holes = np.stack([random_tissue_holes(mask, rng) for mask in instruments])
+        latent_size = self.coder.latent_size(images.shape[1:3])
+        return self.denoiser.random_noise_and_timesteps(len(indices), latent_size, rng) | {
+            "images": torch.from_numpy(images),
+            "instruments": torch.from_numpy(instruments),
+            "holes": torch.from_numpy(holes),
+        }
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        planes = to_planes(batch["images"])
-        guide = guide_for(self.coder, planes, batch["holes"])
-        errors = self.denoiser.errors(self.coder.encode(planes), batch, guide)
-        # Instruments are left out, so that nothing rewards drawing one.
+        images = from_pixels(batch["images"])
+        condition = inpainting_condition(self.coder, images, batch["holes"])
+        latents = self.coder.encode(images)
+        errors = self.denoiser.squared_errors(latents, batch, condition)
+        # Leave the instruments out of the loss, so that the model does not learn to draw them.
         instruments = batch["instruments"][:, None].float()
         tissue = F.max_pool2d(instruments, self.coder.stride, ceil_mode=True) == 0
         return {"denoising": masked_mean(errors, tissue)}
@@ -76,33 +94,41 @@ class HoleTraining(Training):
     prompt: str
     schedule: Schedule
 
-    def train(self, scenes: BaseFrames, earlier: Files, session: TrainingContext) -> Trained:
-        coder = Autoencoder.load(earlier["vae"], session.device)
+    def train(self, base_frames: BaseFrames, earlier: Files, context: TrainingContext) -> Trained:
+        autoencoder = Autoencoder.load(earlier["vae"], context.device)
         if isinstance(self.start, ExternalInput):
             denoiser = load_denoiser(self.start, self.prompt)
         else:
-            denoiser = Denoiser.from_scratch(coder.planes, 1 + coder.planes, self.start, clip=False)
-        return denoiser.trained(fit(HoleLearner(coder, denoiser, scenes), self.schedule, session))
+            channels = autoencoder.latent_channels
+            denoiser = Denoiser.from_scratch(
+                channels, condition_channels=1 + channels, width=self.start, clip=False
+            )
+        learner = HoleLearner(autoencoder, denoiser, base_frames)
+        curves = fit(learner, self.schedule, context)
+        return denoiser.to_trained(curves)
 
 
 class LatentPainter(Painter):
+    """Fills the holes by sampling latents. The pixels outside the holes stay as they are."""
+
     needs_precision = True
 
     steps: int
 
-    def load(self, trained: Files, session: TrainingContext) -> Paint:
-        device = session.device
-        coder = Autoencoder.load(trained["vae"], device)
+    def load(self, trained: Files, context: TrainingContext) -> Paint:
+        device = context.device
+        autoencoder = Autoencoder.load(trained["vae"], device)
         denoiser = Denoiser.load(trained["unet"], device)
 
         def paint(images: Pixels, holes: Holes, rng: np.random.Generator) -> list[Pixels]:
             size = images.shape[1:3]
-            planes = to_planes(torch.from_numpy(images).to(device))
-            with torch.no_grad(), autocast(device, session.precision):
-                guide = guide_for(coder, planes, torch.from_numpy(holes).to(device))
-                latent_size = coder.latent_size(size)
-                latents = denoiser.sample(len(images), latent_size, self.steps, rng, guide)
-                painted = to_pixels(coder.decode(latents, size))
+            latent_size = autoencoder.latent_size(size)
+            inputs = from_pixels(torch.from_numpy(images).to(device))
+            masks = torch.from_numpy(holes).to(device)
+            with torch.no_grad(), autocast(device, context.precision):
+                condition = inpainting_condition(autoencoder, inputs, masks)
+                latents = denoiser.sample(len(images), latent_size, self.steps, rng, condition)
+                painted = to_pixels(autoencoder.decode(latents, size))
             return list(np.where(holes[..., None], painted, images))
 
         return paint
@@ -110,7 +136,8 @@ class LatentPainter(Painter):
 
 class LatentDiffusion(BackgroundSource):
     pretrained: str | None = Field(None, min_length=1)
-    """A Stable Diffusion inpainting pipeline: hub name or folder. Unset, a small model is new."""
+    """A Stable Diffusion inpainting pipeline to fine-tune: a hub name or a folder. If unset, a
+    small model is trained from scratch."""
     prompt: str = ""
     """The text that a pretrained U-Net is given, in training and in sampling."""
     channels: int = Field(32, ge=8, le=512, multiple_of=4)
@@ -124,15 +151,15 @@ class LatentDiffusion(BackgroundSource):
         require_extra("backgrounds", "inpaint.source=ldm", "diffusers")
 
     def trainings(self) -> list[Training]:
-        vae, unet = (
-            pipeline_source(self.pretrained, training) if self.pretrained else self.channels
-            for training in ("vae", "unet")
-        )
-        prompt = self.prompt if self.pretrained else ""
+        prompt = self.prompt if self.pretrained else ""  # the small model reads no text
         return [
-            AutoencoderTraining(start=vae, schedule=self.vae),
-            HoleTraining(start=unet, prompt=prompt, schedule=self.unet),
+            AutoencoderTraining(start=self._start("vae"), schedule=self.vae),
+            HoleTraining(start=self._start("unet"), prompt=prompt, schedule=self.unet),
         ]
+
+    def _start(self, training: str) -> ExternalInput | int:
+        """Return what a training starts from: pretrained weights, or a new network's width."""
+        return pipeline_source(self.pretrained, training) if self.pretrained else self.channels
 
     def painter(self) -> Painter:
         return LatentPainter(steps=self.steps)

@@ -1,5 +1,6 @@
-"""What every background source must do, and what sets the sources apart."""
+"""The contract that every background source must meet, and tests of single sources."""
 
+import json
 import pickle
 import subprocess
 import sys
@@ -10,41 +11,44 @@ import pytest
 from surg.data.store.dataset import IGNORE
 from surg.errors import UserError
 from surg.pipeline.loading import build_recipe, resolve_recipe
-from surg.rebalance.backgrounds.crop import free_windows
-from surg.rebalance.base_frames import dilate, tissue_holes
+from surg.rebalance.backgrounds.crop import find_free_patches
+from surg.rebalance.base_frames import dilate, random_tissue_holes
 from surg.recipes.surgcss.inpaint import SOURCES
-from tests.rebalance.backgrounds.scenery import (
-    BASE_FRAMES,
+from tests.documented import blocks
+from tests.rebalance.backgrounds.toys import (
+    BASE_FRAME_COUNT,
     SIZE,
     backgrounds_of,
     plan_for,
     run,
-    scenery,
     store,
+    toy_frames,
 )
 
 every_source = pytest.mark.parametrize("source", SOURCES)
 
 
-def outputs(walk):
-    return {name: entry.digest for name, entry in walk.entries.items() if name != "data"}
+def digests(result):
+    return {name: entry.digest for name, entry in result.entries.items() if name != "data"}
 
 
 @every_source
 def test_only_the_base_steps_frames_and_labels_have_any_effect(source, dataset):
-    images, masks = scenery()
-    images[BASE_FRAMES:] = 255 - images[BASE_FRAMES:]  # a later step's, validation and test frames
-    masks[:BASE_FRAMES][masks[:BASE_FRAMES] == 2] = 0
-    masks[:BASE_FRAMES, :5, 30:] = 2  # the future class lies elsewhere
+    images, masks = toy_frames()
+    # Change the later step's frames, and the validation and test frames.
+    images[BASE_FRAME_COUNT:] = 255 - images[BASE_FRAME_COUNT:]
+    masks[:BASE_FRAME_COUNT][masks[:BASE_FRAME_COUNT] == 2] = 0
+    masks[:BASE_FRAME_COUNT, :5, 30:] = 2  # move the later step's class
     masks[12:, 20:] = 1
     values = {"inpaint.source": source}
-    honest, poisoned = (run(plan_for(d, values)) for d in (dataset, store("other", images, masks)))
-    assert poisoned.reused == []
-    assert outputs(poisoned) == outputs(honest)
+    original = run(plan_for(dataset, values))
+    altered = run(plan_for(store("altered", images, masks), values))
+    assert altered.reused == []
+    assert digests(altered) == digests(original)
 
-    images[:BASE_FRAMES] //= 2
-    allowed = outputs(run(plan_for(store("darker", images, masks), values)))
-    assert all(allowed[name] != digest for name, digest in outputs(honest).items())
+    images[:BASE_FRAME_COUNT] //= 2
+    darker = digests(run(plan_for(store("darker", images, masks), values)))
+    assert all(darker[name] != digest for name, digest in digests(original).items())
 
 
 @every_source
@@ -52,17 +56,17 @@ def test_a_larger_set_extends_a_smaller_one_without_training_again(source, datas
     few = run(plan_for(dataset, {"inpaint.source": source}))
     many = run(plan_for(dataset, {"inpaint.source": source, "inpaint.count": 99}))
     assert many.computed == ["inpaint"]
-    assert backgrounds_of(many).shape == (BASE_FRAMES, *SIZE, 3)
+    assert backgrounds_of(many).shape == (BASE_FRAME_COUNT, *SIZE, 3)
     assert backgrounds_of(many).dtype == np.uint8
     assert np.array_equal(backgrounds_of(few), backgrounds_of(many)[:3])
     assert "views/before_and_after.jpg" in few.entries["inpaint"].manifest.files
-    for name in outputs(few):
+    for name in digests(few):
         assert all(file.endswith(".safetensors") for file in few.entries[name].outputs)
 
 
 @every_source
-def test_frames_without_tissue_get_a_message(source):
-    images, masks = scenery()
+def test_frames_without_tissue_raise_a_user_error(source):
+    images, masks = toy_frames()
     masks[masks == 0] = IGNORE
     masks[masks == 2] = IGNORE
     with pytest.raises(UserError, match=r"inpaint\.margin"):
@@ -70,16 +74,16 @@ def test_frames_without_tissue_get_a_message(source):
 
 
 @every_source
-def test_a_plan_can_travel_to_a_worker(source, dataset):
+def test_a_plan_can_be_pickled_for_a_worker(source, dataset):
     plan = plan_for(dataset, {"inpaint.source": source})
     assert pickle.loads(pickle.dumps(plan)) == plan
 
 
 @pytest.mark.parametrize("source", ["classical", "ldm"])
 def test_inpainting_replaces_the_instrument_and_keeps_every_other_pixel(source, dataset):
-    images, masks = scenery()
-    made = backgrounds_of(run(plan_for(dataset, {"inpaint.source": source}, "bfloat16")))
-    for background in made:
+    images, masks = toy_frames()
+    backgrounds = backgrounds_of(run(plan_for(dataset, {"inpaint.source": source}, "bfloat16")))
+    for background in backgrounds:
         row = np.argmin([(background != image).sum() for image in images])
         changed = (background != images[row]).any(2)
         hole = np.zeros(SIZE, bool)
@@ -93,14 +97,14 @@ def test_no_green_of_the_instrument_is_left(source, dataset):
     assert backgrounds_of(run(plan_for(dataset, {"inpaint.source": source})))[..., 1].max() < 100
 
 
-def test_free_windows_are_the_largest_that_touch_no_hole():
+def test_free_patches_are_the_largest_that_touch_no_hole():
     holes = np.zeros((20, 30), bool)
     holes[:, 8] = holes[3, 20] = True
-    high, wide, corners = free_windows(holes)
-    assert (high, wide) == (14, 21)
+    height, width, corners = find_free_patches(holes)
+    assert (height, width) == (14, 21)
     assert corners.tolist() == [[4, 9], [5, 9], [6, 9]]
     holes[::3] = True
-    assert free_windows(holes) is None
+    assert find_free_patches(holes) is None
 
 
 def test_dilation_grows_each_mask_by_a_share_of_its_height():
@@ -115,7 +119,7 @@ def test_tissue_holes_reach_all_tissue_and_no_instrument():
     instruments = np.zeros(SIZE, bool)
     instruments[10:20, :30] = True
     rng = np.random.default_rng(0)
-    holes = np.stack([tissue_holes(instruments, rng) for _ in range(200)])
+    holes = np.stack([random_tissue_holes(instruments, rng) for _ in range(200)])
     assert np.array_equal(holes.any(0), ~instruments)
     assert 0.05 < holes.mean() < 0.3
 
@@ -141,7 +145,7 @@ def test_a_key_holds_the_settings_that_have_an_effect(source, change, affected, 
 
 
 @pytest.mark.parametrize(("source", "matters"), [("classical", False), ("ddpm", True)])
-def test_precision_counts_only_where_a_network_runs(source, matters, dataset):
+def test_precision_is_in_the_key_only_where_a_network_runs(source, matters, dataset):
     values = {"inpaint.source": source}
     keys = {plan_for(dataset, values, p)[-1].key({}) for p in ("float32", "bfloat16")}
     assert len(keys) == 1 + matters
@@ -159,11 +163,14 @@ def test_presets_choose_their_source():
 
 
 def test_an_unknown_source_lists_the_known_ones():
-    with pytest.raises(UserError, match=r"inpaint\.source.*'crop', 'ddpm' or 'ldm'"):
-        build_recipe("surgcss", {"inpaint.source": "gan"})
+    with pytest.raises(UserError, match=r"inpaint\.source") as raised:
+        build_recipe("surgcss", {"inpaint.source": "no_such_source"})
+    assert {"classical", "crop", "ddpm", "ldm"} <= SOURCES.keys()
+    assert all(f"'{source}'" in str(raised.value) for source in SOURCES)
 
 
-NEW_SOURCE = """
+# The example in the docs of release 0.1.0, which must keep working.
+RELEASED_EXAMPLE = """
 from surg.rebalance.backgrounds.source import UntrainedSource
 
 class Flat(UntrainedSource):
@@ -174,22 +181,44 @@ class Flat(UntrainedSource):
 
 SOURCE = Flat
 """
-USING_IT = """
+USE_NEW_SOURCES = """
+import json
 import sys
-import surg.rebalance.backgrounds as package
-package.__path__.append(sys.argv[1])
-from tests.rebalance.backgrounds.scenery import *
 
-dataset = store("scenery", *scenery())
+import surg.rebalance.backgrounds
+
+surg.rebalance.backgrounds.__path__.append(sys.argv[1])
+from tests.rebalance.backgrounds.toys import backgrounds_of, plan_for, run, store, toy_frames
+
+dataset = store("toy", *toy_frames())
 plan_for(dataset, {"inpaint.source": "ldm"})
-walk = run(plan_for(dataset, {"inpaint.source": "flat", "inpaint.flat.level": 7}))
+report = {}
+for source, settings in {
+    "flat": {"inpaint.flat.level": 7},
+    "mean_fill": {"inpaint.mean_fill.noise": 0},
+    "mean_frame": {},
+}.items():
+    result = run(plan_for(dataset, {"inpaint.source": source} | settings))
+    green = backgrounds_of(result)[..., 1]
+    report[source] = {"stages": list(result.entries), "max_green": int(green.max())}
 heavy = {"diffusers", "transformers", "torchmetrics", "matplotlib", "sklearn"}
-print(np.unique(backgrounds_of(walk)), heavy & set(sys.modules))
+report["heavy_imports"] = sorted(heavy & set(sys.modules))
+print(json.dumps(report))
 """
 
 
 def test_a_new_source_is_one_file_and_planning_loads_no_heavy_library(tmp_path, pytestconfig):
-    (tmp_path / "flat.py").write_text(NEW_SOURCE)
-    command = [sys.executable, "-c", USING_IT, str(tmp_path)]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=pytestconfig.rootpath)
-    assert done.stdout.strip() == "[7] set()", done.stderr
+    untrained, trained = blocks("docs/backgrounds.md", ["python"])
+    examples = {"flat": RELEASED_EXAMPLE, "mean_fill": untrained, "mean_frame": trained}
+    for name, code in examples.items():
+        (tmp_path / f"{name}.py").write_text(code, "utf-8")
+    command = [sys.executable, "-c", USE_NEW_SOURCES, str(tmp_path)]
+    process = subprocess.run(command, capture_output=True, text=True, cwd=pytestconfig.rootpath)
+    assert process.returncode == 0, process.stderr
+
+    report = json.loads(process.stdout)
+    assert report["flat"]["max_green"] == 7
+    assert report["mean_fill"]["max_green"] < 100  # the green instrument is gone
+    assert report["mean_frame"]["max_green"] < 100
+    assert report["mean_frame"]["stages"] == ["data", "inpaint-mean", "inpaint"]
+    assert report["heavy_imports"] == []

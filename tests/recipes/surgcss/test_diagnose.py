@@ -13,7 +13,7 @@ from surg.metrics.embedding import separation, tsne
 from surg.models.build import BACKBONE_FILE, HEAD_FILE, load_model
 from surg.pipeline.loading import build_recipe
 from surg.recipes.decode import FRAMES_FILE
-from tests.rebalance.backgrounds.scenery import run, scenery, store
+from tests.rebalance.backgrounds.toys import run, store, toy_frames
 
 # TeX that does not parse, a formula, a name that legends would hide, and letters beyond the font.
 CLASSES = ["background", r"$\frac{$ grasper", "=1+1", '_clip, "鉗子"']
@@ -46,7 +46,7 @@ def diagnose(tmp_path_factory):
     def diagnose(values):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("SURG_HOME", str(home))
-            images, masks = scenery()
+            images, masks = toy_frames()
             masks[:, 1:8, 28:42] = 3
             masks[13][masks[13] > 1] = 0  # the source "@lap" shows no added class
             images[masks == 2], images[masks == 3] = (0, 0, 255), (255, 255, 0)

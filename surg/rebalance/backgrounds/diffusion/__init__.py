@@ -1,1 +1,1 @@
-"""What the diffusion sources share. diffusers is imported only when a network is built."""
+"""The networks of the `ldm` and `ddpm` sources. diffusers is imported only when one is built."""

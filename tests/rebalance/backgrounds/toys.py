@@ -19,11 +19,11 @@ from surg.recipes.surgcss.inpaint import BACKGROUNDS_FILE, inpaint_plan
 
 CLASSES = ["background", "grasper", "hook"]
 BASE_STEP = Step(old=(), new=(1,))
-SIZE = (34, 45)  # no multiple of any network's stride
+SIZE = (34, 45)  # not a multiple of any network's stride
 SPLITS = ["train"] * 12 + ["val"] * 3 + ["test"] * 2
-BASE_FRAMES = 10  # the other training frames show only the hook
+BASE_FRAME_COUNT = 10  # the other training frames show only the hook
 GREEN = (0, 255, 0)
-QUICK = {
+QUICK_SETTINGS = {
     "inpaint.count": 3,
     "inpaint.ldm.channels": 8,
     "inpaint.ldm.steps": 2,
@@ -38,13 +38,13 @@ QUICK = {
 }
 
 
-def scenery():
-    """Images and masks. The grasper is green; the hook, of a later step, looks like tissue."""
+def toy_frames():
+    """Return images and masks. The grasper is green; the later step's hook looks like tissue."""
     rng = np.random.default_rng(0)
     images = (rng.integers(0, 30, (len(SPLITS), *SIZE, 3)) + np.array([170, 50, 50])).astype("u1")
     masks = np.zeros((len(SPLITS), *SIZE), np.uint8)
     for number, mask in enumerate(masks):
-        if number < BASE_FRAMES or SPLITS[number] != "train":
+        if number < BASE_FRAME_COUNT or SPLITS[number] != "train":
             mask[4 + number : 12 + number, :14] = 1
         mask[26:32, 30:40] = 2
     images[masks == 1] = GREEN
@@ -52,23 +52,31 @@ def scenery():
 
 
 def store(name, images, masks, classes=CLASSES, sources=None):
+    """Store the frames as a dataset, with one video per frame."""
+
     def png(pixels):
         buffer = io.BytesIO()
         Image.fromarray(pixels).save(buffer, "png")
         return buffer.getvalue()
 
-    rows = zip(SPLITS, sources or ["toy"] * len(SPLITS), images, masks, strict=True)
+    sources = sources or ["toy"] * len(SPLITS)
     frames = [
         LabelledFrame(
-            name=f"{n}", video=f"v{n}", source=source, split=split, image=png(i), mask=png(m)
+            name=f"{row}",
+            video=f"v{row}",
+            source=sources[row],
+            split=split,
+            image=png(images[row]),
+            mask=png(masks[row]),
         )
-        for n, (split, source, i, m) in enumerate(rows)
+        for row, split in enumerate(SPLITS)
     ]
     return write_dataset(name, classes, frames)
 
 
 def plan_for(dataset, values, precision="float32"):
-    recipe = build_recipe("surgcss", {"data.size": SIZE} | QUICK | values)
+    """Return a plan that decodes the dataset and makes backgrounds, with the given settings."""
+    recipe = build_recipe("surgcss", {"data.size": SIZE} | QUICK_SETTINGS | values)
     stages = inpaint_plan(BASE_STEP, recipe.inpaint, recipe.seed, precision)
     return [decode_node(dataset, recipe.data), *stages]
 
@@ -77,12 +85,12 @@ def run(plan):
     return Runner(workspace=Workspace(torch.device("cpu"))).run(plan)
 
 
-def backgrounds_of(walk):
-    return load_file(walk.entries["inpaint"].path(BACKGROUNDS_FILE))["pixels"]
+def backgrounds_of(result):
+    return load_file(result.entries["inpaint"].path(BACKGROUNDS_FILE))["pixels"]
 
 
-def stable_diffusion(folder):
-    """The classes of the published inpainting pipeline, built small and saved in its layout."""
+def save_tiny_pipeline(folder):
+    """Build a tiny Stable Diffusion inpainting pipeline, save it in `folder`, and return it."""
     import diffusers
     import transformers
 
@@ -134,7 +142,7 @@ def stable_diffusion(folder):
         requires_safety_checker=False,
     )
     pipeline.save_pretrained(folder)
-    # The published tokenizer has the older layout.
+    # Stable Diffusion's own tokenizer has the older layout.
     (folder / "tokenizer/tokenizer.json").unlink()
     (folder / "tokenizer/vocab.json").write_text(json.dumps(vocabulary))
     (folder / "tokenizer/merges.txt").write_text("#version: 0.2\n")
