@@ -84,7 +84,7 @@ def subsample_labels(labels: Tensor, size: Sequence[int], rng: np.random.Generat
 
 
 class RebalanceLearner(Learner):
-    """Trains a head with the Class Desensitization Loss, on chunks that `encode` returned."""
+    """Trains a head with the Class Desensitization Loss, on chunks of encoded composites."""
 
     channel_of_class: Tensor
 
