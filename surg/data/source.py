@@ -1,7 +1,9 @@
-"""What an importer gives: a list of frames and where their masks are, with nothing decoded yet."""
+"""The interface of importers: the options that they take, and the frames that they list.
 
-import filecmp
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+An importer only lists files. `surg.data.importing` decodes, checks, splits and stores them.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from surg.data.readers.pictures import Box, Size
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The settings of an import, as `surg data import` names them."""
+    """The settings of an import, named as the options of `surg data import`."""
 
     formats: Sequence[str] = ()
     classes: Path | None = None
@@ -30,70 +32,62 @@ class Options:
 
 @dataclass(frozen=True)
 class CropBox:
+    """The part of a frame to keep, for datasets whose frames have a border."""
+
     original: Size  # frames of any other size are refused, unless they are already cropped
     box: Box
 
 
 @dataclass(kw_only=True, slots=True)
 class Sample:
-    name: str
-    video: str
+    """One frame and its mask, neither of them decoded yet."""
+
+    name: str  # unique within its source
+    video: str  # frames of one video stay in one split
     image: Path
     mask: Mask
     frame_index: int | None = None  # set where `image` is a video file
     crop: CropBox | None = None
-    split: str | None = None  # as published or as the user states it
-    fold: int | None = None  # the published fold that tests on it
-    sequel: bool = False  # an official test frame that continues a training video
+    split: str | None = None  # as published or as the user gives it; None has it drawn
+    fold: int | None = None  # the published fold in which this is a test frame
+    # An official test frame, which may come from a training video without being a leak.
+    official_test: bool = False
 
 
 @dataclass(kw_only=True)
 class DataSource:
+    """The frames of one public dataset, or of one folder of a user's own data."""
+
     name: str
     classes: Sequence[str]  # background first
     samples: list[Sample] = field(default_factory=list)
     fold_count: int = 0  # of published folds
-    published_videos: Sequence[str] = ()  # of a whole download
-    folder: Path | None = None  # tells users' own sources apart, whose names may be alike
+    published_videos: Sequence[str] = ()  # all videos of a complete download
+    folder: Path | None = None  # distinguishes users' own sources that have the same name
 
 
 @dataclass(frozen=True, kw_only=True)
 class Importer:
-    """Each module of `surg.data.importers` holds one, as `IMPORTER`."""
+    """A reader of one layout. Each module of `surg.data.importers` defines one, as `IMPORTER`."""
 
-    name: str
+    name: str  # the value of --format
     recognises: Callable[[Tree], bool]
     read: Callable[[Tree, Options, Findings], list[DataSource]]
-    rank: int = 1  # the lowest rank that recognises a path gets it
-    public: bool = True  # all paths in a public layout are parts of one download
-    # Claims a path in another layout, if this layout is being imported too.
-    completed_by: Callable[[Tree], bool] | None = None
+    rank: int = 1  # of the importers that recognise a path, the lowest rank reads it
+    public: bool = True  # all paths in a public layout are read together, as one download
+    # While this layout is being imported, it also reads the paths for which this returns True.
+    also_reads: Callable[[Tree], bool] | None = None
     replaces: Sequence[str] = ()  # the importers that would otherwise read such a path
 
 
-def by_key[Key: Hashable](files: Iterable[tuple[Key, Path]], findings: Findings) -> dict[Key, Path]:
-    found: dict[Key, Path] = {}
-    for key, path in files:
-        if found.setdefault(key, path) != path and not _same_bytes(path, found[key]):
-            findings.problem(path, f"is for the same frame as {found[key]}. Keep one of them.")
-    return found
-
-
-def _same_bytes(one: Path, other: Path) -> bool:
-    """An archive that was unpacked twice does no harm."""
-    try:
-        return filecmp.cmp(one, other, shallow=False)
-    except OSError:
-        return False
-
-
-def pair[Key: Hashable, Label](
-    images: dict[Key, Path], masks: dict[Key, Label], findings: Findings
-) -> Iterator[tuple[Key, Path, Label]]:
-    """Pair by name, never by position, and account for what stays single."""
-    findings.unmasked += [str(path) for key, path in images.items() if key not in masks]
-    if strays := [getattr(m, "path", m) for key, m in masks.items() if key not in images]:
+def pair_with_masks[Key: Hashable, AnyMask: Mask | Path](
+    images: dict[Key, Path], masks: dict[Key, AnyMask], findings: Findings
+) -> Iterator[tuple[Key, Path, AnyMask]]:
+    """Return the key, image and mask of each frame that has both, and report the others."""
+    findings.frames_without_mask += [str(path) for key, path in images.items() if key not in masks]
+    unpaired = [getattr(mask, "path", mask) for key, mask in masks.items() if key not in images]
+    if unpaired:
         findings.note(
-            f"Skipped {counted(len(strays), 'mask')} without a frame: {examples(strays)}."
+            f"Skipped {counted(len(unpaired), 'mask')} without a frame: {examples(unpaired)}."
         )
     return ((key, path, masks[key]) for key, path in images.items() if key in masks)

@@ -62,7 +62,7 @@ def test_unlabelled_marks_reach_the_digest_and_the_frames(two, load, refusal, tm
     assert marked.digest != absent.digest
     decode_dataset(marked, (8, 8), None, tmp_path / "frames.arrow")
     assert Frames(tmp_path / "frames.arrow").unlabelled[:, 2].tolist() == [False] * 3 + [True] * 3
-    assert "no class that it lacks" in refusal(*two, unlabelled=["clinic:grasper"])
+    assert "not a class that it lacks" in refusal(*two, unlabelled=["clinic:grasper"])
     assert "Did you mean 'clinic'" in refusal(*two, unlabelled=["clinc"])
 
 
@@ -85,8 +85,8 @@ BOTH = "classes: [grasper, pince à clips]\n"
     ("text", "message"),
     [
         ("", "needs a 'classes:' list"),
-        ("classes: [grasper", "line 1 is not valid YAML"),
-        ("classes: [grasper]", "no place for these classes of clinic: pince à clips"),
+        ("classes: [grasper", "at line 1"),
+        ("classes: [grasper]", "does not map these classes of clinic: pince à clips"),
         ("classes: [grasper, Grasper]", "twice"),
         (BOTH + BOTH, "'classes' is repeated"),
         (BOTH + "task: 1-1", "Did you mean 'tasks'"),

@@ -1,1 +1,1 @@
-"""Checks of imported frames: mask values, duplicates, and leaks between splits."""
+"""Checks of a dataset: undeclared mask values, duplicate frames, and leaks between splits."""

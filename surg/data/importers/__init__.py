@@ -40,7 +40,7 @@ def choose_importers(paths: Sequence[Path], formats: Sequence[str]) -> list[tupl
     in_play = {importer.name: importer for each in candidates for importer in each}.values()
     groups: dict[object, tuple[Importer, list[Tree]]] = {}
     for tree, each in zip(trees, candidates, strict=True):
-        completed = [one for one in in_play if one.completed_by and one.completed_by(tree)]
+        completed = [one for one in in_play if one.also_reads and one.also_reads(tree)]
         replaced = {name for one in completed for name in (one.name, *one.replaces)}
         importer = _only(tree, completed + [one for one in each if one.name not in replaced])
         key = importer.name if importer.public else tree.root

@@ -6,12 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from surg.data.checks.duplicates import unique_files
 from surg.data.checks.mask_values import Legend
 from surg.data.findings import Findings
 from surg.data.readers.classes import BACKGROUND
 from surg.data.readers.files import FileLocator, Tree
 from surg.data.readers.masks import LayeredMask, Mask, MaskFile
-from surg.data.source import CropBox, DataSource, Importer, Options, Sample, by_key, pair
+from surg.data.source import CropBox, DataSource, Importer, Options, Sample, pair_with_masks
 from surg.data.splits.stated import split_named
 
 _FIRST = (BACKGROUND, "Bipolar Forceps", "Prograsp Forceps", "Large Needle Driver")
@@ -77,12 +78,12 @@ def source_2017(
             crop=crop,
             split="test" if shot.official_test else None,
             fold=None if shot.official_test else folds.get(shot.sequence),
-            sequel=shot.official_test,
+            official_test=shot.official_test,
         )
         for shot, image, mask in frames
     ]
-    tested = {sample.video for sample in samples if sample.sequel}
-    if tested & {sample.video for sample in samples if not sample.sequel}:
+    tested = {sample.video for sample in samples if sample.official_test}
+    if tested & {sample.video for sample in samples if not sample.official_test}:
         findings.note(
             "EndoVis 2017's official test frames continue its training videos, as published, so "
             "they are not independent of training. For independent test videos, set data.fold."
@@ -188,7 +189,7 @@ def typed_files(
     """Images and masks. A frame's binary masks serve where it has no mask of type ids."""
 
     def of_kind(kind: str) -> dict[Shot, Path]:
-        return by_key(((_shot(f, year), f.path) for f in files if f.kind == kind), findings)
+        return unique_files(((_shot(f, year), f.path) for f in files if f.kind == kind), findings)
 
     legend = type_legend(year, options)
     masks: dict[Shot, Mask] = {
@@ -242,7 +243,7 @@ def typed_source(
 ) -> DataSource:
     """One year's files. The download's own frames, if given, take the place of their copies."""
     copies, masks = typed_files(files, year, options, findings)
-    frames, classes = pair(copies | originals, masks, findings), types_of(year, options)
+    frames, classes = pair_with_masks(copies | originals, masks, findings), types_of(year, options)
     if year == 2017:
         return source_2017(frames, findings, classes)
     in_val = {_shot(file, year) for file in files if split_named(file.part) == "val"}

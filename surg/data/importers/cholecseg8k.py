@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
+from surg.data.checks.duplicates import unique_files
 from surg.data.checks.mask_values import Legend, MaskValue
 from surg.data.findings import Findings
 from surg.data.readers.classes import BACKGROUND
 from surg.data.readers.files import PICTURE, Tree
 from surg.data.readers.masks import MaskFile
-from surg.data.source import DataSource, Importer, Options, Sample, by_key, pair
+from surg.data.source import DataSource, Importer, Options, Sample, pair_with_masks
 from surg.data.store.dataset import IGNORE
 
 # In the order of the official ids: the value in watershed masks, and the colour in colour masks.
@@ -37,7 +38,9 @@ def _ending(suffix: str) -> str:
 def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
     def files(suffix: str) -> dict[tuple[str, str, int], Path]:
         found = tree.find(_ending(suffix))
-        return by_key((((m[1].lower(), m[2], int(m[3])), path) for path, m in found), findings)
+        return unique_files(
+            (((m[1].lower(), m[2], int(m[3])), path) for path, m in found), findings
+        )
 
     masks: dict[tuple[str, str, int], MaskFile] = {}
     # The watershed mask comes last, and so wins. The third kind, `_mask`, holds only strokes.
@@ -47,7 +50,7 @@ def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
         masks |= {key: MaskFile(path, legend) for key, path in files(suffix).items()}
     samples = [
         Sample(name=f"{video}_{clip}/frame_{frame}", video=video, image=image, mask=mask)
-        for (video, clip, frame), image, mask in pair(files(""), masks, findings)
+        for (video, clip, frame), image, mask in pair_with_masks(files(""), masks, findings)
     ]
     return [
         DataSource(

@@ -63,7 +63,7 @@ def _samples(
         drawn = shapes[entry.id]
         outlined = any(shape.annotation.is_outlined for shape in drawn)
         if not outlined and (drawn or not options.keep_empty):
-            findings.unmasked.append(str(image or entry.file_name))
+            findings.frames_without_mask.append(str(image or entry.file_name))
             findings.note("COCO frames with no shapes count as unlabelled, unless --keep-empty.")
         elif image is None:
             findings.problem(

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
+from surg.data.checks.duplicates import unique_files
 from surg.data.checks.mask_values import Legend
 from surg.data.findings import Findings, counted
 from surg.data.importers._endovis import TYPES, Shot, shot_2017, source_2017, type_legend
 from surg.data.names import word_key
 from surg.data.readers.files import PICTURE, Tree
 from surg.data.readers.masks import LayeredMask, Mask, MaskFile
-from surg.data.source import CropBox, DataSource, Importer, Options, by_key, pair
+from surg.data.source import CropBox, DataSource, Importer, Options, pair_with_masks
 
 SEQUENCE = r"instrument_dataset_(?P<sequence>\d+)"
 FRAME = rf"frame(?P<frame>\d+){PICTURE}"
@@ -71,7 +72,7 @@ def _check_complete(sequence: int, instruments: list[tuple[int, Path]], findings
 
 def _layered_masks(tree: Tree, findings: Findings) -> dict[Shot, Mask]:
     files = list(_shots(tree, PART_MASKS))
-    paths = by_key((((shot, path.parent.name), path) for shot, path in files), findings)
+    paths = unique_files((((shot, path.parent.name), path) for shot, path in files), findings)
     folders = {(shot.sequence, shot.official_test, p.parent.name): p.parent for shot, p in files}
     instruments: dict[tuple[int, bool], list[tuple[int, Path]]] = {}
     for (sequence, official_test, _), folder in folders.items():
@@ -95,10 +96,10 @@ def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
     legend = type_legend(2017, Options())
     masks: dict[Shot, Mask] = {
         shot: MaskFile(path, legend)
-        for shot, path in by_key(_shots(tree, TYPE_MASKS), findings).items()
+        for shot, path in unique_files(_shots(tree, TYPE_MASKS), findings).items()
     }
     masks |= _layered_masks(tree, findings)
-    frames = pair(by_key(_shots(tree, IMAGES), findings), masks, findings)
+    frames = pair_with_masks(unique_files(_shots(tree, IMAGES), findings), masks, findings)
     return [source_2017(frames, findings, crop=CROP)]
 
 

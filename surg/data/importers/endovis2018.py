@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from surg.data.checks.duplicates import unique_files
 from surg.data.checks.mask_values import Colour, Legend, MaskValue
 from surg.data.findings import Findings
 from surg.data.importers import isinet, surgicalsam
@@ -20,7 +21,7 @@ from surg.data.importers._endovis import (
 from surg.data.readers.classes import BACKGROUND
 from surg.data.readers.files import PICTURE, Tree
 from surg.data.readers.masks import MaskFile
-from surg.data.source import DataSource, Importer, Options, by_key, pair
+from surg.data.source import DataSource, Importer, Options, pair_with_masks
 
 SCENE: dict[str, Colour] = {
     BACKGROUND: (0, 0, 0),
@@ -58,13 +59,13 @@ def _shots(tree: Tree, folder: str, findings: Findings) -> Iterator[tuple[Shot, 
         yield Shot(int(match["sequence"]), int(match["frame"]), official_test), path
 
 
-def completed_by(tree: Tree) -> bool:
+def also_reads(tree: Tree) -> bool:
     endings = [ending for ending in TYPED_FILES if holds_typed(tree, ending)]
     return any(year_named(file) != 2017 for file in find_typed(tree, *endings))
 
 
 def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
-    images = by_key(_shots(tree, "left_frames", findings), findings)
+    images = unique_files(_shots(tree, "left_frames", findings), findings)
     years = by_year(tree, find_typed(tree, *TYPED_FILES), options, findings)
     sources = [
         typed_source(files, year, images if year == 2018 else {}, options, findings)
@@ -77,13 +78,13 @@ def _scene(tree: Tree, images: dict[Shot, Path], findings: Findings) -> DataSour
     classes = tuple(SCENE)
     colours: dict[MaskValue, int] = {colour: place for place, colour in enumerate(SCENE.values())}
     legend = Legend(colours | {OTHER_THREAD_COLOUR: classes.index("Thread")})
-    paths = by_key(_shots(tree, "labels", findings), findings)
+    paths = unique_files(_shots(tree, "labels", findings), findings)
     masks = {shot: MaskFile(path, legend) for shot, path in paths.items()}
     findings.note(
         "EndoVis 2018's own masks give parts and anatomy. For instrument types, name the "
         "folder of ISINet's annotations as a further source."
     )
-    samples = [sample_2018(*frame) for frame in pair(images, masks, findings)]
+    samples = [sample_2018(*frame) for frame in pair_with_masks(images, masks, findings)]
     return DataSource(
         name="endovis2018-scene", classes=classes, samples=samples, published_videos=VIDEOS_2018
     )
@@ -93,6 +94,6 @@ IMPORTER = Importer(
     name="endovis2018",
     recognises=lambda tree: tree.has(_ending("(?:left_frames|labels)")),
     read=read,
-    completed_by=completed_by,
+    also_reads=also_reads,
     replaces=("isinet", "surgicalsam"),
 )

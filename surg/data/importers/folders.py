@@ -4,12 +4,13 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from surg.data.checks.duplicates import unique_files
 from surg.data.findings import Findings
 from surg.data.names import fold_case
 from surg.data.readers.classes import find_classes_file, read_classes
 from surg.data.readers.files import PICTURE, Tree
 from surg.data.readers.masks import MaskFile
-from surg.data.source import DataSource, Importer, Options, Sample, by_key, pair
+from surg.data.source import DataSource, Importer, Options, Sample, pair_with_masks
 from surg.data.splits.grouping import tell_videos
 from surg.data.splits.stated import own_source, split_among, study_of
 
@@ -37,9 +38,11 @@ def _key(name: str) -> str:
 def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
     mask_names = _named(tree, MASK_FOLDERS)
     names = {p: name for p, name in _named(tree, IMAGE_FOLDERS).items() if p not in mask_names}
-    images = by_key(((_key(name), path) for path, name in names.items()), findings)
+    images = unique_files(((_key(name), path) for path, name in names.items()), findings)
     keys = ((_key(name), path) for path, name in mask_names.items())
-    masks = by_key(((k if k in images else MASK_SUFFIX.sub("", k), p) for k, p in keys), findings)
+    masks = unique_files(
+        ((k if k in images else MASK_SUFFIX.sub("", k), p) for k, p in keys), findings
+    )
     study, split = study_of(tree, tree.root)
     classes_file = options.classes or find_classes_file([tree.root, study], list(masks.values()))
     classes, legend = read_classes(classes_file, findings)
@@ -51,7 +54,7 @@ def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
             mask=MaskFile(mask, legend),
             split=split_among(names[image].split("/")[:-1]) or split,
         )
-        for _, image, mask in pair(images, masks, findings)
+        for _, image, mask in pair_with_masks(images, masks, findings)
     ]
     tell_videos(samples, options, findings)
     return [own_source(study, classes, samples)]

@@ -51,7 +51,7 @@ def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
         if image and mask:
             found.append((image, mask, cells.get("video", ""), split))
         elif image:
-            findings.unmasked.append(str(image))
+            findings.frames_without_mask.append(str(image))
 
     study, table_split = study_of(tree, folder)
     masks = [mask for _, mask, _, _ in found]

@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
+from surg.data.checks.duplicates import unique_files
 from surg.data.checks.mask_values import Legend
 from surg.data.findings import Findings, counted
 from surg.data.readers.classes import BACKGROUND
 from surg.data.readers.files import PICTURE, Tree
 from surg.data.readers.masks import MaskFile
-from surg.data.source import DataSource, Importer, Options, Sample, by_key
+from surg.data.source import DataSource, Importer, Options, Sample
 
 CLASSES = (
     BACKGROUND,
@@ -31,11 +32,15 @@ VIDEOS = rf"{FOLDER}/video_left\.(?:avi|mp4)"
 
 def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
     def numbered(ending: str) -> dict[tuple[str, int], Path]:
-        return by_key((((m[1].lower(), int(m[2])), p) for p, m in tree.find(ending)), findings)
+        return unique_files(
+            (((m[1].lower(), int(m[2])), p) for p, m in tree.find(ending)), findings
+        )
 
-    videos = by_key(((match[1].lower(), path) for path, match in tree.find(VIDEOS)), findings)
+    videos = unique_files(((match[1].lower(), path) for path, match in tree.find(VIDEOS)), findings)
     masks, extracted = numbered(MASKS), numbered(rf"{FOLDER}/rgb/(\d+){PICTURE}")
-    findings.unmasked += [str(path) for key, path in extracted.items() if key not in masks]
+    findings.frames_without_mask += [
+        str(path) for key, path in extracted.items() if key not in masks
+    ]
     for folder in sorted(videos.keys() - {folder for folder, _ in masks}):
         findings.note(f"Skipped {videos[folder]}, which has no masks.")
 

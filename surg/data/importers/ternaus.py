@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
+from surg.data.checks.duplicates import unique_files
 from surg.data.findings import Findings
 from surg.data.importers._endovis import Shot, shot_2017, source_2017, type_legend
 from surg.data.readers.files import PICTURE, Tree
 from surg.data.readers.masks import MaskFile
-from surg.data.source import DataSource, Importer, Options, by_key, pair
+from surg.data.source import DataSource, Importer, Options, pair_with_masks
 
 TYPE_SCALE = 32
 
@@ -18,11 +19,13 @@ def _ending(folder: str) -> str:
 def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
     def files(folder: str) -> dict[Shot, Path]:
         found = tree.find(_ending(folder))
-        return by_key(((shot_2017(int(m[1]), int(m[2])), path) for path, m in found), findings)
+        return unique_files(
+            ((shot_2017(int(m[1]), int(m[2])), path) for path, m in found), findings
+        )
 
     legend = type_legend(2017, Options(), TYPE_SCALE)
     masks = {shot: MaskFile(path, legend) for shot, path in files("instruments_masks").items()}
-    return [source_2017(pair(files("images"), masks, findings), findings)]
+    return [source_2017(pair_with_masks(files("images"), masks, findings), findings)]
 
 
 IMPORTER = Importer(name="ternaus", recognises=lambda tree: tree.has(_ending("images")), read=read)

@@ -1,4 +1,4 @@
-"""An import from start to end: list, check, split, and only then publish."""
+"""Runs an import: lists the frames, decodes and checks them, draws the splits, and stores them."""
 
 import re
 from collections import Counter
@@ -7,26 +7,28 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
+from surg.data.checks.duplicates import find_duplicates
+from surg.data.checks.leaks import find_leaks
 from surg.data.findings import BadFile, Findings, examples
 from surg.data.importers import choose_importers
 from surg.data.importing.class_map import merge_classes
-from surg.data.importing.decoding import DecodeTask, decode_all
-from surg.data.importing.notes import review
+from surg.data.importing.decoding import DecodeJob, decode_all
+from surg.data.importing.notes import add_notes
 from surg.data.names import fold_case, natural_key
 from surg.data.phantom import NAME as PHANTOM
-from surg.data.source import DataSource, Options, Sample
-from surg.data.splits.draw import Video, draw_splits
-from surg.data.store.catalog import open_draft, publish
+from surg.data.source import DataSource, Options
+from surg.data.splits.draw import VideoSummary, draw_splits
+from surg.data.store.catalog import commit_draft, open_draft
 from surg.data.store.dataset import Dataset
-from surg.data.store.draft import FrameRecord
 from surg.errors import UserError, suggest
 from surg.home import check_name, surg_home
 from surg.progress import ReportProgress, ignore_progress
 
 
 @dataclass(frozen=True)
-class Imported:
+class ImportResult:
     dataset: Dataset
     skipped: list[str]  # frames without a mask
 
@@ -36,180 +38,232 @@ def import_dataset(
     name: str,
     options: Options | None = None,
     report: ReportProgress = ignore_progress,
-) -> Imported:
-    """Check and store the sources as one dataset, or raise a `UserError` with every problem."""
+) -> ImportResult:
+    """Check the sources at these paths, and store them as one dataset.
+
+    Raises:
+        UserError: A check failed. The message lists every problem, and nothing is stored.
+    """
     if check_name(name, "dataset").lower() == PHANTOM:
         raise UserError(f"'{name}' names the generated dataset. Choose another --name.")
-    options, findings = options or Options(), Findings()
+    options = options or Options()
+    findings = Findings()
     sources = _read_sources(paths, options, findings)
-    _hold_out(sources, options.test_videos)
-    merge = merge_classes(sources, options, findings)
-    jobs = _list_jobs(sources, merge.class_ids)
-    _check_listing(jobs, findings)
-    published_folds = {source.name: source.fold_count for source in sources if source.fold_count}
-
-    def split(shows: Sequence[np.ndarray]) -> tuple[list[str], list[list[str]]]:
-        videos, video_of = _videos(jobs, shows)
-        splits, folds = draw_splits(videos, published_folds, options.folds, options.split_seed)
-        return [splits[v] for v in video_of], [[each[v] for v in video_of] for each in folds]
-
-    if options.folds and jobs:  # a dry run, so that a wrong number is refused before the decoding
-        split([np.zeros(0, bool)] * len(jobs))
+    _mark_test_videos(sources, options.test_videos)
+    merged = merge_classes(sources, options, findings)
+    jobs = _list_jobs(sources, merged.class_ids)
+    _check_listed_once(jobs, findings)
+    _check_videos_in_one_split(jobs, findings)
+    if options.folds and jobs:
+        # A dry run without classes, so that a wrong --folds is refused before the slow decoding.
+        _split_frames(sources, jobs, np.zeros((len(jobs), 0), bool), options)
     try:
-        with open_draft(merge.classes) as draft:
+        with open_draft(merged.classes) as draft:
             decode_all(jobs, draft, findings, report)
-            findings.stop_on_problems()
-            entries: list[FrameRecord] = [job.entry for job in jobs if job.entry]
-            splits, folds = split([entry.class_pixels[1:] > 0 for entry in entries])
-            review(jobs, entries, merge.classes, splits, folds, findings)
+            findings.raise_if_problems()
+            records = [job.record for job in jobs if job.record]
+            # (frames, classes), without background
+            present = np.array([record.class_pixels[1:] > 0 for record in records])
+            _check_any_class_present(present)
+            splits, folds = _split_frames(sources, jobs, present, options)
+            add_notes(jobs, records, merged.classes, present, splits, folds, findings)
             dataset_id = draft.finish(
-                entries,
+                records,
                 splits,
                 folds=folds,
-                unlabelled=merge.unlabelled,
-                tasks=merge.tasks,
+                unlabelled=merged.unlabelled,
+                tasks=merged.tasks,
                 notes=findings.notes,
             )
-            return Imported(publish(name, draft, dataset_id), findings.unmasked)
+            dataset = commit_draft(name, draft, dataset_id)
     except OSError as error:
         raise UserError(
             f"Cannot store the dataset in {surg_home()}: {error.strerror or error}. "
             "Make room there, or point SURG_HOME at another folder."
         ) from error
+    return ImportResult(dataset, findings.frames_without_mask)
 
 
 def _read_sources(paths: Sequence[Path], options: Options, findings: Findings) -> list[DataSource]:
-    sources: list[DataSource] = []
     chosen = choose_importers(paths, options.formats)
     if options.classes and all(importer.public for importer, _ in chosen):
+        first_importer, _ = chosen[0]
         raise UserError(
-            f"--classes is for your own masks, but these are read as {chosen[0][0].name}, which "
+            f"--classes is for your own masks, but these are read as {first_importer.name}, which "
             "has its own classes. Leave it out, or give --format folders."
         )
+    sources: list[DataSource] = []
     for importer, tree in chosen:
-        problems, skipped = len(findings.problems), len(findings.unmasked)
+        problems_before = len(findings.problems)
+        skipped_before = len(findings.frames_without_mask)
         with findings.collecting():
-            found = [each for each in importer.read(tree, options, findings) if each.samples]
+            found = [source for source in importer.read(tree, options, findings) if source.samples]
             sources += found
-            if not found and len(findings.problems) == problems:
-                unmasked = findings.unmasked[skipped:]
-                hint = f"No mask was found for {examples(unmasked)}. " if unmasked else ""
+            if not found and len(findings.problems) == problems_before:
+                skipped = findings.frames_without_mask[skipped_before:]
+                hint = f"No mask was found for {examples(skipped)}. " if skipped else ""
                 raise BadFile(
                     tree.root,
                     f"holds no frame with a mask, read as {importer.name}. {hint}"
                     "Check that both the frames and the masks are there.",
                 )
     if not sources:
-        findings.stop_on_problems()
-    _tell_apart(sources)
+        findings.raise_if_problems()
+    _make_names_unique(sources)
     for source in sources:
-        found_videos = {sample.video for sample in source.samples}
-        if lacking := [video for video in source.published_videos if video not in found_videos]:
-            findings.note(
-                f"{source.name} lacks {len(lacking)} of its {len(source.published_videos)} "
-                f"published videos, so scores will not compare with papers': {examples(lacking)}."
-            )
+        _note_missing_videos(source, findings)
     return sources
 
 
-def _tell_apart(sources: Sequence[DataSource]) -> None:
-    """Video ids are scoped by source, so two folders that are both called `data` need two names."""
-    folders: dict[str, list[Path | None]] = {}
+def _make_names_unique(sources: Sequence[DataSource]) -> None:
+    """Add -2, -3 and so on to sources that have the same name and come from different folders.
+
+    A video is identified by its source's name and its own, so otherwise their videos would merge.
+    """
+    folders_by_name: dict[str, list[Path | None]] = {}
     for source in sources:
-        namesakes = folders.setdefault(fold_case(source.name), [])
-        if source.folder not in namesakes:
-            namesakes.append(source.folder)
-        if place := namesakes.index(source.folder):
-            source.name += f"-{place + 1}"
+        folders = folders_by_name.setdefault(fold_case(source.name), [])
+        if source.folder not in folders:
+            folders.append(source.folder)
+        if position := folders.index(source.folder):
+            source.name += f"-{position + 1}"
 
 
-def _hold_out(sources: Sequence[DataSource], wanted: Sequence[str]) -> None:
+def _note_missing_videos(source: DataSource, findings: Findings) -> None:
+    found = {sample.video for sample in source.samples}
+    if missing := [video for video in source.published_videos if video not in found]:
+        findings.note(
+            f"{source.name} lacks {len(missing)} of its {len(source.published_videos)} "
+            f"published videos, so scores will not compare with papers': {examples(missing)}."
+        )
+
+
+def _mark_test_videos(sources: Sequence[DataSource], test_videos: Sequence[str]) -> None:
     videos = {(source.name, sample.video) for source in sources for sample in source.samples}
-    chosen = set()
-    for text in wanted:
-        source_name, _, name = text.rpartition(":")
-        among = [each for each in videos if fold_case(source_name) in ("", fold_case(each[0]))]
-        number = name.lstrip("0") or name[:1]
-        matches = [each for each in among if fold_case(each[1]) == fold_case(name)] or [
-            each for each in among if re.findall(r"0*(\d+)", each[1]) == [number]
-        ]
-        if not matches:
-            hint = suggest(name, {video for _, video in among or videos})
-            raise UserError(f"--test-videos: no video is named '{text}'. {hint}")
-        if len(matches) > 1:
-            spelled = " or ".join(":".join(each) for each in sorted(matches))
-            raise UserError(f"--test-videos: '{text}' is ambiguous. Write {spelled}.")
-        chosen.add(matches[0])
+    chosen = {_find_video(text, videos) for text in test_videos}
     for source in sources:
         for sample in source.samples:
             if (source.name, sample.video) in chosen:
                 sample.split = "test"
 
 
-def _list_jobs(sources: Sequence[DataSource], class_ids: Sequence[np.ndarray]) -> list[DecodeTask]:
-    """In an order that depends neither on the file system nor on a table's rows."""
-    names = [source.name for source in sources]
+def _find_video(text: str, videos: set[tuple[str, str]]) -> tuple[str, str]:
+    """Return the source and video that `[SOURCE:]VIDEO` names. A video's number names it too."""
+    wanted_source, _, wanted = text.rpartition(":")
+    candidates = [
+        (source, video)
+        for source, video in videos
+        if not wanted_source or fold_case(source) == fold_case(wanted_source)
+    ]
+    number = wanted.lstrip("0") or wanted[:1]
+    by_name = [(s, video) for s, video in candidates if fold_case(video) == fold_case(wanted)]
+    by_number = [(s, video) for s, video in candidates if re.findall(r"0*(\d+)", video) == [number]]
+    matches = by_name or by_number
+    if not matches:
+        hint = suggest(wanted, {video for _, video in candidates or videos})
+        raise UserError(f"--test-videos: no video is named '{text}'. {hint}")
+    if len(matches) > 1:
+        choices = " or ".join(f"{source}:{video}" for source, video in sorted(matches))
+        raise UserError(f"--test-videos: '{text}' is ambiguous. Write {choices}.")
+    return matches[0]
+
+
+def _list_jobs(
+    sources: Sequence[DataSource], class_ids: Sequence[NDArray[np.uint8]]
+) -> list[DecodeJob]:
+    """Return a job per frame, in an order that the file system and a table's rows do not affect."""
     jobs = [
-        DecodeTask(source.name, sample, table)
-        for source, table in zip(sources, class_ids, strict=True)
+        DecodeJob(source.name, sample, lookup_table)
+        for source, lookup_table in zip(sources, class_ids, strict=True)
         for sample in source.samples
     ]
-    videos = {video: natural_key(video) for video in {job.sample.video for job in jobs}}
+    source_names = [source.name for source in sources]
+    video_order = {video: natural_key(video) for video in {job.sample.video for job in jobs}}
     return sorted(
         jobs,
         key=lambda job: (
-            names.index(job.source),
-            videos[job.sample.video],
+            source_names.index(job.source),
+            video_order[job.sample.video],
             job.sample.video,
             natural_key(job.sample.name),
         ),
     )
 
 
-def _video_key(job: DecodeTask) -> tuple[str, str, bool]:
-    return job.source, job.sample.video, job.sample.sequel
+def _video_key(job: DecodeJob) -> tuple[str, str, bool]:
+    """Return what identifies a frame's video. Its official test frames count as another video."""
+    return job.source, job.sample.video, job.sample.official_test
 
 
-def _check_listing(jobs: Sequence[DecodeTask], findings: Findings) -> None:
-    frames: dict[tuple[str, str], Sample] = {}
-    stated: dict[tuple[str, str, bool], dict[str, Sample]] = {}
-    for job in jobs:
-        sample = job.sample
-        if (first := frames.setdefault((job.source, sample.name), sample)) is not sample:
-            again = "listed twice" if first.image == sample.image else f"also in {first.image}"
-            findings.problem(sample.image, f"this frame is {again}. Keep one of them.")
-        if sample.split:
-            stated.setdefault(_video_key(job), {}).setdefault(sample.split, sample)
-    for (source, video, _), splits in stated.items():
-        if len(splits) > 1:
-            places = " and ".join(f"{split} ({each.name})" for split, each in splits.items())
-            findings.problem(
-                list(splits.values())[-1].image,
-                f"video '{video}' of {source} is in {places}. Frames of one video are near "
-                "copies, which would inflate the scores: put the whole video in one split.",
-            )
+def _check_listed_once(jobs: Sequence[DecodeJob], findings: Findings) -> None:
+    for rows in find_duplicates((job.source, job.sample.name) for job in jobs):
+        first, *repeats = (jobs[row].sample.image for row in rows)
+        for image in repeats:
+            where = "listed twice" if image == first else f"also in {first}"
+            findings.problem(image, f"this frame is {where}. Keep one of them.")
 
 
-def _videos(
-    jobs: Sequence[DecodeTask], shows: Sequence[np.ndarray]
-) -> tuple[list[Video], list[int]]:
-    """The videos, and each frame's place among them."""
-    places: dict[tuple[str, str, bool], int] = {}
-    video_of = [places.setdefault(_video_key(job), len(places)) for job in jobs]
-    shown = np.zeros((len(places), len(shows[0])), bool)
-    np.logical_or.at(shown, video_of, np.array(shows))
-    frames = Counter(video_of)
-    samples = list(zip(video_of, (job.sample for job in jobs), strict=True))
-    splits = {place: sample.split for place, sample in samples if sample.split}
-    folds = {place: sample.fold for place, sample in samples}
-    videos = [
-        Video(
-            source=source,
-            frames=frames[place],
-            shows=shown[place],
-            split=splits.get(place),
-            fold=folds[place],
+def _check_videos_in_one_split(jobs: Sequence[DecodeJob], findings: Findings) -> None:
+    videos = [_video_key(job) for job in jobs]
+    for leak in find_leaks(videos, [job.sample.split for job in jobs]):
+        source, video, _ = videos[leak.rows[0]]
+        samples = [jobs[rows[0]].sample for rows in leak.rows_by_split.values()]  # one per split
+        where = " and ".join(f"{sample.split} ({sample.name})" for sample in samples)
+        findings.problem(
+            samples[-1].image,
+            f"video '{video}' of {source} is in {where}. Frames of one video are near "
+            "copies, which would inflate the scores: put the whole video in one split.",
         )
-        for (source, _, _), place in places.items()
+
+
+def _check_any_class_present(present: NDArray[np.bool_]) -> None:
+    if not present.any():
+        raise UserError(
+            "Nothing was imported: no mask shows any class. If the masks draw instruments as "
+            "255, which otherwise means 'ignore', declare 255 in classes.csv."
+        )
+
+
+def _split_frames(
+    sources: Sequence[DataSource],
+    jobs: Sequence[DecodeJob],
+    present: NDArray[np.bool_],
+    options: Options,
+) -> tuple[list[str], list[list[str]]]:
+    """Return each frame's split, and its split in each fold. `present` is (frames, classes)."""
+    videos, video_of_frame = _summarise_videos(jobs, present)
+    published_folds = {source.name: source.fold_count for source in sources if source.fold_count}
+    splits, folds = draw_splits(videos, published_folds, options.folds, options.split_seed)
+
+    def per_frame(video_splits: Sequence[str]) -> list[str]:
+        return [video_splits[video] for video in video_of_frame]
+
+    return per_frame(splits), [per_frame(fold) for fold in folds]
+
+
+def _summarise_videos(
+    jobs: Sequence[DecodeJob], present: NDArray[np.bool_]
+) -> tuple[list[VideoSummary], list[int]]:
+    """Return the videos, and the index of each frame's video."""
+    indices: dict[tuple[str, str, bool], int] = {}
+    video_of_frame = [indices.setdefault(_video_key(job), len(indices)) for job in jobs]
+    present_in_video = np.zeros((len(indices), present.shape[1]), bool)  # (videos, classes)
+    np.logical_or.at(present_in_video, video_of_frame, present)
+    frame_counts = Counter(video_of_frame)
+    splits: dict[int, str] = {}
+    folds: dict[int, int | None] = {}
+    for index, job in zip(video_of_frame, jobs, strict=True):
+        folds[index] = job.sample.fold
+        if job.sample.split:
+            splits[index] = job.sample.split
+    videos = [
+        VideoSummary(
+            source=source,
+            frames=frame_counts[index],
+            present=present_in_video[index],
+            split=splits.get(index),
+            fold=folds[index],
+        )
+        for (source, _, _), index in indices.items()
     ]
-    return videos, video_of
+    return videos, video_of_frame

@@ -1,4 +1,4 @@
-"""Merging sources' classes by name, and the class maps that say how."""
+"""Reads class maps, and merges the classes of several sources by name."""
 
 import os
 import re
@@ -8,71 +8,69 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
-import yaml
 from numpy.typing import NDArray
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from surg.data.findings import BadFile, Findings
 from surg.data.names import clean, word_key
 from surg.data.readers.classes import BACKGROUND, check_class_count
-from surg.data.readers.files import expand_home, read_text
+from surg.data.readers.files import expand_home
 from surg.data.source import DataSource, Options
 from surg.data.store.dataset import IGNORE
+from surg.engine.yaml_files import read_yaml
 from surg.errors import UserError, suggest
 
-BUILT_IN = Path(__file__).parent / "class_maps"
-MOST_MAP_BYTES = 1 << 20
+BUILT_IN_FOLDER = Path(__file__).parent / "class_maps"
+# A class map may have rules for these even when they are not being imported.
 PUBLIC_SOURCES = ("endovis2017", "endovis2018", "endovis2018-scene", "cholecseg8k", "sar-rarp50")
+FORMAT_ADVICE = "A class map needs a 'classes:' list; `surg data class-map` prints an example."
 
 
 def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str) and value else value or []
+    """Read a single name as a list of one, and an empty value as an empty list."""
+    if not value:
+        return []
+    return [value] if isinstance(value, str) else value
 
 
-def _one_spelling(mark: object) -> str:
-    return word_key(str(mark or "absent")).replace("unlabeled", "unlabelled")
+def _normalise_lacking(value: object) -> str:
+    return word_key(str(value or "absent")).replace("unlabeled", "unlabelled")
 
 
-Mark = Annotated[Literal["absent", "unlabelled"], BeforeValidator(_one_spelling)]
-Names = Annotated[list[str], BeforeValidator(_as_list)]
+Lacking = Annotated[Literal["absent", "unlabelled"], BeforeValidator(_normalise_lacking)]
+NameList = Annotated[list[str], BeforeValidator(_as_list)]
 EmptyAsMapping = BeforeValidator(lambda value: value or {})
 
 
 class SourceRules(BaseModel):
+    """How one source's classes map to the dataset's."""
+
     model_config = ConfigDict(extra="forbid")
 
     rename: Annotated[dict[str, str], EmptyAsMapping] = {}
-    background: Names = []
-    ignore: Names = []
-    lacking: Mark = "absent"  # for the classes that the source lacks
-    unlabelled: Names = []  # exceptions to `lacking: absent`
+    background: NameList = []
+    ignore: NameList = []
+    lacking: Lacking = "absent"  # applies to the classes that the source lacks
+    unlabelled: NameList = []  # exceptions to `lacking: absent`
 
 
 class ClassMap(BaseModel):
+    """The content of a class map file."""
+
     model_config = ConfigDict(extra="forbid")
 
-    classes: Names
-    tasks: Names = []
+    classes: NameList
+    tasks: NameList = []
     sources: Annotated[dict[str, Annotated[SourceRules, EmptyAsMapping]], EmptyAsMapping] = {}
 
 
-class _TextLoader(yaml.BaseLoader):
-    """Reads every scalar as text, so that a class may be named 'no', and refuses repeated keys."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(None, None, f"'{key.value}' is repeated", key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
 def class_map_path(name: str) -> Path:
-    built_in = {path.stem: path for path in BUILT_IN.glob("*.yaml")}
+    """Return the file of the built-in class map with this name, or else the file that it names."""
+    built_in = {path.stem: path for path in BUILT_IN_FOLDER.glob("*.yaml")}
     if name in built_in:
         return built_in[name]
-    if not os.path.isfile(path := expand_home(name)):  # noqa: PTH113  (Path.is_file may raise)
+    path = expand_home(name)
+    if not os.path.isfile(path):  # noqa: PTH113  (Path.is_file may raise)
         raise UserError(
             f"'{name}' is neither a file nor a built-in class map. {suggest(name, built_in)}"
         )
@@ -80,23 +78,19 @@ def class_map_path(name: str) -> Path:
 
 
 def read_class_map(path: Path) -> ClassMap:
+    """Read and check a class map. The classes that it returns exclude the background."""
     try:
-        document = yaml.load(read_text(path, MOST_MAP_BYTES), _TextLoader)
-        if not isinstance(document, dict):
-            raise BadFile(path, "needs a 'classes:' list. `surg data class-map` prints an example.")
-        class_map = ClassMap.model_validate(document)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        mend = "Indent and separate with plain spaces, and quote names that hold ':' or '#'."
-        raise BadFile(path, f"line {line} is not valid YAML: {error.problem}. {mend}") from error
-    except (yaml.YAMLError, RecursionError) as error:
-        raise BadFile(path, "is not YAML text. Save it as plain UTF-8.") from error
+        content = read_yaml(path, text_only=True)  # a class may be named 'no' or '12'
+    except UserError as error:
+        raise UserError(f"{error} {FORMAT_ADVICE}") from error
+    try:
+        class_map = ClassMap.model_validate(content)
     except ValidationError as error:
-        raise BadFile(path, " ".join(_explain(each) for each in error.errors())) from error
+        raise BadFile(path, " ".join(map(_explain_error, error.errors()))) from error
     names = [clean(name) for name in class_map.classes if word_key(name) != BACKGROUND]
     check_class_count(path, [BACKGROUND, *names])
     keys = [word_key(name) for name in names]
-    if not (keys and all(keys)):
+    if not keys or "" in keys:
         raise BadFile(path, "'classes' is empty, or has an empty name. Name each class.")
     if repeated := [name for name in names if keys.count(word_key(name)) > 1]:
         raise BadFile(path, f"'classes' lists '{repeated[0]}' twice. Remove one.")
@@ -111,111 +105,127 @@ def read_class_map(path: Path) -> ClassMap:
     return class_map.model_copy(update={"classes": names})
 
 
-def _explain(error: Any) -> str:
-    key = ".".join(map(str, error["loc"]))
+def _explain_error(error: Any) -> str:
+    """Return one of pydantic's errors as a sentence that names the key."""
+    location = error["loc"]
+    key = ".".join(map(str, location))
     if error["type"] != "extra_forbidden":
         return f"'{key}': {error['msg']}."
-    known = (SourceRules if len(error["loc"]) > 1 else ClassMap).model_fields
-    return f"'{key}' is not a key of a class map. {suggest(error['loc'][-1], known)}"
+    section = SourceRules if len(location) > 1 else ClassMap
+    return f"'{key}' is not a key of a class map. {suggest(location[-1], section.model_fields)}"
 
 
 @dataclass(frozen=True)
-class Merge:
-    classes: list[str]
-    class_ids: list[NDArray[np.uint8]]  # per source: place in its classes → id
-    unlabelled: dict[str, list[str]]
+class MergedClasses:
+    classes: list[str]  # in id order, background first
+    class_ids: list[NDArray[np.uint8]]  # per source, maps an index into its classes to an id
+    unlabelled: dict[str, list[str]]  # by source, the classes that its masks leave out
     tasks: list[str]
 
 
-def merge_classes(sources: Sequence[DataSource], options: Options, findings: Findings) -> Merge:
-    names = list(dict.fromkeys(source.name for source in sources))
+def merge_classes(
+    sources: Sequence[DataSource], options: Options, findings: Findings
+) -> MergedClasses:
+    """Return the dataset's classes, and how each source's map to them."""
     if options.class_map:
-        origin = str(path := class_map_path(options.class_map))
-        class_map = read_class_map(path)
+        path = class_map_path(options.class_map)
+        origin, class_map = str(path), read_class_map(path)
     else:
-        origin = "The merged dataset"
-        every = [name for source in sources for name in source.classes[1:]]
-        first_spelling = {word_key(name): name for name in reversed(every)}
-        class_map = ClassMap(
-            classes=[first_spelling[k] for k in dict.fromkeys(map(word_key, every))]
-        )
+        origin, class_map = "The merged dataset", _default_class_map(sources)
         check_class_count(origin, [BACKGROUND, *class_map.classes])
     classes = [BACKGROUND, *class_map.classes]
-    ids = {word_key(name): number for number, name in enumerate(classes)}
-    rules = {word_key(name): SourceRules() for name in [*names, *PUBLIC_SOURCES]}
-    for name, given in class_map.sources.items():
+
+    source_names = list(dict.fromkeys(source.name for source in sources))
+    rules = {word_key(name): SourceRules() for name in [*source_names, *PUBLIC_SOURCES]}
+    for name, source_rules in class_map.sources.items():
         if word_key(name) not in rules:
-            findings.problem(origin, f"no source is named '{name}'. {suggest(name, names)}")
-        rules[word_key(name)] = given
-    for mark in options.unlabelled:
-        _mark_unlabelled(mark, names, rules)
+            findings.problem(origin, f"no source is named '{name}'. {suggest(name, source_names)}")
+        rules[word_key(name)] = source_rules
+    for option in options.unlabelled:
+        _apply_unlabelled_option(option, source_names, rules)
 
-    class_ids = [
-        _class_ids(source, rules[word_key(source.name)], classes, ids, origin, findings)
-        for source in sources
-    ]
+    class_ids = []
+    labelled_ids: dict[str, set[int]] = {name: set() for name in source_names}
+    for source in sources:
+        table = _lookup_table(source, rules[word_key(source.name)], classes, origin, findings)
+        class_ids.append(table)
+        labelled_ids[source.name].update(table.tolist())
     unlabelled = {}
-    for name in names:
-        tables = [t for source, t in zip(sources, class_ids, strict=True) if source.name == name]
-        labelled = set(np.concatenate(tables).tolist())
-        lacked = [each for number, each in enumerate(classes) if number not in labelled]
-        if marked := _unlabelled(name, rules[word_key(name)], lacked, findings):
+    for name, ids in labelled_ids.items():
+        lacking = [classes[class_id] for class_id in range(len(classes)) if class_id not in ids]
+        if marked := _unlabelled_classes(name, rules[word_key(name)], lacking, findings):
             unlabelled[name] = marked
-    return Merge(classes, class_ids, unlabelled, class_map.tasks)
+    return MergedClasses(classes, class_ids, unlabelled, class_map.tasks)
 
 
-def _mark_unlabelled(mark: str, names: list[str], rules: dict[str, SourceRules]) -> None:
-    name, _, class_name = mark.partition(":")
-    if word_key(name) not in map(word_key, names):
-        raise UserError(f"--unlabelled: no source is named '{name}'. {suggest(name, names)}")
+def _default_class_map(sources: Sequence[DataSource]) -> ClassMap:
+    """Return a map of all the sources' classes, each in its first spelling."""
+    spellings: dict[str, str] = {}
+    for source in sources:
+        for name in source.classes[1:]:
+            spellings.setdefault(word_key(name), name)
+    return ClassMap(classes=list(spellings.values()))
+
+
+def _apply_unlabelled_option(
+    option: str, source_names: list[str], rules: dict[str, SourceRules]
+) -> None:
+    """Add one `--unlabelled SOURCE[:CLASS]` to the rules."""
+    name, _, class_name = option.partition(":")
+    if word_key(name) not in map(word_key, source_names):
+        raise UserError(f"--unlabelled: no source is named '{name}'. {suggest(name, source_names)}")
     if class_name:
         rules[word_key(name)].unlabelled.append(class_name)
     else:
         rules[word_key(name)].lacking = "unlabelled"
 
 
-def _class_ids(
-    source: DataSource,
-    rules: SourceRules,
-    classes: list[str],
-    ids: dict[str, int],
-    origin: str,
-    findings: Findings,
+def _lookup_table(
+    source: DataSource, rules: SourceRules, classes: list[str], origin: str, findings: Findings
 ) -> NDArray[np.uint8]:
-    own = {word_key(name) for name in source.classes}
-    where = f"sources.{source.name}"
-    given: list[tuple[str, int]] = [(name, 0) for name in rules.background]
-    given += [(name, IGNORE) for name in rules.ignore]
-    for name, target in rules.rename.items():
-        if word_key(target) not in ids:
-            hint = suggest(target, classes)
-            findings.problem(origin, f"{where}: '{target}' is not among 'classes'. {hint}")
-        given.append((name, ids.get(word_key(target), 0)))
-    ruled: dict[str, int] = {}
-    for name, number in given:
-        if word_key(name) not in own:
+    """Return a table of 256 entries that maps an index into the source's classes to a class id."""
+    ids_by_name = {word_key(name): class_id for class_id, name in enumerate(classes)}
+    section = f"sources.{source.name}"
+    targets = [(name, 0) for name in rules.background] + [(name, IGNORE) for name in rules.ignore]
+    for name, new_name in rules.rename.items():
+        if word_key(new_name) not in ids_by_name:
+            hint = suggest(new_name, classes)
+            findings.problem(origin, f"{section}: '{new_name}' is not among 'classes'. {hint}")
+        targets.append((name, ids_by_name.get(word_key(new_name), 0)))
+
+    source_keys = {word_key(name) for name in source.classes}
+    ids_by_rule: dict[str, int] = {}
+    for name, class_id in targets:
+        if word_key(name) not in source_keys:
             hint = suggest(name, source.classes)
-            findings.problem(origin, f"{where}: the source has no class '{name}'. {hint}")
-        if ruled.setdefault(word_key(name), number) != number:
-            findings.problem(origin, f"{where}: '{name}' has two rules. Keep one.")
-    meanings = ids | ruled
-    if unplaced := [name for name in source.classes if word_key(name) not in meanings]:
+            findings.problem(origin, f"{section}: the source has no class '{name}'. {hint}")
+        if ids_by_rule.setdefault(word_key(name), class_id) != class_id:
+            findings.problem(origin, f"{section}: '{name}' has two rules. Keep one.")
+
+    ids = ids_by_name | ids_by_rule
+    if unmapped := [name for name in source.classes if word_key(name) not in ids]:
         findings.problem(
             origin,
-            f"has no place for these classes of {source.name}: {', '.join(unplaced)}. Add each to "
-            f"'classes', or to 'rename', 'background' or 'ignore' under {where}.",
+            f"does not map these classes of {source.name}: {', '.join(unmapped)}. Add each to "
+            f"'classes', or to 'rename', 'background' or 'ignore' under {section}.",
         )
     table = np.full(IGNORE + 1, IGNORE, np.uint8)
-    table[: len(source.classes)] = [meanings.get(word_key(name), 0) for name in source.classes]
+    table[: len(source.classes)] = [ids.get(word_key(name), 0) for name in source.classes]
     return table
 
 
-def _unlabelled(name: str, rules: SourceRules, lacked: list[str], findings: Findings) -> list[str]:
-    for marked in rules.unlabelled:
-        if word_key(marked) not in map(word_key, lacked):
-            hint = suggest(marked, lacked) if lacked else "It labels every class."
+def _unlabelled_classes(
+    source_name: str, rules: SourceRules, lacking: list[str], findings: Findings
+) -> list[str]:
+    """Return those of the classes that a source lacks which its rules mark as unlabelled."""
+    for name in rules.unlabelled:
+        if word_key(name) not in map(word_key, lacking):
+            hint = suggest(name, lacking) if lacking else "It labels every class."
             findings.problem(
-                name, f"'{marked}' is marked unlabelled, but is no class that it lacks. {hint}"
+                source_name,
+                f"'{name}' is marked unlabelled, but is not a class that it lacks. {hint}",
             )
-    keys = set(map(word_key, rules.unlabelled))
-    return [each for each in lacked if rules.lacking == "unlabelled" or word_key(each) in keys]
+    if rules.lacking == "unlabelled":
+        return lacking
+    marked = set(map(word_key, rules.unlabelled))
+    return [name for name in lacking if word_key(name) in marked]

@@ -1,4 +1,4 @@
-"""Decoding and checking every frame of an import, on all cores, into a draft."""
+"""Decodes and checks every frame of an import on all cores, and adds it to a draft."""
 
 import os
 import threading
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from surg.data.findings import BadFile, Findings
 from surg.data.names import clean
 from surg.data.readers.pictures import DecodedImage, describe, is_blank, read_picture
-from surg.data.readers.video import frames_at
+from surg.data.readers.video import extract_frames
 from surg.data.run_length import RunLengthMask
 from surg.data.source import Sample
 from surg.data.store.draft import Draft, FrameRecord
@@ -24,113 +24,120 @@ SECONDS_BETWEEN_REPORTS = 0.2
 
 
 @dataclass(slots=True)
-class DecodeTask:
+class DecodeJob:
+    """One frame to decode, and the outcome once it is done."""
+
     source: str
     sample: Sample
-    class_ids: NDArray[np.uint8]  # by place in the source's classes
-    entry: FrameRecord | None = None
+    class_ids: NDArray[np.uint8]  # maps an index into the source's classes to the dataset's id
+    record: FrameRecord | None = None  # stays None if the import has a problem
     blank: bool = False
-    turned: bool = False
+    rotated: bool = False
     done: bool = False
 
 
 def core_count() -> int:
+    """Return the number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def decode_all(
-    jobs: Sequence[DecodeTask], draft: Draft, findings: Findings, report: ReportProgress
+    jobs: Sequence[DecodeJob], draft: Draft, findings: Findings, report: ReportProgress
 ) -> None:
-    """Fill in each job, or add to the problems. Each thread holds one frame at a time."""
-    cores, stop = core_count(), threading.Event()
-    videos: dict[Path, dict[int, DecodeTask]] = {}
+    """Run the jobs, recording bad files as problems. Each thread holds one frame at a time."""
+    cores = core_count()
+    stop = threading.Event()
+    image_jobs = []
+    video_jobs: dict[Path, dict[int, DecodeJob]] = {}
     for job in jobs:
-        if job.sample.frame_index is not None:
-            videos.setdefault(job.sample.image, {})[job.sample.frame_index] = job
+        if job.sample.frame_index is None:
+            image_jobs.append(job)
+        else:
+            video_jobs.setdefault(job.sample.image, {})[job.sample.frame_index] = job
 
-    def decode_video(path: Path, by_index: dict[int, DecodeTask]) -> None:
+    def decode_video(path: Path, jobs_by_index: dict[int, DecodeJob]) -> None:
+        threads = max(1, cores // len(video_jobs))
         with findings.collecting():
-            for index, encoded in frames_at(path, by_index, max(1, cores // len(videos))):
-                _decode(by_index[index], draft, findings, encoded)
+            for index, encoded in extract_frames(path, jobs_by_index, threads):
+                _decode_frame(jobs_by_index[index], draft, findings, encoded)
                 if stop.is_set():
                     return
-        for job in by_index.values():
+        for job in jobs_by_index.values():
             if not job.done:  # the video is bad, but its masks can still be checked
                 with findings.collecting():
                     job.sample.mask.read()
                 job.done = True
 
-    # Videos go first, since each is long. A list's iterator can be shared between threads.
-    tasks: list[Callable[[], None]] = [partial(decode_video, *video) for video in videos.items()]
-    tasks += [partial(_decode, j, draft, findings) for j in jobs if j.sample.frame_index is None]
-    queue = iter(tasks)
+    # Videos go first, since each takes long.
+    tasks: list[Callable[[], None]] = [partial(decode_video, *item) for item in video_jobs.items()]
+    tasks += [partial(_decode_frame, job, draft, findings) for job in image_jobs]
+    queue = iter(tasks)  # threads can share a list's iterator
 
-    def work() -> None:
+    def run_tasks() -> None:
         while not stop.is_set() and (task := next(queue, None)):
             task()
 
     with ThreadPoolExecutor(cores) as pool:
-        running = {pool.submit(work) for _ in range(cores)}
+        running = {pool.submit(run_tasks) for _ in range(cores)}
         try:
             while running:
                 finished, running = wait(running, SECONDS_BETWEEN_REPORTS, FIRST_EXCEPTION)
-                for worker in finished:
-                    worker.result()
+                for future in finished:
+                    future.result()
                 report("Checking frames", sum(job.done for job in jobs), len(jobs))
         finally:
             stop.set()
 
 
-def _decode(
-    job: DecodeTask, draft: Draft, findings: Findings, encoded: bytes | None = None
+def _decode_frame(
+    job: DecodeJob, draft: Draft, findings: Findings, encoded: bytes | None = None
 ) -> None:
-    picture = mask = None
+    image = mask = None
     with findings.collecting():
-        picture = read_picture(job.sample.image, encoded)
+        image = read_picture(job.sample.image, encoded)
     with findings.collecting():
         mask = job.sample.mask.read()
-    if picture and mask:
+    if image and mask:
         with findings.collecting():
-            _store(job, picture, mask, draft, findings)
+            _crop_and_store(job, image, mask, draft, findings)
     job.done = True
 
 
-def _store(
-    job: DecodeTask, picture: DecodedImage, mask: RunLengthMask, draft: Draft, findings: Findings
+def _crop_and_store(
+    job: DecodeJob, image: DecodedImage, mask: RunLengthMask, draft: Draft, findings: Findings
 ) -> None:
     sample = job.sample
-    if (
-        picture.rotated and picture.size != mask.shape[::-1]
-    ):  # annotated by a tool that ignores EXIF
-        picture = read_picture(sample.image, apply_exif=False)
-    pixels, corner = picture.pixels, (0, 0)
+    if image.rotated and image.size != mask.size:  # annotated in a tool that ignores EXIF
+        image = read_picture(sample.image, apply_exif=False)
+    pixels, corner = image.pixels, (0, 0)
     if sample.crop:
         left, top, right, bottom = sample.crop.box
-        if mask.shape[::-1] == sample.crop.original:
+        if mask.size == sample.crop.original:
             mask = RunLengthMask.of(mask.to_array()[top:bottom, left:right])
-        if picture.size == sample.crop.original:
+        if image.size == sample.crop.original:
             pixels, corner = pixels[top:bottom, left:right], (left, top)
-        elif picture.size != (right - left, bottom - top):
+        elif image.size != (right - left, bottom - top):
             raise BadFile(
                 sample.image,
-                f"is {describe(picture.size)}, but this dataset's frames are "
+                f"is {describe(image.size)}, but this dataset's frames are "
                 f"{describe(sample.crop.original)}, so its border cannot be cropped. "
                 "Import the original files, or list these in a frames.csv.",
             )
     if pixels.shape[:2] != mask.shape:
         raise BadFile(
             sample.mask.path,
-            f"is {describe(mask.shape[::-1])}, but its frame {sample.image} is "
-            f"{describe(picture.size)}. Masks are never resized: export both at one size.",
+            f"is {describe(mask.size)}, but its frame {sample.image} is "
+            f"{describe(image.size)}. Masks are never resized: export both at one size.",
         )
-    if findings.problems:  # nothing will be kept, so the rest is only checked
+    if findings.problems:  # the import will fail, so the remaining frames are only checked
         return
-    job.turned, job.blank = picture.rotated, is_blank(pixels)
-    job.entry = draft.add(
+    job.rotated = image.rotated
+    job.blank = is_blank(pixels)
+    job.record = draft.add(
         name=clean(sample.name),
         video=clean(sample.video),
         source=job.source,
-        encoded=picture.encoded,
+        encoded=image.encoded,
         pixels=pixels,
         mask=mask.with_values(job.class_ids[mask.values]),
         corner=corner,

@@ -35,7 +35,9 @@ def opened_video(path: Path, threads: int = 1) -> Iterator[tuple[Any, Any]]:
         raise BadFile(path, f"cannot be decoded ({error.strerror}). Download it again.") from error
 
 
-def frames_at(path: Path, indices: Collection[int], threads: int) -> Iterator[tuple[int, bytes]]:
+def extract_frames(
+    path: Path, indices: Collection[int], threads: int
+) -> Iterator[tuple[int, bytes]]:
     """The frames at these zero-based indices, as JPEG.
 
     Frames are counted from the start: seeking in an AVI file can land beside the wanted frame.

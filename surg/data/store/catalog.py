@@ -66,7 +66,7 @@ def open_draft(classes: Sequence[str]) -> Iterator[Draft]:
         yield cleanup.enter_context(closing(Draft(folder / "dataset", classes)))
 
 
-def publish(name: str, draft: Draft, dataset_id: str) -> Dataset:
+def commit_draft(name: str, draft: Draft, dataset_id: str) -> Dataset:
     """Point the name at a finished draft, in one step."""
     folder = _root() / dataset_id
     with _store_lock():
@@ -107,7 +107,7 @@ def write_dataset(
             entries.append(entry)
             splits.append(frame.split)
         tasks = [default_task] if default_task else []
-        return publish(name, draft, draft.finish(entries, splits, tasks=tasks))
+        return commit_draft(name, draft, draft.finish(entries, splits, tasks=tasks))
 
 
 def dataset_names() -> list[str]:

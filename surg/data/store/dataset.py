@@ -18,6 +18,7 @@ from surg.errors import UserError
 FORMAT_VERSION = 1
 IGNORE = 255
 SPLITS = ("train", "val", "test")
+HELD_OUT_SPLITS = ("val", "test")
 UNUSED = "unused"  # in place of a split, for frames that a published fold leaves out
 
 MANIFEST, INDEX, PIXELS = "manifest.json", "index.arrow", "pixels.arrow"

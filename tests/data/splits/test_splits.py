@@ -5,18 +5,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from surg.data.splits.draw import Video, draw_splits
+from surg.data.splits.draw import VideoSummary, draw_splits
 from surg.errors import UserError
 from tests.data import downloads
 from tests.data.truth import Download
 
 
 def video(shows=(1,), frames=10, source="own", split=None):
-    return Video(source=source, frames=frames, shows=np.array(shows, bool), split=split, fold=None)
+    return VideoSummary(
+        source=source, frames=frames, present=np.array(shows, bool), split=split, fold=None
+    )
 
 
 def gaps(videos, groups, names):
-    shows, groups = np.array([each.shows for each in videos]), np.array(groups)
+    shows, groups = np.array([each.present for each in videos]), np.array(groups)
     return [int((shows.any(0) & ~shows[groups == name].any(0)).sum()) for name in names]
 
 

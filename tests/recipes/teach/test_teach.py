@@ -143,7 +143,7 @@ def test_mistakes_get_one_message(cli, parent, text_model, words, message):
 
 def test_data_that_would_mislead_is_refused(parent):
     labelling("leaky", ["scissors"], move={"train": "val", "val": "train", "test": "test"}.get)
-    with pytest.raises(UserError, match="would also judge the model"):
+    with pytest.raises(UserError, match="would also score the model"):
         prepare_teaching(parent, "leaky", "held-out", ignore_progress)
     labelling("unscored", ["scissors"], ["train"])
     with pytest.raises(UserError, match="No validation frame labels scissors"):
