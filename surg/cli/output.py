@@ -3,13 +3,17 @@
 import atexit
 import gc
 import json
+import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
 from surg.errors import FULL_DISK, StoppedError, UserError, is_disk_full
+
+STDERR_DESCRIPTOR = 2
 
 JsonOption = Annotated[
     bool, typer.Option("--json", help="Print one JSON object on standard output.")
@@ -51,7 +55,8 @@ def run_reporting_mistakes(command: Callable[[], object]) -> None:
     # The libraries create a million long-lived objects. Garbage collections that visit them would
     # cost seconds at the start and at the exit.
     gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
+    atexit.unregister(_skip_garbage_collection_at_exit)  # one process may run several commands
+    atexit.register(_skip_garbage_collection_at_exit)
     try:
         command()
     except (UserError, StoppedError) as error:
@@ -63,3 +68,15 @@ def run_reporting_mistakes(command: Callable[[], object]) -> None:
         if isinstance(error, FloatingPointError):  # a training diverged
             sys.exit(f"Error: {error}")
         raise
+
+
+def _skip_garbage_collection_at_exit() -> None:
+    """Freeze all objects, so that the interpreter's shutdown does not collect them.
+
+    Extension modules that use nanobind, such as torch's Triton, would then print a long report of
+    "leaks". So what C code writes to stderr from here on is discarded. Python's stderr still works.
+    """
+    gc.freeze()
+    with suppress(OSError):  # stderr may be closed
+        sys.stderr = os.fdopen(os.dup(STDERR_DESCRIPTOR), "w", buffering=1)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), STDERR_DESCRIPTOR)
