@@ -2,6 +2,7 @@ import csv
 import json
 import shutil
 import socket
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -16,6 +17,7 @@ from surg.inference.drawing import OverlayRenderer
 from surg.inference.inputs import plan_prediction
 from surg.inference.predict import MAX_BATCH_FRAMES, run_prediction
 from surg.models.deeplab import upsample
+from surg.progress import ignore_progress
 from surg.registry.versions import BUNDLE_PATH
 from tests.registry.sweeps import write_video
 
@@ -247,3 +249,17 @@ def test_reading_stays_a_few_batches_ahead_of_writing(segmenter, frames, source,
     result = run_prediction(segmenter, PALETTE, plan_prediction(video, out), None, report)
     assert result.frames == 6 * len(frames) <= len(frames_ahead)
     assert max(frames_ahead) <= 3 * MAX_BATCH_FRAMES
+
+
+@pytest.mark.parametrize(("rotation", "expected"), [(0, Fraction(4, 3)), (90, Fraction(3, 4))])
+def test_an_overlay_keeps_non_square_pixels(segmenter, frames, source, out, rotation, expected):
+    with av.open(source / "wide.mp4", "w") as container:
+        stream = container.add_stream("libx264", 25)
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
+        stream.codec_context.sample_aspect_ratio = Fraction(4, 3)
+        stream.set_display_rotation(rotation)
+        container.mux(stream.encode(av.VideoFrame.from_ndarray(frames[0], "rgb24")))
+        container.mux(stream.encode(None))
+    run_prediction(segmenter, PALETTE, plan_prediction(source, out), None, ignore_progress)
+    with av.open(out / "overlays/wide.mp4") as container:
+        assert float(container.streams.video[0].sample_aspect_ratio) == pytest.approx(expected)
