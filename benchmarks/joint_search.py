@@ -37,7 +37,7 @@ from surg.pipeline.workspace import Workspace
 from surg.search.define import define_sweep, read_space, space_file
 from surg.search.definition import Definition
 from surg.search.space import Parameter, combinations
-from surg.search.strategy.cost_aware import SECONDS_PER_TRIAL, levels_of
+from surg.search.strategy.cost_aware import SECONDS_PER_TRIAL, group_into_levels
 from surg.search.strategy.proposals import Proposer
 from surg.search.trial import Trial
 
@@ -152,14 +152,14 @@ def our_proposer(table: Table, seed: int, *, cost_aware: bool) -> Iterator[Step]
         yield params, True
         seconds = {stage: cost for (stage, _), cost in table.stages(params).items()}
         outcome, score = Outcome(stage_seconds=seconds), table.score(params)
-        proposer.learn(Trial(number, "COMPLETE", params, (score,), outcome, None, None))
+        proposer.tell(Trial(number, "COMPLETE", params, (score,), outcome, None, None))
 
 
 def stage_by_stage(table: Table, seed: int) -> Iterator[Step]:
     """From the baseline, try all of a stage's values, keep the best, and go on to the next."""
     space = table.definition.space
     yield (best := space.baseline), True
-    for keys in levels_of(table.definition):
+    for keys in group_into_levels(table.definition):
         level = {key: space.params[key] for key in keys}
         trials = [best | values for values in combinations(level, {})]
         yield from ((params, True) for params in trials if params != best)

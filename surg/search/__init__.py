@@ -1,0 +1,1 @@
+"""Sweeps: search spaces, the stored study, and the driver that runs the trials."""

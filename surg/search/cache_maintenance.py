@@ -1,4 +1,4 @@
-"""Which cached stages results still need: `surg cache status` and `prune`."""
+"""`surg cache status` and `surg cache prune`, which depend on the stages that sweeps still need."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 from surg.engine import maintenance
 from surg.engine.cache import StageCache
+from surg.engine.dotted_keys import Values
 from surg.engine.storage import VARIABLE
 from surg.errors import UserError
 from surg.search.record import Record, open_sweep, sweep_names
@@ -13,52 +14,71 @@ from surg.training.device import Precision
 
 
 @dataclass
-class Usage:
+class StageUsage:
+    """The disk use of all cache entries of one stage."""
+
     entries: int = 0
     bytes: int = 0
     needed_bytes: int = 0
 
 
 def needed_keys(cache: StageCache) -> set[str]:
-    """A promoted model needs none: its files are in MLflow."""
+    """Return the cache keys that pruning keeps. Promoted models need none: they are in MLflow."""
     keys = maintenance.protected_keys()
-    for record in map(open_sweep, sweep_names()):
-        trials = [*(searched := record.trials()), *record.reruns()]
-        unfinished = [trial for trial in trials if not trial.is_over]
-        results = [*searched[:1], record.winner(searched), *record.pareto_front(searched)]
-        for trial in trials if unfinished or record.is_live() else filter(None, results):
-            keys.update(trial.outcome.stages.values())
-        pending = [trial.params for trial in unfinished]
-        for params in [record.definition.space.baseline, *pending]:
-            keys.update(_keys_ahead(record, params, cache))
+    for name in sweep_names():
+        keys.update(_keys_needed_by_sweep(open_sweep(name), cache))
     return keys
 
 
-def _keys_ahead(record: Record, params: dict[str, Any], cache: StageCache) -> Iterator[str]:
-    """What a trial would reuse, and the stages whose checkpoints it would continue from."""
+def _keys_needed_by_sweep(record: Record, cache: StageCache) -> Iterator[str]:
+    """Yield all keys of an unfinished sweep, or else those of its baseline, winner and front."""
+    trials = record.trials()
+    trials_and_reruns = [*trials, *record.reruns()]
+    unfinished = [trial for trial in trials_and_reruns if not trial.is_over]
+    if unfinished or record.is_live():
+        needed = trials_and_reruns
+    else:
+        needed = [*trials[:1], *record.pareto_front(trials)]
+        if winner := record.winner(trials):
+            needed.append(winner)
+    for trial in needed:
+        yield from trial.outcome.stages.values()
+    for params in [record.definition.space.baseline, *(trial.params for trial in unfinished)]:
+        yield from _planned_keys(record, params, cache)
+
+
+def _planned_keys(record: Record, params: Values, cache: StageCache) -> Iterator[str]:
+    """Yield the keys of the stages that a trial would reuse, or resume from a checkpoint."""
     definition = record.definition
+    recorded_precision = record.note("precision")
+    precisions = [recorded_precision] if recorded_precision else get_args(Precision)
     try:
         dataset = definition.dataset()
-        for precision in [noted] if (noted := record.note("precision")) else get_args(Precision):
+        for precision in precisions:
             yield from maintenance.known_keys(definition.plan(params, dataset, precision), cache)
-    except UserError:  # such as data that was removed: the trial cannot run either
+    except UserError:  # for example, its data was removed; then the trial cannot run either
         return
 
 
-def _stored(cache: StageCache, shared: bool) -> list[maintenance.DiskUse]:
-    if shared and cache.storage is None:
+def _disk_use(cache: StageCache, shared: bool) -> list[maintenance.DiskUse]:
+    if not shared:
+        return list(maintenance.on_this_node(cache))
+    if cache.storage is None:
         raise UserError(f"--shared needs {VARIABLE}, which is not set.")
-    return list(maintenance.in_shared_storage(cache) if shared else maintenance.on_this_node(cache))
+    return list(maintenance.in_shared_storage(cache))
 
 
 def cache_status(*, shared: bool) -> dict[str, Any]:
-    cache, stages = StageCache(), dict[str, Usage]()
+    """Return the disk use by stage, of this node's cache or of shared storage."""
+    cache = StageCache()
     needed = needed_keys(cache)
-    for stored in _stored(cache, shared):
-        usage = stages.setdefault(stored.stage, Usage())
+    stages: dict[str, StageUsage] = {}
+    for entry in _disk_use(cache, shared):
+        usage = stages.setdefault(entry.stage, StageUsage())
         usage.entries += 1
-        usage.bytes += stored.size
-        usage.needed_bytes += stored.size * (stored.key in needed)
+        usage.bytes += entry.size
+        if entry.key in needed:
+            usage.needed_bytes += entry.size
     return {
         "bytes": sum(usage.bytes for usage in stages.values()),
         "freeable_bytes": sum(usage.bytes - usage.needed_bytes for usage in stages.values()),
@@ -67,10 +87,12 @@ def cache_status(*, shared: bool) -> dict[str, Any]:
 
 
 def prune_cache(*, shared: bool, everything: bool) -> dict[str, int]:
+    """Remove the entries that nothing needs, or all. Return their number and size."""
     cache = StageCache()
-    stored = _stored(cache, shared)  # first, so that what a live sweep adds meanwhile is spared
+    entries = _disk_use(cache, shared)  # first, so that what a running sweep adds meanwhile stays
     needed = set() if everything else needed_keys(cache)
-    removed = [
-        s for s in stored if s.key not in needed and maintenance.remove(cache, s.key, shared=shared)
-    ]
+    removed = []
+    for entry in entries:
+        if entry.key not in needed and maintenance.remove(cache, entry.key, shared=shared):
+            removed.append(entry)
     return {"removed": len(removed), "freed_bytes": sum(entry.size for entry in removed)}

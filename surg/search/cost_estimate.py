@@ -1,4 +1,4 @@
-"""What a stage will cost, from a short run in a scratch cache: a few updates stand for them all."""
+"""Estimates each stage's time and disk use, by timing a few updates in a scratch cache."""
 
 import time
 from dataclasses import dataclass, replace
@@ -16,101 +16,137 @@ from surg.engine.stage import Plan
 from surg.pipeline.runner import Runner
 from surg.training.schedule import Schedule
 
-UPDATES_TIMED = 8
+TIMED_UPDATES = 8
 
 
 @dataclass(frozen=True)
-class Cost:
+class StageCost:
     seconds: float
-    bytes: int  # in the cache, and in MLflow
-    known_by: Literal["cache", "rehearsal"]
+    bytes: int  # in the cache and in MLflow together
+    known_by: Literal["cache", "estimate"]
 
 
-class _Stop(Exception):
+class _OutOfTimeError(Exception):
     pass
 
 
-class _Scratch(StageCache):
-    """It reads the real cache, and writes to neither that nor shared storage."""
+class _TrainingStarted(Exception):
+    """Stops a training as soon as it reports its number of updates."""
 
-    def __init__(self, root: Path, real: StageCache) -> None:
+    def __init__(self, updates: int) -> None:
+        self.updates = updates
+
+
+class _ScratchCache(StageCache):
+    """Reads the real cache too, but writes neither to that nor to shared storage."""
+
+    def __init__(self, root: Path, real_cache: StageCache) -> None:
         super().__init__(root)
-        self.storage, self._real = None, real
+        self.storage = None
+        self._real_cache = real_cache
 
     def find(self, key: str) -> CacheEntry | None:
-        return super().find(key) or self._real.find(key)
+        return super().find(key) or self._real_cache.find(key)
 
 
 class CostEstimator:
-    def __init__(self, real: StageCache, scratch: Path, seconds: float) -> None:
-        self._real, self._deadline = real, time.monotonic() + seconds
-        self.runner = Runner(_Scratch(scratch, real), report=self._hear)
-        self.costs: dict[str, Cost] = {}  # by the stage's name
-        self._label, self._updates, self._times = "", 0, list[float]()
+    """Collects the costs of stages, for at most `seconds` in all."""
+
+    def __init__(self, real_cache: StageCache, scratch: Path, seconds: float) -> None:
+        self._real_cache = real_cache
+        self._deadline = time.monotonic() + seconds
+        self.runner = Runner(_ScratchCache(scratch, real_cache), report=self._on_progress)
+        self.costs: dict[str, StageCost] = {}  # by node name
+        self._timed_node: str | None = None
+        self._update_times: list[float] = []
 
     def measure(self, plan: Plan) -> None:
-        """Stages that the time does not reach stay unknown."""
-        done: Plan = []
-        walk = PlanState()
+        """Add the plan's stages to `costs`, as far as the time allows."""
+        try:
+            self._measure(plan)
+        except _OutOfTimeError:
+            return
+
+    def _measure(self, plan: Plan) -> None:
+        short_plan: Plan = []
+        state = PlanState()
         for node in plan:
-            key = node.key(node.parent_entries(walk.entries))
-            cached, self._updates, self._times = self._real.find(key), 0, []
-            try:
-                if not cached and (short := _shortened(node.stage)) != node.stage:
-                    self._count_updates([*done, node])
-                    node = replace(node, stage=short)
-                done.append(node)
-                self._label = node.name
-                if not cached:
-                    self._hear("", 0, 0)
-                walk = self.runner.run(done)
-            except _Stop:
-                return
-            entry = walk.entries[node.name]
-            gaps = [later - earlier for earlier, later in pairwise(self._times)] or [0.0]
-            seconds = entry.manifest.seconds + max(self._updates - len(gaps), 0) * median(gaps)
-            root = (self._real if cached else self.runner.cache).root
-            cost = Cost(seconds, _bytes(root, entry), "cache" if cached else "rehearsal")
+            is_cached = self._real_cache.find(node.key(node.parent_entries(state.entries)))
+            full_updates = 0
+            if not is_cached:
+                short_stage = _shorten_schedules(node.stage)
+                if short_stage != node.stage:
+                    full_updates = self._count_updates([*short_plan, node])
+                    node = replace(node, stage=short_stage)
+                self._check_deadline()
+            short_plan.append(node)
+            self._timed_node = node.name if full_updates else None
+            self._update_times = []
+            state = self.runner.run(short_plan)
+
+            entry = state.entries[node.name]
+            cache = self._real_cache if is_cached else self.runner.cache
+            cost = StageCost(
+                seconds=entry.manifest.seconds + self._seconds_of_skipped_updates(full_updates),
+                bytes=_stored_bytes(cache, entry),
+                known_by="cache" if is_cached else "estimate",
+            )
             self.costs.setdefault(node.name, cost)
 
-    def _count_updates(self, plan: Plan) -> None:
-        """Their number depends on the samples, so start the training and stop it at once."""
+    def _count_updates(self, plan: Plan) -> int:
+        """Return the number of updates of the plan's last stage.
 
-        def hear(label: str, done: int, total: int) -> None:
-            self._hear("", done, total)
+        It depends on the samples, so the training is started, and stopped at its first report.
+        """
+
+        def stop_at_first_report(label: str, done: int, total: int) -> None:
+            self._check_deadline()
             if label == plan[-1].name:
-                self._updates = total
-                raise _Stop
+                raise _TrainingStarted(total)
 
         try:
-            Runner(self.runner.cache, self.runner.workspace, hear).run(plan)
-        except _Stop:
-            if not self._updates:
-                raise
+            Runner(self.runner.cache, self.runner.workspace, stop_at_first_report).run(plan)
+        except _TrainingStarted as started:
+            return started.updates
+        return 0
 
-    def _hear(self, label: str, done: int, total: int) -> None:
+    def _seconds_of_skipped_updates(self, full_updates: int) -> float:
+        durations = [later - earlier for earlier, later in pairwise(self._update_times)] or [0.0]
+        skipped_updates = max(full_updates - len(durations), 0)
+        return skipped_updates * median(durations)
+
+    def _on_progress(self, label: str, done: int, total: int) -> None:
+        self._check_deadline()
+        if label == self._timed_node:
+            self._update_times.append(time.perf_counter())
+
+    def _check_deadline(self) -> None:
         if time.monotonic() > self._deadline:
-            raise _Stop
-        if label == self._label and self._updates:
-            self._times.append(time.perf_counter())
+            raise _OutOfTimeError
 
 
-def _shortened(value: Any) -> Any:
-    if isinstance(value, Schedule):
-        updates = min(UPDATES_TIMED, value.max_updates or UPDATES_TIMED)
+def _shorten_schedules(settings: Any) -> Any:
+    """Return a copy of the settings in which each schedule has at most TIMED_UPDATES updates."""
+    if isinstance(settings, Schedule):
+        updates = min(TIMED_UPDATES, settings.max_updates or TIMED_UPDATES)
         # Without epochs, no validation falls between the timed updates.
-        return value.model_copy(
+        return settings.model_copy(
             update={"epochs": 0, "min_updates": updates, "max_updates": updates}
         )
-    if isinstance(value, BaseModel):
-        return value.model_copy(update={name: _shortened(field) for name, field in value})
-    return value
+    if isinstance(settings, BaseModel):
+        fields = {name: _shorten_schedules(value) for name, value in settings}
+        return settings.model_copy(update=fields)
+    return settings
 
 
-def _bytes(root: Path, entry: CacheEntry) -> int:
-    manifest, total = entry.manifest, 0
+def _stored_bytes(cache: StageCache, entry: CacheEntry) -> int:
+    """Return the size of an entry's files. Those that MLflow stores too are counted twice."""
+    manifest = entry.manifest
+    total = 0
     for name in manifest.files:
-        if (path := root / entry.key / manifest.attempt / name).exists():
+        path = cache.root / entry.key / manifest.attempt / name
+        if path.exists():
             is_in_mlflow = name in manifest.checkpoints or name not in entry.outputs
-            total += path.stat().st_size * (1 + is_in_mlflow)
+            copies = 2 if is_in_mlflow else 1
+            total += copies * path.stat().st_size
     return total

@@ -1,4 +1,4 @@
-"""From a command's arguments to a sweep's definition, with every check done before Ray starts."""
+"""Reads a search space, and checks it against the recipe and the data before Ray starts."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,11 +16,19 @@ from surg.pipeline.edits import edits_within_reach
 from surg.pipeline.inputs import external_input_digests
 from surg.pipeline.loading import build_recipe, is_file_name, recipe_values, resolve_recipe
 from surg.search.definition import Definition
-from surg.search.space import BUILT_IN_SPACES, Parameter, Space, canonical, is_finite
-from surg.search.strategy.reach import find_reach
+from surg.search.space import (
+    BUILT_IN_SPACES,
+    Parameter,
+    Parameters,
+    Space,
+    canonical,
+    extreme_configurations,
+)
+from surg.search.strategy.reach import find_affected_stages
 
 
 def space_file(source: str, folder: Path = BUILT_IN_SPACES, kind: str = "space") -> Path:
+    """Return the YAML file that `source` names: a path, or the name of a built-in file."""
     if is_file_name(source):
         return Path(source)
     built_in = {path.stem: path for path in folder.glob("*.yaml")}
@@ -42,127 +50,165 @@ def read_space(path: Path) -> Space:
 def define_sweep(
     space: Space, data: str, preset: str | None, overrides: Mapping[str, Any]
 ) -> Definition:
-    """An override of a searched key pins that key, and takes it out of the search."""
-    pipeline, written = resolve_recipe(
+    """Return the definition of a sweep of this space on the named dataset.
+
+    An override of a searched key pins that key, and takes it out of the search.
+
+    Raises:
+        UserError: The recipe, the data or an objective does not fit the space.
+    """
+    pipeline, stated_values = resolve_recipe(
         space.recipe,
         preset=preset,
         default_preset=default_preset(data),
         overrides=flatten(space.set) | dict(overrides),
     )
-    recipe = build_recipe(pipeline, written)
+    recipe = build_recipe(pipeline, stated_values)
     dataset = find_dataset(data)
-    values = recipe_values(recipe)
-    checker = _Checker(pipeline, values, dataset)
-    params: dict[str, Parameter] = {}
-    for key, parameter in space.params.items():
-        if key not in overrides:
-            params[key] = checker.parameter(
-                key, parameter, later=space.params.keys() - params.keys() - overrides.keys()
-            )
-
-    for key, parameter in params.items():
-        _check_conditions(key, parameter, params)
-
-    def unpinned(configuration: Values) -> Values:
-        return {k: value for k, value in flatten(configuration).items() if k not in overrides}
-
-    defaults = {key: values[key] for key in params if key in values}
-    baseline = checker.configuration(defaults | unpinned(space.baseline), "baseline")
-    baseline = {
-        key: value
-        for key, value in baseline.items()
-        if key not in params or params[key].applies(values | baseline)
-    }
-    listed = [checker.configuration(unpinned(c), "configurations") for c in space.configurations]
-    checked = space.model_copy(
-        update={"recipe": pipeline, "set": {}, "params": params}
-        | {"baseline": baseline, "configurations": listed}
-    )
-    if checked.sampler == "grid" and not is_finite(params):
-        raise UserError("A grid needs choices, or a step, for every parameter.")
-    first = build_recipe(pipeline, values | baseline)
-    _check_objectives(space, [*first.metric_names(dataset), LATENCY])
-    return Definition(
+    definition = Definition(
         dataset_name=data,
         dataset_id=dataset.id,
         dataset_digest=dataset.digest,
         pipeline=pipeline,
-        values=values,
-        inputs=checker.inputs,
-        edits=edits_within_reach(type(recipe), checker.plans),
-        space=checked,
-        reach=find_reach(
-            params,
-            values,
-            baseline,
-            lambda chosen: build_recipe(pipeline, values | chosen).plan(dataset, "float32"),
-        ),
+        values=recipe_values(recipe),
+        inputs={},
+        space=_without_pinned_keys(space, overrides),
+    )
+    checker = _SpaceChecker(definition, dataset)
+    definition = definition.model_copy(update={"space": checker.check_space()})
+    _check_objectives(definition, dataset)
+    return definition.model_copy(
+        update={
+            "inputs": checker.input_digests,
+            "edits": edits_within_reach(type(recipe), checker.plans),
+            "reach": find_affected_stages(definition, dataset),
+        }
     )
 
 
-def _check_conditions(key: str, parameter: Parameter, searched: Mapping[str, Parameter]) -> None:
-    """A key that could never be drawn would leave the search without a word."""
-    for other, allowed in parameter.when.items():
-        switch = searched.get(other)
-        if switch and not is_finite({other: switch}):
+def _without_pinned_keys(space: Space, pinned: Mapping[str, Any]) -> Space:
+    def unpinned(by_key: Values) -> Values:
+        return {key: value for key, value in by_key.items() if key not in pinned}
+
+    return space.model_copy(
+        update={
+            "params": unpinned(space.params),
+            "baseline": unpinned(flatten(space.baseline)),
+            "configurations": [unpinned(flatten(listed)) for listed in space.configurations],
+        }
+    )
+
+
+class _SpaceChecker:
+    """Tries a space's values on the recipe, so that the recipe's types and limits apply to them.
+
+    Each method returns what it checked, with the values in the recipe's own types.
+    """
+
+    def __init__(self, definition: Definition, dataset: Dataset) -> None:
+        self._definition = definition
+        self._dataset = dataset
+        # Both cover every configuration that was tried.
+        self.input_digests: dict[str, str] = {}
+        self.plans: list[Plan] = []
+
+    def check_space(self) -> Space:
+        space = self._definition.space
+        params: dict[str, Parameter] = {}
+        for key in space.params:
+            params[key] = self._check_parameter(key, params)
+        for key in params:
+            _check_conditions(key, params)
+        baseline = self._check_baseline(params)
+        configurations = [
+            self._check_configuration(listed, "configurations") for listed in space.configurations
+        ]
+        if space.sampler == "grid" and not all(each.is_finite() for each in params.values()):
+            raise UserError("A grid needs choices, or a step, for every parameter.")
+        return space.model_copy(
+            update={
+                "recipe": self._definition.pipeline,
+                "set": {},
+                "params": params,
+                "baseline": baseline,
+                "configurations": configurations,
+            }
+        )
+
+    def _check_parameter(self, key: str, earlier: dict[str, Parameter]) -> Parameter:
+        searched = self._definition.space.params
+        parameter = searched[key]
+        where = f"params.{key}"
+        if too_late := parameter.when.keys() & (searched.keys() - earlier.keys()):
+            raise UserError(f"{where} depends on {min(too_late)}, so list that one before it.")
+
+        when = {
+            other: [self._check_configuration({other: value}, where)[other] for value in allowed]
+            for other, allowed in parameter.when.items()
+        }
+        parameter = parameter.model_copy(update={"when": when})
+        extremes = [
+            self._check_configuration(configuration, where)[key]
+            for configuration in extreme_configurations(key, earlier | {key: parameter})
+        ]
+        if parameter.choices is not None:
+            distinct = {canonical(value): value for value in extremes}
+            return parameter.model_copy(update={"choices": list(distinct.values())})
+        if any(isinstance(value, bool) for value in extremes):
+            raise UserError(f"{where} is a switch. Give it choices: [true, false].")
+        integer = parameter.integer or all(isinstance(value, int) for value in extremes)
+        if integer and (parameter.step or 1) % 1:
+            raise UserError(f"{where} takes whole numbers, so its step must be one too.")
+        return parameter.model_copy(update={"integer": integer})
+
+    def _check_baseline(self, params: Parameters) -> Values:
+        """Fill the baseline with the recipe's values, check it, and drop its inactive keys."""
+        values = self._definition.values
+        defaults = {key: values[key] for key in params if key in values}
+        baseline = self._check_configuration(defaults | self._definition.space.baseline, "baseline")
+        return {
+            key: value
+            for key, value in baseline.items()
+            if key not in params or params[key].is_active(values | baseline)
+        }
+
+    def _check_configuration(self, configuration: Values, where: str) -> Values:
+        try:
+            recipe = self._definition.recipe(configuration)
+            recipe.check()
+            plan = recipe.plan(self._dataset, "float32")
+        except UserError as error:
+            if not configuration:
+                raise
+            self._check_configuration({}, "")  # raises instead if the recipe alone is at fault
+            raise UserError(f"{where}: {error}") from None
+        resolved = recipe_values(recipe)
+        self.plans.append(plan)
+        self.input_digests |= external_input_digests(plan, resolved)
+        return {key: resolved.get(key, value) for key, value in configuration.items()}
+
+
+def _check_conditions(key: str, params: Parameters) -> None:
+    """Raise UserError if a key's conditions can never hold. It would silently go unsearched."""
+    for other, allowed in params[key].when.items():
+        searched = params.get(other)
+        if searched and not searched.is_finite():
             raise UserError(f"params.{key} depends on {other}, so give that choices or a step.")
-        if not allowed or (switch and not any(map(switch.contains, allowed))):
+        if not allowed or (searched and not any(map(searched.contains, allowed))):
             raise UserError(
                 f"params.{key}: its condition never holds, since {other} takes none of {allowed}."
             )
 
 
-def _check_objectives(space: Space, names: list[str]) -> None:
+def _check_objectives(definition: Definition, dataset: Dataset) -> None:
+    """Raise UserError if an objective is a test metric, or one that the recipe does not report."""
+    space = definition.space
+    known = [*definition.recipe(space.baseline).metric_names(dataset), LATENCY]
     for objective in space.objectives:
         metric = objective.metric
         if "test" in metric.split("/")[:2]:
             instead = metric.replace("test/", "val/", 1)
             raise UserError(f"A sweep never sees the test split. Optimise {instead} instead.")
-        if metric not in names:
+        if metric not in known:
             where = "objective.metric" if objective is space.objective else "against"
-            raise UserError(f"{where}: there is no '{metric}'. {suggest(metric, names)}")
-
-
-class _Checker:
-    """Tries values on the recipe itself, so that its types and limits are the space's too."""
-
-    def __init__(self, pipeline: str, values: Values, dataset: Dataset) -> None:
-        self._pipeline, self._values, self._dataset = pipeline, values, dataset
-        self.inputs: dict[str, str] = {}  # of every configuration tried
-        self.plans: list[Plan] = []
-
-    def configuration(self, chosen: Values, where: str) -> Values:
-        """The values as the recipe spells them."""
-        try:
-            recipe = build_recipe(self._pipeline, self._values | chosen)
-            recipe.check()
-            plan = recipe.plan(self._dataset, "float32")
-        except UserError as error:
-            if chosen:
-                self.configuration({}, "")  # the recipe alone may be at fault
-            raise UserError(f"{where}: {error}" if chosen else str(error)) from None
-        self.plans.append(plan)
-        resolved = recipe_values(recipe)
-        self.inputs |= external_input_digests(plan, resolved)
-        return {key: resolved.get(key, value) for key, value in chosen.items()}
-
-    def parameter(self, key: str, parameter: Parameter, later: set[str]) -> Parameter:
-        where = f"params.{key}"
-        if early := later & parameter.when.keys():
-            raise UserError(f"{where} depends on {min(early)}, so list that one before it.")
-        when = {
-            other: [self.configuration({other: value}, where)[other] for value in allowed]
-            for other, allowed in parameter.when.items()
-        }
-        context = {other: allowed[0] for other, allowed in when.items() if allowed}
-        written = parameter.extremes()
-        tried = [self.configuration(context | {key: value}, where)[key] for value in written]
-        if parameter.choices is not None:
-            distinct = list({canonical(value): value for value in tried}.values())
-            return parameter.model_copy(update={"choices": distinct, "when": when})
-        if any(isinstance(value, bool) for value in tried):
-            raise UserError(f"{where} is a switch. Give it choices: [true, false].")
-        integer = parameter.integer or all(isinstance(value, int) for value in tried)
-        if integer and (parameter.step or 1) % 1:
-            raise UserError(f"{where} takes whole numbers, so its step must be one too.")
-        return parameter.model_copy(update={"integer": integer, "when": when})
+            raise UserError(f"{where}: there is no '{metric}'. {suggest(metric, known)}")

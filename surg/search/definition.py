@@ -1,11 +1,11 @@
-"""What a sweep is: data, recipe and space. It is stored, so that a name keeps its meaning."""
+"""A sweep's definition: its data, recipe and space. It is stored with the trials."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from surg.engine.dotted_keys import Values
 from surg.redact import redacted
-from surg.search.space import Space, canonical
+from surg.search.space import Parameter, Space, canonical
 from surg.search.trial import Trial
 from surg.settings import Settings
 
@@ -19,22 +19,25 @@ FORMAT_VERSION = 2
 
 
 class Definition(Settings):
+    """Everything that a sweep's trials have in common. `define_sweep` builds one."""
+
     format: int = FORMAT_VERSION
     dataset_name: str
     dataset_id: str
     dataset_digest: str
     pipeline: str
     values: Values  # every field of the recipe
-    inputs: dict[str, str]  # location → digest, of what the recipe names: weights, prompts
+    inputs: dict[str, str]  # location → digest, of the weights and prompts that the recipe names
     edits: dict[str, str] | None = None  # edited code → its digest; format 1 did not record it
     space: Space  # with `recipe` and `set` already folded into `values`
-    reach: dict[str, list[str]] = {}  # noqa: RUF012 (searched key → the stages that depend on it)
+    reach: dict[str, list[str]] = {}  # noqa: RUF012 (searched key → the stages that it affects)
 
     def trial_values(self, params: Mapping[str, Any]) -> Values:
+        """Return every recipe value of the trial with these params."""
         return self.values | dict(params)
 
     def shown_values(self, trial: Trial) -> Values:
-        """The recipe that rebuilds a trial, fit to be shown."""
+        """Return a trial's recipe values for display: no credentials, and its actual precision."""
         values: Values = redacted(self.trial_values(trial.params))
         if values["precision"] == "auto" and trial.outcome.precision:
             values["precision"] = trial.outcome.precision
@@ -46,53 +49,64 @@ class Definition(Settings):
         return dataset_by_id(self.dataset_id)
 
     def recipe(self, params: Mapping[str, Any]) -> "Recipe":
+        """Build the recipe of the trial with these params."""
         from surg.pipeline.loading import build_recipe
 
         return build_recipe(self.pipeline, self.trial_values(params))
 
     def plan(self, params: Mapping[str, Any], dataset: "Dataset", precision: str | None) -> "Plan":
-        """As a worker runs it. `precision` is the sweep's, which the recipe's own beats."""
+        """Return the plan that a worker would run for these params.
+
+        `precision` is the sweep's. It applies unless the recipe states its own.
+        """
         recipe = self.recipe(params)
         resolved = recipe.resolve_precision(cast("Precision", precision or "float32"))
         return recipe.full_plan(dataset, resolved, diagnose=self.space.diagnose)
 
     def unseeded_stages(self) -> list[str]:
-        """Those of the baseline that draw no random numbers of their own, such as a fusion."""
-        dataset, baseline = self.dataset(), self.space.baseline
-        first, second = (self.plan(baseline | {"seed": seed}, dataset, None) for seed in (0, 1))
-        reseeded = {node.name: node.settings() for node in second}
-        return [node.name for node in first if node.settings() == reseeded.get(node.name)]
+        """Return the baseline's stages that draw no random numbers, such as a fusion."""
+        dataset = self.dataset()
+        plan = self.plan(self.space.baseline | {"seed": 0}, dataset, None)
+        reseeded_plan = self.plan(self.space.baseline | {"seed": 1}, dataset, None)
+        reseeded = {node.name: node.settings() for node in reseeded_plan}
+        return [node.name for node in plan if node.settings() == reseeded.get(node.name)]
 
-    def identity(self, params: Mapping[str, Any]) -> str:
-        """What differs from the recipe, so that a value is the same whether stated or implied."""
-        return canonical({k: v for k, v in params.items() if self.values.get(k, ...) != v})
+    def configuration_id(self, params: Mapping[str, Any]) -> str:
+        """Return a string that is equal for params that give the same recipe values."""
+        changed = {
+            key: value
+            for key, value in params.items()
+            if key not in self.values or self.values[key] != value
+        }
+        return canonical(changed)
 
     def conflicts_with(self, earlier: "Definition") -> list[str]:
-        """Changes that would mix trials which cannot be compared. Widening a range is none."""
+        """Describe each change that makes new trials incomparable with earlier ones.
+
+        A wider range is not such a change.
+        """
         from surg.pipeline.loading import recipe_class
 
         if earlier.pipeline == self.pipeline:  # an earlier release may have stored more keys
             migrated = recipe_class(self.pipeline).migrate_values(earlier.values)
             earlier = earlier.model_copy(update={"values": migrated})
-        found = []
+        conflicts = []
         if self.dataset_digest != earlier.dataset_digest:
-            found.append(
+            conflicts.append(
                 f"data: was '{earlier.dataset_name}' ({earlier.dataset_digest[:12]}), "
                 f"now '{self.dataset_name}' ({self.dataset_digest[:12]})"
             )
-        before, after = earlier._comparable(), self._comparable()
-        # A field that a later release added has no earlier value to differ from.
-        for key in before if earlier.pipeline == self.pipeline else ["pipeline"]:
+        before, after = earlier._fixed_values(), self._fixed_values()
+        # Only the earlier keys are compared, since a later release may have added fields.
+        keys = list(before) if earlier.pipeline == self.pipeline else ["pipeline"]
+        for key in keys:
             if canonical(before[key]) != canonical(after.get(key)):
-                found.append(f"{key}: was {before[key]}, now {after.get(key)}")
+                conflicts.append(f"{key}: was {before[key]}, now {after.get(key)}")
         for key in earlier.space.params | self.space.params:
             old, new = earlier.space.params.get(key), self.space.params.get(key)
             if old is None or new is None or not new.covers(old):
-                was, now = (
-                    p.model_dump(exclude_defaults=True) if p else "fixed" for p in (old, new)
-                )
-                found.append(f"{key}: was {was}, now {now}")
-        return found
+                conflicts.append(f"{key}: was {_describe(old)}, now {_describe(new)}")
+        return conflicts
 
     def code_changed_since(self, earlier: "Definition", trials: Sequence[Trial]) -> list[str]:
         """Return the files with changes to code that the earlier definition's trials used."""
@@ -101,7 +115,7 @@ class Definition(Settings):
         from surg.pipeline.loading import recipe_class
 
         recorded = earlier.edits
-        if recorded is None:  # take the plug-ins to be as they were, and surg to be unedited
+        if recorded is None:  # assume that surg was unedited, and the plug-ins were as they are now
             current = self.edits or {}
             recorded = {name: digest for name, digest in current.items() if not is_built_in(name)}
         if recorded == self.edits:
@@ -110,7 +124,8 @@ class Definition(Settings):
         plans = [earlier.plan(trial.params, dataset, None) for trial in trials]
         return changed_code(recipe_class(self.pipeline), plans, recorded)
 
-    def _comparable(self) -> Values:
+    def _fixed_values(self) -> Values:
+        """Return everything that must stay the same when a sweep continues, by its shown name."""
         objectives = self.space.objectives
         return {
             "pipeline": self.pipeline,
@@ -119,3 +134,7 @@ class Definition(Settings):
             **self.values,
             **{f"content of {name}": digest[:12] for name, digest in self.inputs.items()},
         }
+
+
+def _describe(parameter: Parameter | None) -> str:
+    return str(parameter.model_dump(exclude_defaults=True)) if parameter else "fixed"

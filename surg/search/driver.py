@@ -1,5 +1,6 @@
-"""A sweep's driver: it keeps the record, and decides what runs next and when to stop."""
+"""Runs a sweep. Its driver decides which trial runs next, records results, and ends the sweep."""
 
+import math
 import os
 import shutil
 import signal
@@ -22,79 +23,90 @@ from surg.search.strategy.proposals import Proposer
 from surg.search.strategy.pruning import PruningThresholds
 from surg.search.trial import Rerun, Trial
 
-FIRST_FAILURES_THAT_STOP = 5
-LEAST_FAILURE_CAP = 10
-MOST_REQUEUES = 3
+MAX_FAILURES_WITHOUT_SUCCESS = 5
+MIN_FAILURE_LIMIT = 10  # a sweep stops after this many failures, or `--trials` if that is more
+MAX_REQUEUES = 3  # of one trial
 
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
+    """How much of a sweep to run, and with which resources. It may differ each time."""
+
     trials: int | None  # None: until the space is exhausted
     seconds: float | None = None
-    gpu_share: float | None = None  # of each worker; by default, by how light the trials are
+    gpu_share: float | None = None  # per worker; by default it depends on whether trials train
     concurrency: int | None = None  # by default, as many trials as there can be workers
-    confirm: Confirm | None = None  # once the trials are done
+    confirm: Confirm | None = None  # runs after the search
 
 
 class Driver:
+    """The state of a running sweep: first the search, and then any confirmation.
+
+    Ray Tune calls its methods, through `surg.execution.tuning`.
+    """
+
     def __init__(
-        self, record: Record, budget: Budget, mirror: BackgroundSync, report: ReportProgress
+        self, record: Record, budget: Budget, mlflow_sync: BackgroundSync, report: ReportProgress
     ) -> None:
-        self._record, self._mirror, self._report = record, mirror, report
-        earlier = record.trials()
-        self._wanted = budget.trials or float("inf")
-        self._deadline = time.monotonic() + (
-            float("inf") if budget.seconds is None else budget.seconds
-        )
-        self._proposer = Proposer(record.definition, earlier)
-        self._pruner = PruningThresholds(record.definition, earlier)
-        self._confirm = budget.confirm
-        self._reruns: deque[tuple[Trial, Values]] | None = None  # None while the search goes on
-        self._rerun_count = 0
-        self._interrupted = deque(trial for trial in earlier if not trial.is_over)
-        self._running: dict[int, Trial] = {}
-        self._finished = sum(trial.uses_budget for trial in earlier)
-        self._failures, self._requeues = 0, Counter[int]()
-        self._best = record.best(earlier)
-        self._upcoming = None if self._finished >= self._wanted else self._proposer.propose()
+        self._record = record
+        self._mlflow_sync = mlflow_sync
+        self._report = report
         self.precision: str | None = record.note("precision")
         self.concurrency = 1
         self.failure: str | None = None
-        self._confirm_if_due()
+
+        earlier = record.trials()
+        self._trial_limit = budget.trials or math.inf
+        seconds = math.inf if budget.seconds is None else budget.seconds
+        self._deadline = time.monotonic() + seconds
+        self._finished_count = sum(trial.uses_budget for trial in earlier)
+        self._failure_count = 0
+        self._requeue_counts = Counter[int]()  # by trial number
+        self._running: dict[int, Trial] = {}
+        self._interrupted = deque(trial for trial in earlier if not trial.is_over)
+        self._best = record.best(earlier)
+
+        self._proposer = Proposer(record.definition, earlier)
+        self._pruning = PruningThresholds(record.definition, earlier)
+        # One proposal is drawn ahead, so that `is_done` knows whether the space is exhausted.
+        self._next_params: Values | None = None
+        self._propose_ahead()
+
+        self._confirm = budget.confirm
+        self._is_confirming = False
+        self._pending_reruns = deque[tuple[Trial, Values]]()
+        self._rerun_count = 0
+        self._start_confirmation_if_due()
 
     def is_done(self) -> bool:
-        if self._reruns is not None:
-            return not (self._running or self._reruns or self._interrupted)
-        nothing_left = self._upcoming is None and not self._interrupted
-        return not self._running and (self._finished >= self._wanted or nothing_left)
-
-    def _confirm_if_due(self) -> None:
-        if self._confirm and self.is_done() and not self.failure:
-            self._interrupted.clear()  # trials beyond the number that is now asked for
-            self._reruns = deque(plan_confirmation(self._record, self._confirm))
-            self._rerun_count = len(self._reruns)
+        """Return whether nothing is running, and nothing is left to run."""
+        if self._running:
+            return False
+        if self._is_confirming:
+            return not (self._pending_reruns or self._interrupted)
+        is_exhausted = self._next_params is None and not self._interrupted
+        return is_exhausted or self._finished_count >= self._trial_limit
 
     def should_stop(self) -> bool:
+        """Return whether the sweep must end early, because it failed or ran out of time."""
         return self.failure is not None or time.monotonic() > self._deadline
 
     def give_up(self, reason: str) -> None:
+        """Make the sweep stop with an error. The first reason is the one reported."""
         self.failure = self.failure or reason
 
     def next_task(self) -> Task | None:
-        searching = self._reruns is None
-        room = min(self.concurrency, self._wanted - self._finished if searching else float("inf"))
-        if len(self._running) >= room or self.should_stop():
+        """Start the next trial and return its task, or return None if none can start now."""
+        max_running: float = self.concurrency
+        if not self._is_confirming:
+            max_running = min(max_running, self._trial_limit - self._finished_count)
+        if len(self._running) >= max_running or self.should_stop():
             return None
-        if self._interrupted:
-            trial = self._interrupted.popleft()
-        elif self._reruns:
-            trial = self._record.begin_rerun(*self._reruns.popleft())
-        elif searching and (params := self._take_proposal()) is not None:
-            trial = self._record.begin(params)
-        else:
+        trial = self._next_trial()
+        if trial is None:
             return None
         self._running[trial.number] = trial
-        self._mirror.show(trial)
+        self._mlflow_sync.show(trial)
         definition = self._record.definition
         return Task(
             number=trial.number,
@@ -106,99 +118,127 @@ class Driver:
             edits=definition.edits,
             diagnose=definition.space.diagnose,
             latency=any(objective.metric == LATENCY for objective in definition.space.against),
-            bars=self._pruner.bars(trial.params) if searching else {},
+            bars={} if self._is_confirming else self._pruning.for_trial(trial.params),
         )
 
-    def _take_proposal(self) -> dict[str, object] | None:
-        params, self._upcoming = self._upcoming, None
-        return self._proposer.propose() if params is None else params
-
     def finish(self, number: int, outcome: Outcome) -> None:
+        """Record the outcome of a running trial. After a fatal error it stays unfinished."""
         if outcome.fatal:
-            self.give_up(f"{outcome.error} Once that is mended, the same command continues.")
+            self.give_up(f"{outcome.error} Once that is fixed, the same command continues.")
             self._interrupted.append(self._running.pop(number))
             return
         if self.precision is None and outcome.precision:
             self.precision = outcome.precision
             self._record.set_note("precision", self.precision)
-        trial = self._record.end(number, outcome, rerun=self._reruns is not None)
+        trial = self._record.end(number, outcome, rerun=self._is_confirming)
         del self._running[number]
-        self._mirror.show(trial)
+        self._mlflow_sync.show(trial)
         if isinstance(trial, Rerun):
-            self._tell_of_rerun(trial)
+            self._report_rerun(trial)
         else:
-            self._learn(trial)
-            self._confirm_if_due()
+            self._update_search(trial)
+            self._start_confirmation_if_due()
 
-    def _tell_of_rerun(self, rerun: Rerun) -> None:
-        if rerun.outcome.error:
-            console.print(f"Trial {rerun.of} failed with {rerun.fresh}: {rerun.outcome.error}")
-        left = len(self._reruns or ()) + len(self._running) + len(self._interrupted)
-        self._report("reruns", self._rerun_count - left, self._rerun_count)
+    def requeue(self, number: int) -> None:
+        """Queue a trial again, after Tune lost its actor or stopped it."""
+        if not self.should_stop():
+            self._requeue_counts[number] += 1
+        if self._requeue_counts[number] > MAX_REQUEUES:
+            self.give_up(f"Ray lost trial {number} {self._requeue_counts[number]} times.")
+        self._interrupted.append(self._running.pop(number))
 
-    def _learn(self, trial: Trial) -> None:
-        self._proposer.learn(trial)
-        self._pruner.learn(trial)
-        self._finished += trial.uses_budget
+    def _next_trial(self) -> Trial | None:
+        if self._interrupted:
+            return self._interrupted.popleft()
+        if self._pending_reruns:
+            trial, fresh = self._pending_reruns.popleft()
+            return self._record.begin_rerun(trial, fresh)
+        if self._is_confirming:
+            return None
+        self._propose_ahead()
+        params, self._next_params = self._next_params, None
+        return None if params is None else self._record.begin(params)
+
+    def _propose_ahead(self) -> None:
+        if self._next_params is None and self._finished_count < self._trial_limit:
+            self._next_params = self._proposer.propose()
+
+    def _update_search(self, trial: Trial) -> None:
+        self._proposer.tell(trial)
+        self._pruning.tell(trial)
+        self._finished_count += trial.uses_budget
         if trial.outcome.error:
             self._count_failure(trial)
         else:
-            self._tell_if_best(trial)
-        if self._finished < self._wanted and self._upcoming is None:
-            self._upcoming = self._proposer.propose()
-        if self._wanted < float("inf"):
-            self._report("trials", self._finished, int(self._wanted))
-
-    def requeue(self, number: int) -> None:
-        """Tune lost the trial's own actor, or stopped it."""
-        self._requeues[number] += not self.should_stop()
-        if self._requeues[number] > MOST_REQUEUES:
-            self.give_up(f"Ray lost trial {number} {self._requeues[number]} times.")
-        self._interrupted.append(self._running.pop(number))
+            self._report_if_best(trial)
+        self._propose_ahead()
+        if math.isfinite(self._trial_limit):
+            self._report("trials", self._finished_count, int(self._trial_limit))
 
     def _count_failure(self, trial: Trial) -> None:
-        console.print(f"Trial {trial.number} failed: {trial.outcome.error}")
-        self._failures += 1
-        if not self._finished and self._failures >= FIRST_FAILURES_THAT_STOP:
-            self.give_up(f"The first {self._failures} trials all failed: {trial.outcome.error}")
-        elif self._failures >= max(LEAST_FAILURE_CAP, self._wanted):
-            self.give_up(f"{self._failures} trials failed, the last with: {trial.outcome.error}")
+        """Report a failed trial, and give up if too many have failed."""
+        error = trial.outcome.error
+        console.print(f"Trial {trial.number} failed: {error}")
+        self._failure_count += 1
+        if not self._finished_count and self._failure_count >= MAX_FAILURES_WITHOUT_SUCCESS:
+            self.give_up(f"The first {self._failure_count} trials all failed: {error}")
+        elif self._failure_count >= max(MIN_FAILURE_LIMIT, self._trial_limit):
+            self.give_up(f"{self._failure_count} trials failed, the last with: {error}")
 
-    def _tell_if_best(self, trial: Trial) -> None:
-        if self._record.best([self._best, trial] if self._best else [trial]) is trial:
+    def _report_if_best(self, trial: Trial) -> None:
+        contenders = [self._best, trial] if self._best else [trial]
+        if self._record.best(contenders) is trial:
             self._best = trial
             metric = self._record.definition.space.objective.metric
             console.print(f"Trial {trial.number} leads with {metric} {trial.value:.2f}")
+
+    def _start_confirmation_if_due(self) -> None:
+        if self._confirm and self.is_done() and not self.failure:
+            self._interrupted.clear()  # these are beyond the number of trials now asked for
+            self._pending_reruns = deque(plan_confirmation(self._record, self._confirm))
+            self._rerun_count = len(self._pending_reruns)
+            self._is_confirming = True
+
+    def _report_rerun(self, rerun: Rerun) -> None:
+        if rerun.outcome.error:
+            console.print(f"Trial {rerun.of} failed with {rerun.fresh}: {rerun.outcome.error}")
+        unfinished = len(self._pending_reruns) + len(self._running) + len(self._interrupted)
+        self._report("reruns", self._rerun_count - unfinished, self._rerun_count)
 
 
 def run_sweep(
     name: str, definition: Definition, budget: Budget, keep_ray: ExitStack | None = None
 ) -> Record:
-    """Run a new sweep, or continue one, until it has its trials.
+    """Run a new sweep, or continue one, until its budget is used up.
 
-    If it has to start Ray, and `keep_ray` is given, Ray lasts until that stack closes.
+    If it has to start Ray, and `keep_ray` is given, Ray stays up until that stack closes.
+
+    Raises:
+        StoppedError: Too many trials failed, or one hit an error that would stop all others.
     """
-    with ExitStack() as stack:
-        stack.enter_context(_terminate_as_interrupt())
-        record = stack.enter_context(drive_sweep(name, definition))
-        progress = stack.enter_context(Progress())
-        mirror = BackgroundSync(record)
-        driver = Driver(record, budget, mirror, progress)
-        with ExitStack() as cluster:
+    with (
+        _sigterm_as_interrupt(),
+        drive_sweep(name, definition) as record,
+        Progress() as progress,
+    ):
+        mlflow_sync = BackgroundSync(record)
+        driver = Driver(record, budget, mlflow_sync, progress)
+        with ExitStack() as cleanup:
+            is_interrupted = False
             try:
                 if not driver.is_done():
-                    _run_on_ray(record, budget, driver, progress, cluster, keep_ray or cluster)
+                    _run_on_ray(record, budget, driver, progress, cleanup, keep_ray or cleanup)
             except KeyboardInterrupt:
-                mirror.close(hurry=True)  # `ray job stop` allows three seconds
+                is_interrupted = True
                 raise
-            except BaseException:
-                mirror.close()
-                raise
-            mirror.close()
+            finally:
+                mlflow_sync.close(hurry=is_interrupted)  # `ray job stop` allows three seconds
     if driver.failure:
         raise StoppedError(driver.failure)
-    if record.best() is None and (failed := [t for t in record.trials() if t.outcome.error]):
-        raise StoppedError(f"Every trial failed, the last with: {failed[-1].outcome.error}")
+    if record.best() is None:
+        errors = [trial.outcome.error for trial in record.trials() if trial.outcome.error]
+        if errors:
+            raise StoppedError(f"Every trial failed, the last with: {errors[-1]}")
     return record
 
 
@@ -207,33 +247,36 @@ def _run_on_ray(
     budget: Budget,
     driver: Driver,
     report: ReportProgress,
-    stack: ExitStack,
-    ray: ExitStack,
+    cleanup: ExitStack,
+    ray_cleanup: ExitStack,
 ) -> None:
+    """Run the driver's trials. `cleanup` later stops the workers, and `ray_cleanup` Ray."""
     from surg.execution.cluster import connected
     from surg.search.resources import prepare_resource_request
 
     scratch = record.folder / "ray"
-    stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-    demand = prepare_resource_request(record.definition, budget.gpu_share, budget.concurrency)
-    ray.enter_context(connected())
+    cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+    request = prepare_resource_request(record.definition, budget.gpu_share, budget.concurrency)
+    ray_cleanup.enter_context(connected())
+    # These import Ray, which must see the environment that connecting has set.
     from surg.execution.pool import Pool
     from surg.execution.tuning import tune_trials
 
-    pool = Pool(demand, driver.precision, scratch, report, driver.give_up)
+    pool = Pool(request, driver.precision, scratch, report, driver.give_up)
     driver.concurrency = pool.concurrency
     os.environ["TUNE_MAX_PENDING_TRIALS_PG"] = str(pool.concurrency)
-    stack.callback(pool.close)
+    cleanup.callback(pool.close)
     tune_trials(driver, pool.broker, scratch)
 
 
 @contextmanager
-def _terminate_as_interrupt() -> Iterator[None]:
+def _sigterm_as_interrupt() -> Iterator[None]:
+    """Make SIGTERM raise KeyboardInterrupt. Only the main thread can set a signal handler."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, earlier)
+        signal.signal(signal.SIGTERM, previous_handler)

@@ -1,4 +1,4 @@
-"""`--dry-run`: what a sweep would compute, and what that would take. It changes nothing."""
+"""`--dry-run`: estimates which stages a sweep would compute, and their cost. It changes nothing."""
 
 from collections import Counter
 from itertools import islice
@@ -20,98 +20,131 @@ from surg.search.strategy.reach import signatures
 from surg.search.trial import Trial
 from surg.training.device import best_precision
 
-MOST_TRIALS_PLANNED = 200  # later ones are taken to add stages as the last half of these did
-REHEARSAL_SECONDS = 60.0
+MAX_PLANNED_TRIALS = 200  # the stages of further trials are extrapolated
+DEFAULT_TIMING_SECONDS = 60.0
 
 
-class _Tally:
-    """The distinct stages of many plans, counted by name."""
+class _StageCounter:
+    """Counts the distinct stages of many plans, by node name."""
 
     def __init__(self, cache: StageCache) -> None:
         self._cache = cache
         self._entries: dict[str, CacheEntry | None] = {}  # by signature
-        self.cached, self.missing = Counter[str](), Counter[str]()
+        self.cached = Counter[str]()
+        self.to_compute = Counter[str]()
 
-    def add(self, plan: Plan) -> None:
-        signed = signatures(plan)
+    def add(self, plans: list[Plan]) -> None:
+        for plan in plans:
+            self._add_plan(plan)
+
+    def _add_plan(self, plan: Plan) -> None:
+        signature_of = signatures(plan)
         for node in plan:
-            if signed[node.name] not in self._entries:
-                parents = {role: self._entries[signed[n]] for role, n in node.parents.items()}
-                found = {role: entry for role, entry in parents.items() if entry}
-                entry = self._cache.find(node.key(found)) if found == parents else None
-                self._entries[signed[node.name]] = entry
-                (self.cached if entry else self.missing)[node.name] += 1
+            if signature_of[node.name] in self._entries:
+                continue
+            cached_parents = {
+                role: parent
+                for role, name in node.parents.items()
+                if (parent := self._entries[signature_of[name]])
+            }
+            entry = None
+            if len(cached_parents) == len(node.parents):
+                entry = self._cache.find(node.key(cached_parents))
+            self._entries[signature_of[node.name]] = entry
+            counter = self.cached if entry else self.to_compute
+            counter[node.name] += 1
+
+    def add_and_extrapolate(self, plans: list[Plan], trial_count: int) -> None:
+        """Add the plans, and assume that further trials add stages as their second half did."""
+        half = len(plans) // 2
+        self.add(plans[:half])
+        halfway = self.to_compute.copy()
+        self.add(plans[half:])
+        unplanned = trial_count - len(plans)
+        for stage, added in (self.to_compute - halfway).items():
+            self.to_compute[stage] += round(added * unplanned / (len(plans) / 2))
 
 
 def estimate_sweep(name: str, definition: Definition, budget: Budget) -> dict[str, Any]:
-    """Times are one worker's, on a machine like this one. `budget.seconds` bounds the rehearsal."""
+    """Return what `surg sweep --dry-run --json` prints.
+
+    Times are those of one worker on a machine like this one. `budget.seconds` limits how long
+    stages are timed.
+    """
     record = Record(name) if name in sweep_names() else None
     if record:
         record.check_continues(definition)
     earlier = record.trials() if record else []
-    wanted = max((budget.trials or MOST_TRIALS_PLANNED) - sum(t.uses_budget for t in earlier), 0)
-    coming = _likely_trials(definition, earlier, min(wanted, MOST_TRIALS_PLANNED))
-    count = wanted if len(coming) == MOST_TRIALS_PLANNED else len(coming)
-    reruns = _likely_reruns(definition, record, coming, budget.confirm) if budget.confirm else []
-    cache, dataset = StageCache(), definition.dataset()
+    used = sum(trial.uses_budget for trial in earlier)
+    remaining = max((budget.trials or MAX_PLANNED_TRIALS) - used, 0)
+    trials = _likely_trials(definition, earlier, min(remaining, MAX_PLANNED_TRIALS))
+    # With fewer than the limit, either the budget or the space has run out.
+    trial_count = remaining if len(trials) == MAX_PLANNED_TRIALS else len(trials)
+    reruns = _likely_reruns(definition, record, trials, budget.confirm) if budget.confirm else []
+
+    cache = StageCache()
+    dataset = definition.dataset()
     with TemporaryDirectory() as scratch:
-        rehearsal = CostEstimator(cache, Path(scratch), budget.seconds or REHEARSAL_SECONDS)
-        available = record and record.note("precision")
-        available = available or best_precision(rehearsal.runner.workspace.device)
-        plans = [definition.plan(params, dataset, available) for params in [*coming, *reruns]]
-        tally, halfway = _Tally(cache), Counter[str]()
-        for at, plan in enumerate(plans, 1):
-            tally.add(plan)
-            if at == MOST_TRIALS_PLANNED // 2:
-                halfway = tally.missing.copy()
-            if at == len(coming) < count:
-                for stage, added in (tally.missing - halfway).items():
-                    tally.missing[stage] += round(added * (count - at) / (at / 2))
-        names: dict[str, None] = {}
-        for plan in plans:
-            if new := dict.fromkeys(node.name for node in plan if node.name not in names):
-                rehearsal.measure(plan)
-                names |= new
-    stages = [
-        {
-            "stage": stage,
-            "cached": tally.cached[stage],
-            "to_compute": tally.missing[stage],
-            "seconds_each": (cost := rehearsal.costs.get(stage)) and cost.seconds,
-            "bytes_each": cost and cost.bytes,
-            "known_by": cost and cost.known_by,
-        }
-        for stage in names
-    ]
-    costs = [(tally.missing[stage], cost) for stage, cost in rehearsal.costs.items()]
+        estimator = CostEstimator(cache, Path(scratch), budget.seconds or DEFAULT_TIMING_SECONDS)
+        precision = record.note("precision") if record else None
+        precision = precision or best_precision(estimator.runner.workspace.device)
+        trial_plans = [definition.plan(params, dataset, precision) for params in trials]
+        rerun_plans = [definition.plan(params, dataset, precision) for params in reruns]
+        counter = _StageCounter(cache)
+        counter.add_and_extrapolate(trial_plans, trial_count)
+        counter.add(rerun_plans)
+        stage_names: list[str] = []
+        for plan in trial_plans + rerun_plans:
+            if new_names := [node.name for node in plan if node.name not in stage_names]:
+                estimator.measure(plan)
+                stage_names += new_names
+
+    costs = estimator.costs
+    stages = []
+    for stage in stage_names:
+        cost = costs.get(stage)
+        stages.append(
+            {
+                "stage": stage,
+                "cached": counter.cached[stage],
+                "to_compute": counter.to_compute[stage],
+                "seconds_each": cost and cost.seconds,
+                "bytes_each": cost and cost.bytes,
+                "known_by": cost and cost.known_by,
+            }
+        )
     return {
         "name": name,
-        "trials": count,
+        "trials": trial_count,
         "reruns": len(reruns),
         "stages": stages,
-        "seconds": sum(times * cost.seconds for times, cost in costs),
-        "bytes": sum(times * cost.bytes for times, cost in costs),
-        "unknown": [stage for stage in tally.missing if stage not in rehearsal.costs],
+        "seconds": sum(counter.to_compute[stage] * cost.seconds for stage, cost in costs.items()),
+        "bytes": sum(counter.to_compute[stage] * cost.bytes for stage, cost in costs.items()),
+        "unknown": [stage for stage in counter.to_compute if stage not in costs],
         "is_upper_bound": definition.space.cost_aware or definition.space.pruning is not None,
     }
 
 
-def _likely_reruns(
-    definition: Definition, record: Record | None, coming: list[Values], confirm: Confirm
-) -> list[Values]:
-    """Any of the coming trials may lead."""
-    ranked, reruns = (record.ranked(), record.reruns()) if record else ([], [])
-    leaders = coming[::-1] + [trial.params for trial in ranked]
-    chosen = [definition.space.baseline, *leaders[: confirm.top]]
-    asked = {definition.identity(p | fresh): p | fresh for fresh in confirm.fresh for p in chosen}
-    done = {definition.identity(rerun.params) for rerun in reruns if rerun.is_over}
-    return [params for identity, params in asked.items() if identity not in done]
-
-
 def _likely_trials(definition: Definition, earlier: list[Trial], count: int) -> list[Values]:
-    """Without scores to guide it, any sampler is a random one."""
+    """Return the params of the next trials. With no scores to guide a sampler, they are random."""
     sampler = "grid" if definition.space.sampler == "grid" else "random"
     space = definition.space.model_copy(update={"sampler": sampler, "cost_aware": False})
     proposer = Proposer(definition.model_copy(update={"space": space}), earlier)
     interrupted = [trial.params for trial in earlier if not trial.is_over][:count]
-    return interrupted + list(islice(iter(proposer.propose, None), count - len(interrupted)))
+    proposals = iter(proposer.propose, None)
+    return interrupted + list(islice(proposals, count - len(interrupted)))
+
+
+def _likely_reruns(
+    definition: Definition, record: Record | None, new_trials: list[Values], confirm: Confirm
+) -> list[Values]:
+    """Return the params of the reruns still to do, assuming that the last new trials score best."""
+    ranked = record.ranked() if record else []
+    best_first = new_trials[::-1] + [trial.params for trial in ranked]
+    confirmed = [definition.space.baseline, *best_first[: confirm.top]]
+    needed = [params | fresh for fresh in confirm.fresh for params in confirmed]
+    needed_by_id = {definition.configuration_id(params): params for params in needed}
+    for rerun in record.reruns() if record else []:
+        if rerun.is_over:
+            needed_by_id.pop(definition.configuration_id(rerun.params), None)
+    return list(needed_by_id.values())

@@ -1,4 +1,4 @@
-"""A paper's tables, as a file in `search_spaces/reproduce` states them."""
+"""The schema of the files in `search_spaces/reproduce`, which describe a paper's tables."""
 
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -15,7 +15,12 @@ from surg.settings import Settings
 
 BUILT_IN_PAPERS = BUILT_IN_SPACES / "reproduce"
 
-Flat = Annotated[Values, BeforeValidator(lambda v: flatten(v) if isinstance(v, dict) else v)]
+
+def _flatten_if_nested(written: Any) -> Any:
+    return flatten(written) if isinstance(written, dict) else written
+
+
+DottedValues = Annotated[Values, BeforeValidator(_flatten_if_nested)]
 Name = Annotated[str, BeforeValidator(str)]  # YAML reads a bare 1 as a number
 
 
@@ -24,13 +29,14 @@ class Benchmark(Settings):
 
     name: str
     sources: set[str]
-    """The sources that the dataset has, and no other."""
+    """The dataset must have exactly these sources."""
     classes: int | None = None
     """How many instrument classes it has."""
     values: dict[str, list[Any]] = {}  # noqa: RUF012 (pydantic copies it)
-    """Recipe keys, each with the values under which the figures compare."""
+    """Recipe keys, each with the values at which our scores are comparable."""
 
     def matches(self, dataset: Dataset, values: Values) -> bool:
+        """Return whether scores on this dataset and recipe compare with the published ones."""
         return (
             set(dataset.index["source"].to_pylist()) == self.sources
             and self.classes in (None, len(dataset.classes) - 1)
@@ -38,46 +44,47 @@ class Benchmark(Settings):
         )
 
 
-class Column(Settings):
+class PaperColumn(Settings):
     metric: str
-    """Without its split. With a `*`, there is a column for each match, which fills the name's."""
-    set: Flat = {}  # noqa: RUF012
-    """Recipe values, over those of the row."""
+    """The metric's name without its split. With a `*`, each matching metric gets a column, and the
+    matched text replaces the `*` in the column's name."""
+    set: DottedValues = {}  # noqa: RUF012
+    """Recipe values, which override the row's."""
 
     @model_validator(mode="before")
     @classmethod
-    def _a_metric_is_enough(cls, written: Any) -> Any:
+    def _expand_metric_name(cls, written: Any) -> Any:
         return {"metric": written} if isinstance(written, str) else written
 
 
-class Row(Settings):
-    set: Flat = {}  # noqa: RUF012
-    """Recipe values, over those of the table."""
+class PaperRow(Settings):
+    set: DottedValues = {}  # noqa: RUF012
+    """Recipe values, which override the table's."""
     published: dict[Name, float] = {}  # noqa: RUF012
-    """By column: the paper's test score."""
+    """The paper's test score in each column."""
     after: str | None = None
     """Score the model as this stage left it, instead of the final one."""
     variant: str | None = None
-    """Take what the preset PRESET-VARIANT changes, if there is one: a baseline's own schedule."""
+    """Apply the preset PRESET-VARIANT, if it exists. It holds another method's own schedule."""
     lacking: str | None = None
-    """Why we cannot run this row."""
+    """Why surg cannot run this row."""
 
 
-class Table(Settings):
+class PaperTable(Settings):
     title: str
-    set: Flat = {}  # noqa: RUF012
-    """Recipe values for every row, over the user's."""
+    set: DottedValues = {}  # noqa: RUF012
+    """Recipe values for every row, which override the user's."""
     diagnose: bool = False
-    """Its metrics come from the diagnostics."""
+    """Run the diagnostics, since this table's metrics come from them."""
     benchmark: Benchmark | None = None
-    """Instead of the paper's."""
+    """The benchmark of this table, if it differs from the paper's."""
     folds: tuple[int, ...] = ()
     """Each figure is the mean over these of the dataset's folds."""
-    columns: dict[Name, Column]
-    rows: dict[Name, Row]
+    columns: dict[Name, PaperColumn]
+    rows: dict[Name, PaperRow]
 
     @model_validator(mode="after")
-    def _published_figures_have_columns(self) -> Self:
+    def _check_published_columns(self) -> Self:
         if not any("*" in name for name in self.columns):
             for name, row in self.rows.items():
                 if unknown := row.published.keys() - self.columns.keys():
@@ -88,15 +95,16 @@ class Table(Settings):
 class Paper(Settings):
     recipe: str
     """A pipeline's name."""
-    set: Flat = {}  # noqa: RUF012
-    """The paper's own method, which is trial 0 of each table's sweep. The user's values win."""
+    set: DottedValues = {}  # noqa: RUF012
+    """Recipe values for the paper's own method, each sweep's baseline. `--set` overrides them."""
     objective: Objective = Objective()
     """What `surg status` ranks those sweeps by."""
     benchmark: Benchmark | None = None
-    tables: dict[Name, Table]
+    tables: dict[Name, PaperTable]
 
 
 def paper_file(source: str) -> Path:
+    """Return the YAML file that `source` names: a path, or the name of a built-in paper."""
     return space_file(source, BUILT_IN_PAPERS, "paper")
 
 

@@ -1,4 +1,7 @@
-"""A sweep's one durable record: an Optuna study. MLflow and `surg status` are its views."""
+"""Reads and writes a sweep's record, which is an Optuna study.
+
+It is a sweep's only durable state. MLflow's runs and `surg status` are derived from it.
+"""
 
 import uuid
 from collections.abc import Iterator
@@ -16,10 +19,10 @@ from surg.redact import redacted
 from surg.search.definition import FORMAT_VERSION, Definition
 from surg.search.space import canonical
 from surg.search.studies import studies
-from surg.search.trial import Confirmation, Rerun, Standing, Trial
+from surg.search.trial import Confirmation, ConfirmedTrial, Rerun, Trial
 
 LOCK_WAIT_SECONDS = 1.0  # `is_live` holds the lock for an instant
-RERUNS = "/reruns"  # ends the name of a sweep's second study; no sweep's own name has a slash
+RERUNS_SUFFIX = "/reruns"  # names a sweep's second study; no sweep's own name has a slash
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
 
@@ -29,33 +32,42 @@ def sweep_names() -> list[str]:
 
 
 def open_sweep(name: str) -> "Record":
-    if name not in (names := sweep_names()):
+    """Return the record of an existing sweep."""
+    names = sweep_names()
+    if name not in names:
         raise UserError(f"No sweep is named '{name}'. {suggest(name, names)}")
     return Record(name)
 
 
 @contextmanager
 def drive_sweep(name: str, definition: Definition) -> Iterator["Record"]:
-    """Create or continue a sweep, as its only driver."""
-    (state_folder("sweeps") / check_name(name, "sweep")).mkdir(exist_ok=True)
-    with ExitStack() as held:
+    """Yield the record of a new or continued sweep, while holding its driver lock."""
+    folder = state_folder("sweeps") / check_name(name, "sweep")
+    folder.mkdir(exist_ok=True)
+    with ExitStack() as stack:
         try:
-            held.enter_context(studies().lock(name, LOCK_WAIT_SECONDS))
+            stack.enter_context(studies().lock(name, LOCK_WAIT_SECONDS))
         except BusyError:
             raise UserError(
                 f"The sweep '{name}' is already running. Watch it with: surg status {name}"
             ) from None
         record = Record(name)
-        record.define(definition)
+        record.store_definition(definition)
         yield record
 
 
 class Record:
+    """A sweep's stored definitions, trials, reruns and notes.
+
+    Methods that take `trials` read them from the study if none are given.
+    """
+
     def __init__(self, name: str) -> None:
-        self.name, self.folder = name, state_folder("sweeps") / name
+        self.name = name
+        self.folder = state_folder("sweeps") / name
         self._storage = studies().open(name)
         self.study: optuna.Study | None = None
-        self.history: list[Definition] = []  # the first, and each widening
+        self.history: list[Definition] = []  # the first definition, and each later change to it
         if name in optuna.get_all_study_names(self._storage):
             self.study = optuna.load_study(study_name=name, storage=self._storage)
             stored = self.study.user_attrs.get("definitions", [])
@@ -67,34 +79,34 @@ class Record:
     def definition(self) -> Definition:
         return self.history[-1]
 
-    def _is_void(self) -> bool:
-        """It was refused before it began, or every trial failed: nothing is lost by a new start."""
+    def _can_restart(self) -> bool:
+        """Return whether a new start would lose nothing: there is no trial, or all have failed."""
         trials = self.study.get_trials(deepcopy=False) if self.study and self.history else []
         return all(trial.state == TrialState.FAIL for trial in trials)
 
     def check_continues(self, definition: Definition) -> None:
         """Raise UserError if trials of this definition could not be compared with stored ones."""
-        if self._is_void():
+        if self._can_restart():
             return
         if conflicts := definition.conflicts_with(self.definition):
-            raise UserError(
-                f"The sweep '{self.name}' exists with other settings, so its trials could not be "
-                "compared with new ones. Choose another --name, or restore:\n  "
-                + "\n  ".join(redacted(conflicts))
-            )
+            raise self._cannot_continue("exists with other settings", redacted(conflicts))
         scored = [trial for trial in self.trials() if trial.uses_budget]
         if scored and (files := definition.code_changed_since(self.definition, scored)):
-            raise UserError(
-                f"The sweep '{self.name}' ran with other code, so its trials could not be "
-                "compared with new ones. Choose another --name, or restore:\n  "
-                + "\n  ".join(files)
-            )
+            raise self._cannot_continue("ran with other code", files)
 
-    def define(self, definition: Definition) -> None:
+    def _cannot_continue(self, reason: str, changes: list[str]) -> UserError:
+        return UserError(
+            f"The sweep '{self.name}' {reason}, so its trials could not be compared with new ones. "
+            "Choose another --name, or restore:\n  " + "\n  ".join(changes)
+        )
+
+    def store_definition(self, definition: Definition) -> None:
+        """Store the definition of a new or continued sweep, and create its study if needed."""
         self.check_continues(definition)
-        if self.study is not None and self._is_void():
+        if self.study is not None and self._can_restart():
             optuna.delete_study(study_name=self.name, storage=self._storage)
-            self.study, self.history = None, []
+            self.study = None
+            self.history = []
         if self.study is None:
             self.study = optuna.create_study(
                 storage=self._storage,
@@ -108,9 +120,11 @@ class Record:
         if not self.history or definition != self.definition:
             self.history.append(definition)
             self.set_note("definitions", [entry.model_dump(mode="json") for entry in self.history])
-        write_atomically(self.folder / "dataset", definition.dataset_id)  # keeps that data stored
+        # This file keeps the dataset in the store, even after its name is removed or reused.
+        write_atomically(self.folder / "dataset", definition.dataset_id)
 
     def is_live(self) -> bool:
+        """Return whether a driver is running this sweep."""
         try:
             with studies().lock(self.name, 0):
                 return False
@@ -118,6 +132,7 @@ class Record:
             return True
 
     def notes(self) -> dict[str, Any]:
+        """Return the study's user attributes, such as its precision and MLflow run ids."""
         assert self.study is not None
         return self.study.user_attrs
 
@@ -129,133 +144,155 @@ class Record:
         self.study.set_user_attr(key, value)
 
     def trials(self) -> list[Trial]:
-        """A trial whose driver is gone is WAITING: the same command runs it again."""
+        """Return all trials, in order. Without a driver, an unfinished one is WAITING."""
         assert self.study is not None
-        live = self.is_live()
-        return [_trial(frozen, live) for frozen in self.study.get_trials(deepcopy=False)]
+        has_driver = self.is_live()
+        return [
+            _from_optuna(frozen, has_driver) for frozen in self.study.get_trials(deepcopy=False)
+        ]
 
     def ranked(self, trials: list[Trial] | None = None) -> list[Trial]:
-        """Complete trials by their first objective, the best first. The earliest wins a tie."""
+        """Return the complete trials, best first by the first objective. The earlier wins a tie."""
         sign = self.definition.space.objective.sign
         complete = [trial for trial in trials or self.trials() if trial.state == "COMPLETE"]
         return sorted(complete, key=lambda trial: -sign * (trial.value or 0))
 
     def best(self, trials: list[Trial] | None = None) -> Trial | None:
-        """By the search's own scores. See also `winner`."""
+        """Return the trial with the best score. Unlike `winner`, it ignores any confirmation."""
         return next(iter(self.ranked(trials)), None)
 
     def pareto_front(self, trials: list[Trial] | None = None) -> list[Trial]:
-        """The Pareto front, in the order of `ranked`: trials that no other beats all round."""
+        """Return the trials that no other dominates, in the order of `ranked`."""
         assert self.study is not None
         numbers = {frozen.number for frozen in self.study.best_trials}
         return [trial for trial in self.ranked(trials) if trial.number in numbers]
 
     def confirmation(self) -> Confirmation | None:
-        noted = self.note("confirmation")
-        return Confirmation.model_validate(noted) if noted else None
+        """Return what the latest `--confirm` asked for, if there was one."""
+        stored = self.note("confirmation")
+        return Confirmation.model_validate(stored) if stored else None
 
     def set_confirmation(self, confirmation: Confirmation) -> None:
         if confirmation != self.confirmation():
             self.set_note("confirmation", confirmation.model_dump(mode="json"))
 
     def reruns(self) -> list[Rerun]:
-        """Those of every confirmation so far. They are kept apart from the trials."""
+        """Return the reruns of all confirmations so far. They have a study of their own."""
         try:
-            study_id = self._storage.get_study_id_from_name(self.name + RERUNS)
+            study_id = self._storage.get_study_id_from_name(self.name + RERUNS_SUFFIX)
         except KeyError:
             return []
-        live, stored = self.is_live(), self._storage.get_all_trials(study_id, deepcopy=False)
-        return [cast(Rerun, _trial(frozen, live)) for frozen in stored]
+        has_driver = self.is_live()
+        stored = self._storage.get_all_trials(study_id, deepcopy=False)
+        return [cast(Rerun, _from_optuna(frozen, has_driver)) for frozen in stored]
 
-    def confirmation_ranking(self, trials: list[Trial] | None = None) -> list[Standing]:
-        """The latest confirmation, by mean, the best first. Empty if there has been none."""
-        if (confirmation := self.confirmation()) is None:
+    def confirmation_ranking(self, trials: list[Trial] | None = None) -> list[ConfirmedTrial]:
+        """Return the latest confirmation's trials, best first by the mean of their reruns."""
+        confirmation = self.confirmation()
+        if confirmation is None:
             return []
         reruns = {(rerun.of, canonical(rerun.fresh)): rerun for rerun in self.reruns()}
-        standings = [
-            Standing(trial, [reruns.get((trial.number, canonical(f))) for f in confirmation.fresh])
+        fresh_ids = [canonical(fresh) for fresh in confirmation.fresh]
+        confirmed = [
+            ConfirmedTrial(trial, [reruns.get((trial.number, fresh_id)) for fresh_id in fresh_ids])
             for trial in self.ranked(trials)
             if trial.number in confirmation.trials
         ]
         sign = self.definition.space.objective.sign
-        return sorted(standings, key=lambda each: (each.mean is None, -sign * (each.mean or 0)))
+        return sorted(confirmed, key=lambda each: (each.mean is None, -sign * (each.mean or 0)))
 
-    def final_ranking(self, trials: list[Trial]) -> list[Standing]:
-        """The standings that have a mean, once all are over. A later, better trial voids them."""
-        best, standings = self.best(trials), self.confirmation_ranking(trials)
-        is_current = any(standing.trial is best for standing in standings)
-        if is_current and all(standing.is_over for standing in standings):
-            return [standing for standing in standings if standing.mean is not None]
+    def final_ranking(self, trials: list[Trial]) -> list[ConfirmedTrial]:
+        """Return `confirmation_ranking`, without the trials that have a failed rerun.
+
+        It is empty until all reruns have finished, and again once a later trial has the best score.
+        """
+        best = self.best(trials)
+        ranking = self.confirmation_ranking(trials)
+        includes_best = any(confirmed.trial is best for confirmed in ranking)
+        if includes_best and all(confirmed.is_over for confirmed in ranking):
+            return [confirmed for confirmed in ranking if confirmed.mean is not None]
         return []
 
     def winner(self, trials: list[Trial] | None = None) -> Trial | None:
-        """The leader of a settled confirmation; else `best`."""
+        """Return the trial to promote: the first of `final_ranking`, or else `best`."""
         trials = trials or self.trials()
-        return settled[0].trial if (settled := self.final_ranking(trials)) else self.best(trials)
+        ranking = self.final_ranking(trials)
+        return ranking[0].trial if ranking else self.best(trials)
 
     def begin(self, params: Values) -> Trial:
-        assert self.study is not None
-        # Optuna's own tools read these. It allows one list of choices per key, so use the first.
-        native = {
-            key: parameter
-            for key, first in self.history[0].space.params.items()
-            if key in params
-            and (parameter := first if first.choices else self.definition.space.params[key])
-            and parameter.contains(params[key])
-        }
-        return self._add(
+        """Add a running trial with these params."""
+        # surg reads the params from the user attribute. Optuna's own tools read these two.
+        optuna_params, distributions = {}, {}
+        for key, original in self.history[0].space.params.items():
+            # Optuna allows one list of choices per key, so choices added later are left out.
+            parameter = original if original.choices else self.definition.space.params[key]
+            if key in params and parameter.contains(params[key]):
+                optuna_params[key] = parameter.encode(params[key])
+                distributions[key] = parameter.distribution()
+        return self._add_running_trial(
             self.name,
-            params={key: parameter.encode(params[key]) for key, parameter in native.items()},
-            distributions={key: parameter.distribution() for key, parameter in native.items()},
+            params=optuna_params,
+            distributions=distributions,
             user_attrs={"params": params},
         )
 
     def begin_rerun(self, trial: Trial, fresh: Values) -> Trial:
-        """Or take up the one that was interrupted."""
+        """Add a running rerun of a trial, or return the same one if it was interrupted."""
         assert self.study is not None
         for rerun in self.reruns():
             if (rerun.of, rerun.fresh) == (trial.number, fresh):
                 return rerun
-        name, directions = self.name + RERUNS, self.study.directions
+        study_name = self.name + RERUNS_SUFFIX
         optuna.create_study(
-            storage=self._storage, study_name=name, directions=directions, load_if_exists=True
+            storage=self._storage,
+            study_name=study_name,
+            directions=self.study.directions,
+            load_if_exists=True,
         )
-        facts = {"params": trial.params | fresh, "rerun": {"of": trial.number, "fresh": fresh}}
-        return self._add(name, user_attrs=facts)
+        user_attrs = {"params": trial.params | fresh, "rerun": {"of": trial.number, "fresh": fresh}}
+        return self._add_running_trial(study_name, user_attrs=user_attrs)
 
-    def _add(self, study: str, **facts: Any) -> Trial:
-        template = optuna.trial.create_trial(state=TrialState.RUNNING, **facts)
-        study_id = self._storage.get_study_id_from_name(study)
+    def _add_running_trial(self, study_name: str, **fields: Any) -> Trial:
+        template = optuna.trial.create_trial(state=TrialState.RUNNING, **fields)
+        study_id = self._storage.get_study_id_from_name(study_name)
         trial_id = self._storage.create_new_trial(study_id, template)
-        return _trial(self._storage.get_trial(trial_id), live=True)
+        return _from_optuna(self._storage.get_trial(trial_id), has_driver=True)
 
     def end(self, number: int, outcome: Outcome, *, rerun: bool = False) -> Trial:
-        study_id = self._storage.get_study_id_from_name(self.name + RERUNS * rerun)
-        trial_id = self._storage.get_trial_id_from_study_id_trial_number(study_id, number)
+        """Store the outcome of a trial or rerun. One that lacks an objective's value fails."""
         metrics = [objective.metric for objective in self.definition.space.objectives]
-        state, values = TrialState.FAIL, None
+        missing = [metric for metric in metrics if metric not in outcome.metrics]
+        values = None
         if outcome.pruned:
             state = TrialState.PRUNED
-        elif not outcome.error and (missing := [m for m in metrics if m not in outcome.metrics]):
-            error = f"The objective {missing[0]} is not a number."
+        elif outcome.error or missing:
+            state = TrialState.FAIL
+            error = outcome.error or f"The objective {missing[0]} is not a number."
             outcome = outcome.model_copy(update={"error": error})
-        elif not outcome.error:
-            state, values = TrialState.COMPLETE, [outcome.metrics[metric] for metric in metrics]
-        noted = redacted(outcome.model_dump(mode="json"))
-        self._storage.set_trial_user_attr(trial_id, "outcome", noted)
+        else:
+            state = TrialState.COMPLETE
+            values = [outcome.metrics[metric] for metric in metrics]
+
+        study_name = self.name + RERUNS_SUFFIX if rerun else self.name
+        study_id = self._storage.get_study_id_from_name(study_name)
+        trial_id = self._storage.get_trial_id_from_study_id_trial_number(study_id, number)
+        stored_outcome = redacted(outcome.model_dump(mode="json"))
+        self._storage.set_trial_user_attr(trial_id, "outcome", stored_outcome)
         self._storage.set_trial_state_values(trial_id, state, values)
-        return _trial(self._storage.get_trial(trial_id), live=True)
+        return _from_optuna(self._storage.get_trial(trial_id), has_driver=True)
 
 
-def _trial(frozen: FrozenTrial, live: bool) -> Trial:
-    over, noted = frozen.state.is_finished(), frozen.user_attrs
-    return (Rerun if "rerun" in noted else Trial)(
+def _from_optuna(frozen: FrozenTrial, has_driver: bool) -> Trial:
+    attrs = frozen.user_attrs
+    is_finished = frozen.state.is_finished()
+    trial_class = Rerun if "rerun" in attrs else Trial
+    return trial_class(
         number=frozen.number,
-        state=frozen.state.name if over or live else "WAITING",
-        params=noted["params"],
+        state=frozen.state.name if is_finished or has_driver else "WAITING",
+        params=attrs["params"],
         values=tuple(frozen.values) if frozen.values else None,
-        outcome=Outcome.model_validate(noted["outcome"]) if over else Outcome(),
+        outcome=Outcome.model_validate(attrs["outcome"]) if is_finished else Outcome(),
         started=frozen.datetime_start,
         ended=frozen.datetime_complete,
-        **noted.get("rerun", {}),
+        **attrs.get("rerun", {}),
     )

@@ -1,4 +1,4 @@
-"""Reproducing a paper: a sweep for each table, and its figures beside the published ones."""
+"""`surg reproduce`: runs a sweep for each table of a paper, and fills the table with our scores."""
 
 import math
 import re
@@ -11,94 +11,39 @@ from typing import Any, Literal
 
 from surg.data.phantom import default_preset
 from surg.data.store.catalog import dataset_by_id
+from surg.data.store.dataset import Dataset
 from surg.engine.dotted_keys import Values
+from surg.engine.stage import Node
 from surg.errors import UserError, suggest
 from surg.pipeline.loading import recipe_class
 from surg.pipeline.runner import Runner
-from surg.pipeline.stage import Node
 from surg.progress import Progress, console
 from surg.recipes.decode import Decode
 from surg.search.define import define_sweep
 from surg.search.definition import Definition
 from surg.search.driver import Budget, run_sweep
-from surg.search.paper import Paper, Table, paper_file, read_paper
+from surg.search.paper import Paper, PaperTable, paper_file, read_paper
 from surg.search.record import Record
 from surg.search.space import Space
 from surg.search.trial import FOLD, Trial
 
 Split = Literal["val", "test"]
+Cell = tuple[str, str, int]  # row, column, and index into the table's folds
 
 
 @dataclass(frozen=True)
-class Grid:
-    """A table, fitted to a dataset."""
+class TablePlan:
+    """The sweep that fills one table on one dataset."""
 
-    table: Table
+    table: PaperTable
     definition: Definition
-    cells: dict[tuple[str, str, int], Values]  # row, column, place among folds → a trial's params
-    skipped: list[str]  # what, and why
-    compared: bool  # whether the data is that of the published figures
+    cells: dict[Cell, Values]  # the params of each cell's trial
+    skipped: list[str]  # each row or column that cannot run, with the reason
+    compared: bool  # whether the data is the benchmark of the published scores
 
-
-def fit_table(
-    paper: Paper, table: Table, data: str, preset: str | None, overrides: Mapping[str, Any]
-) -> Grid:
-    """What the table states beats `overrides`, or its rows would not be what they are called."""
-
-    def define(configurations: list[Values]) -> Definition:
-        space = Space(
-            recipe=paper.recipe,
-            set=paper.set | dict(overrides) | table.set,
-            objective=paper.objective,
-            configurations=configurations,
-            diagnose=table.diagnose,
-        )
-        return define_sweep(space, data, preset, {})
-
-    plain, skipped = define([]), {}
-    cells: dict[tuple[str, str, int], Values] = {}
-    dataset = plain.dataset()
-    folds: list[Values] = [{FOLD: fold} for fold in table.folds] or [{}]
-    for row_name, row in table.rows.items():
-        if row.lacking:
-            skipped[row_name] = row.lacking
-            continue
-        for column_name, column in table.columns.items():
-            own = _variant(plain.pipeline, preset or default_preset(data), row.variant, overrides)
-            values = own | row.set | column.set
-            # Only the data's own settings can be a misfit. Anything else is a mistake.
-            of_data = {key: value for key, value in values.items() if key.startswith("data.")}
-            try:
-                for fold in folds:
-                    plain.plan(of_data | fold, dataset, None)
-                cells |= {(row_name, column_name, at): values | f for at, f in enumerate(folds)}
-            except UserError as error:
-                name = column_name if of_data.keys() & column.set.keys() else row_name
-                skipped[name] = re.split(r" \(|\. ", str(error))[0] + "."
-    # The diagnostics' metrics are known only once they have run.
-    if cells and not table.diagnose:
-        recipe = plain.recipe(next(iter(cells.values())))
-        offered = dict.fromkeys(recipe.metric_names(dataset), 0.0)
-        if not any(_figures(offered, "val", "", c.metric) for c in table.columns.values()):
-            cells = {}
-            skipped["every row"] = "with these settings, none of this table's metrics exist."
-    definition, benchmark = define(list(cells.values())), table.benchmark or paper.benchmark
-    return Grid(
-        table,
-        definition,
-        dict(zip(cells, definition.space.configurations, strict=True)),
-        [f"{name}: {reason}" for name, reason in skipped.items()],
-        compared=benchmark is not None and benchmark.matches(dataset, definition.values),
-    )
-
-
-def _variant(pipeline: str, preset: str, name: str | None, overrides: Mapping[str, Any]) -> Values:
-    presets = recipe_class(pipeline).presets
-    return {
-        key: value
-        for key, value in presets.get(f"{preset}-{name}", {}).items()
-        if key not in overrides and (key, value) not in presets[preset].items()
-    }
+    def split(self, requested: Split | None) -> Split:
+        """Return the split to score: by default test, if there are published scores to compare."""
+        return requested or ("test" if self.compared else "val")
 
 
 def reproduce(
@@ -111,122 +56,229 @@ def reproduce(
     name: str | None = None,
     split: Split | None = None,
 ) -> dict[str, Any]:
-    """By default the test split is scored only where published figures stand beside ours."""
-    paper = read_paper(path := paper_file(source))
+    """Run a paper's tables, by default all. Return what `surg reproduce --json` prints."""
+    path = paper_file(source)
+    paper = read_paper(path)
     for number in tables:
         if number not in paper.tables:
             raise UserError(
                 f"--table: {source} has no table '{number}'. {suggest('', paper.tables)}"
             )
-    grids = {
+    plans = {
         number: fit_table(paper, paper.tables[number], data, preset, overrides)
         for number in tables or paper.tables
     }
-    for grid in grids.values():
-        _check_split(grid, split)
-    records: dict[str, Record | None] = dict.fromkeys(grids)
-    with ExitStack() as ray:
-        for number, grid in grids.items():
-            if not grid.cells:
+    for plan in plans.values():
+        if plan.split(split) == "test":
+            _check_has_test_frames(plan)
+
+    name = name or f"{path.stem}-{data}"
+    records: dict[str, Record] = {}
+    with ExitStack() as keep_ray:
+        for number, plan in plans.items():
+            if not plan.cells:
                 continue
-            sweep = f"{name or f'{path.stem}-{data}'}-table{number}"
+            sweep = f"{name}-table{number}"
             console.print(f"Table {number}, as the sweep {sweep}")
-            records[number] = run_sweep(sweep, grid.definition, Budget(trials=None), ray)
+            records[number] = run_sweep(sweep, plan.definition, Budget(trials=None), keep_ray)
     with Progress() as progress:
         runner = Runner(report=progress)
-        filled = {n: fill_table(grid, records[n], split, runner) for n, grid in grids.items()}
+        filled = {
+            number: fill_table(plan, records.get(number), split, runner)
+            for number, plan in plans.items()
+        }
     preset = preset or default_preset(data)
     return {"paper": path.stem, "data": data, "preset": preset, "tables": filled}
 
 
-def _check_split(grid: Grid, split: Split | None) -> None:
-    """Planning has checked the validation frames. Test frames are read only after training."""
-    if _split_of(grid, split) == "val":
-        return
-    definition, dataset = grid.definition, grid.definition.dataset()
-    for params in grid.cells.values():
+def fit_table(
+    paper: Paper, table: PaperTable, data: str, preset: str | None, overrides: Mapping[str, Any]
+) -> TablePlan:
+    """Return the sweep for a table, without the rows and columns that do not fit the data.
+
+    The table's values beat `overrides`, since its rows would otherwise be misnamed.
+    """
+
+    def define(configurations: list[Values]) -> Definition:
+        space = Space(
+            recipe=paper.recipe,
+            set=paper.set | dict(overrides) | table.set,
+            objective=paper.objective,
+            configurations=configurations,
+            diagnose=table.diagnose,
+        )
+        return define_sweep(space, data, preset, {})
+
+    baseline_only = define([])
+    dataset = baseline_only.dataset()
+    preset_name = preset or default_preset(data)
+    folds: list[Values] = [{FOLD: fold} for fold in table.folds] or [{}]
+    cells: dict[Cell, Values] = {}
+    skipped: dict[str, str] = {}  # row or column → reason
+    for row_name, row in table.rows.items():
+        if row.lacking:
+            skipped[row_name] = row.lacking
+            continue
+        variant = _variant_values(baseline_only.pipeline, preset_name, row.variant, overrides)
+        for column_name, column in table.columns.items():
+            values = variant | row.set | column.set
+            # Only data settings are a reason to skip. An error in any other is a mistake.
+            data_values = {key: value for key, value in values.items() if key.startswith("data.")}
+            try:
+                for fold in folds:
+                    baseline_only.plan(data_values | fold, dataset, None)
+            except UserError as error:
+                at_fault = column_name if data_values.keys() & column.set.keys() else row_name
+                skipped[at_fault] = _first_sentence(str(error))
+                continue
+            for index, fold in enumerate(folds):
+                cells[row_name, column_name, index] = values | fold
+
+    # The metrics of the diagnostics are known only once they have run.
+    if cells and not table.diagnose:
+        first_params = next(iter(cells.values()))
+        if not _reports_any_column(baseline_only, first_params, dataset, table):
+            cells = {}
+            skipped["every row"] = "with these settings, none of this table's metrics exist."
+
+    definition = define(list(cells.values()))
+    benchmark = table.benchmark or paper.benchmark
+    return TablePlan(
+        table=table,
+        definition=definition,
+        cells=dict(zip(cells, definition.space.configurations, strict=True)),
+        skipped=[f"{name}: {reason}" for name, reason in skipped.items()],
+        compared=benchmark is not None and benchmark.matches(dataset, definition.values),
+    )
+
+
+def _variant_values(
+    pipeline: str, preset: str, variant: str | None, overrides: Mapping[str, Any]
+) -> Values:
+    """Return the values in which PRESET-VARIANT differs from PRESET, except overridden ones."""
+    presets = recipe_class(pipeline).presets
+    return {
+        key: value
+        for key, value in presets.get(f"{preset}-{variant}", {}).items()
+        if key not in overrides and (key, value) not in presets[preset].items()
+    }
+
+
+def _first_sentence(message: str) -> str:
+    """Return a message up to its first full stop or bracket."""
+    return re.split(r" \(|\. ", message)[0] + "."
+
+
+def _reports_any_column(
+    definition: Definition, params: Values, dataset: Dataset, table: PaperTable
+) -> bool:
+    metrics = dict.fromkeys(definition.recipe(params).metric_names(dataset), 0.0)
+    return any(
+        _column_scores(metrics, "val", name, column.metric)
+        for name, column in table.columns.items()
+    )
+
+
+def _check_has_test_frames(plan: TablePlan) -> None:
+    """Raise UserError if a dataset has no test frames, which would only show after training."""
+    definition = plan.definition
+    dataset = definition.dataset()
+    for params in plan.cells.values():
         for node in definition.plan(params, dataset, None):
-            if not isinstance(stage := node.stage, Decode):
+            stage = node.stage
+            if not isinstance(stage, Decode):
                 continue
             if "test" not in dataset_by_id(stage.dataset.location).splits(stage.fold):
-                other = definition.trial_values(params).get("evaluate.cross_data")
-                name = definition.dataset_name if node.name == "data" else other
+                cross_data = definition.trial_values(params).get("evaluate.cross_data")
+                name = definition.dataset_name if node.name == "data" else cross_data
                 raise UserError(f"'{name}' has no test frames. Give --split val.")
 
 
-def _split_of(grid: Grid, asked: Split | None) -> Split:
-    return asked or ("test" if grid.compared else "val")
-
-
 def fill_table(
-    grid: Grid, record: Record | None, split: Split | None, runner: Runner
+    plan: TablePlan, record: Record | None, split: Split | None, runner: Runner
 ) -> dict[str, Any]:
-    table, definition, split = grid.table, grid.definition, _split_of(grid, split)
-    trials = {
-        definition.identity(trial.params): trial for trial in (record.trials() if record else [])
-    }
-    beside = grid.compared and split == "test"
+    """Return a table with our scores. `record` is its sweep's, or None if nothing could run."""
+    table, definition = plan.table, plan.definition
+    scored_split = plan.split(split)
+    show_published = plan.compared and scored_split == "test"
+    stored_trials = record.trials() if record else []
+    trials = {definition.configuration_id(trial.params): trial for trial in stored_trials}
 
     @cache
-    def metrics_of(identity: str, after: str | None) -> dict[str, float]:
-        trial = trials[identity]
-        if trial.state != "COMPLETE" or (split == "val" and after is None):
+    def metrics_of(configuration_id: str, after: str | None) -> dict[str, float]:
+        trial = trials[configuration_id]
+        if trial.state != "COMPLETE" or (scored_split == "val" and after is None):
             return trial.outcome.metrics
-        return _rescore(definition, trial, split, after, runner)
+        return _rescore(definition, trial, scored_split, after, runner)
 
     rows: dict[str, dict[str, Any]] = {
-        name: {"ours": {}, "published": row.published if beside else {}, "trials": []}
+        name: {"ours": {}, "published": row.published if show_published else {}, "trials": []}
         for name, row in table.rows.items()
     }
-    failures = {}
-    by_fold: dict[tuple[str, str], list[float]] = {}
-    for (row, column, _), params in grid.cells.items():
-        trial = trials[identity := definition.identity(params)]
-        metrics = metrics_of(identity, table.rows[row].after)
-        for name, value in _figures(metrics, split, column, table.columns[column].metric).items():
-            by_fold.setdefault((row, name), []).append(value)
+    failures: dict[int, str] = {}  # by trial number
+    fold_scores: dict[tuple[str, str], list[float]] = {}  # by row and column
+    for (row, column, _), params in plan.cells.items():
+        configuration_id = definition.configuration_id(params)
+        trial = trials[configuration_id]
+        metrics = metrics_of(configuration_id, table.rows[row].after)
+        scores = _column_scores(metrics, scored_split, column, table.columns[column].metric)
+        for name, score in scores.items():
+            fold_scores.setdefault((row, name), []).append(score)
         rows[row]["trials"] = sorted({*rows[row]["trials"], trial.number})
         if trial.outcome.error:
             failures[trial.number] = f"{row}: trial {trial.number} failed: {trial.outcome.error}"
-    for (row, name), values in by_fold.items():
-        # A class may be missing from a fold, but a failed fold must not pass for one.
-        if not (table.folds and failures.keys() & set(rows[row]["trials"])):
-            rows[row]["ours"][name] = fmean(values)
-    named = dict.fromkeys(c for r in rows.values() for c in [*r["ours"], *r["published"]])
-    patterns = [_pattern(column) for column in table.columns]
-    columns = [name for pattern in patterns for name in named if pattern.fullmatch(name)]
+    for (row, column), values in fold_scores.items():
+        # A mean may leave out a fold that lacks the class, but not a fold that failed.
+        has_failed_fold = table.folds and failures.keys() & set(rows[row]["trials"])
+        if not has_failed_fold:
+            rows[row]["ours"][column] = fmean(values)
+
     return {
         "title": table.title,
         "sweep": record and record.name,
-        "split": split,
-        "compared": beside,
-        "columns": list(dict.fromkeys(columns)),
+        "split": scored_split,
+        "compared": show_published,
+        "columns": _column_names(table, rows),
         "rows": {name: row for name, row in rows.items() if row["trials"] or row["published"]},
-        "skipped": grid.skipped,
+        "skipped": plan.skipped,
         "failed": list(failures.values()),
     }
 
 
-def _pattern(text: str) -> re.Pattern[str]:
+def _column_names(table: PaperTable, rows: Mapping[str, dict[str, Any]]) -> list[str]:
+    """Return the columns that hold any score, in the table's order and with each `*` expanded."""
+    filled = [name for row in rows.values() for name in [*row["ours"], *row["published"]]]
+    patterns = [_wildcard_pattern(column) for column in table.columns]
+    ordered = [name for pattern in patterns for name in filled if pattern.fullmatch(name)]
+    return list(dict.fromkeys(ordered))
+
+
+def _wildcard_pattern(text: str) -> re.Pattern[str]:
+    """Return a pattern in which each `*` of the text captures anything."""
     return re.compile("(.*)".join(map(re.escape, text.split("*"))))
 
 
-def _figures(metrics: Mapping[str, float], split: str, column: str, metric: str) -> Values:
-    pattern, figures = _pattern(metric), {}
+def _column_scores(
+    metrics: Mapping[str, float], split: str, column: str, metric: str
+) -> dict[str, float]:
+    """Return the finite scores that match a column's metric, by the column's expanded name."""
+    pattern = _wildcard_pattern(metric)
+    scores = {}
     for name, value in metrics.items():
-        # A metric of no split, such as FID, has its full name in the file.
+        # A metric that belongs to no split, such as FID, keeps its full name.
         without_split = "/".join(part for part in name.split("/", 2) if part != split)
-        if (match := pattern.fullmatch(without_split)) and math.isfinite(value):
-            figures[column.replace("*", "".join(match.groups()))] = value
-    return figures
+        match = pattern.fullmatch(without_split)
+        if match and math.isfinite(value):
+            scores[column.replace("*", "".join(match.groups()))] = value
+    return scores
 
 
 def _rescore(
     definition: Definition, trial: Trial, split: Split, after: str | None, runner: Runner
 ) -> dict[str, float]:
-    """The trial's plan, with every stage that reads a split turned to this one."""
+    """Return a trial's metrics on a split. With `after`, they are those of that stage's model."""
 
-    def turned(node: Node) -> Node:
+    def redirect(node: Node) -> Node:
         if "split" in type(node.stage).model_fields:
             node = replace(node, stage=node.stage.model_copy(update={"split": split}))
         if after and node.name == "evaluate":
@@ -234,5 +286,5 @@ def _rescore(
         return node
 
     plan = definition.plan(trial.params, definition.dataset(), trial.outcome.precision)
-    entries = runner.run([turned(node) for node in plan]).entries
+    entries = runner.run([redirect(node) for node in plan]).entries
     return definition.recipe(trial.params).metrics(entries)

@@ -1,4 +1,4 @@
-"""Where studies live: a journal under SURG_HOME, or the PostgreSQL database in SURG_STUDY_URL."""
+"""Stores and locks Optuna studies: in journal files, or in the database at SURG_STUDY_URL."""
 
 import _thread
 import os
@@ -22,44 +22,55 @@ from surg.home import state_folder
 from surg.redact import cause_of, without_credentials
 
 VARIABLE = "SURG_STUDY_URL"
-JOURNAL = "study.journal"
-SECONDS_BETWEEN_CHECKS = 0.5
-MOST_REFUSALS = 3
+JOURNAL_FILE = "study.journal"
+LOCK_CHECK_SECONDS = 0.5
+MAX_LOCK_REFUSALS = 3  # in a row; one is not enough, since `surg status` takes the lock briefly
 # So that the server notices a driver whose machine has vanished, and frees its lock.
 KEEPALIVE = "-c tcp_keepalives_idle=30 -c tcp_keepalives_interval=10 -c tcp_keepalives_count=3"
 
 
-def studies() -> "Journals | Database":
-    return _database(url) if (url := os.environ.get(VARIABLE)) else Journals()
+def studies() -> "JournalStudies | PostgresStudies":
+    """Return the store that holds the studies of all sweeps."""
+    url = os.environ.get(VARIABLE)
+    return _connect(url) if url else JournalStudies()
 
 
-class _Journal(JournalFileBackend):
-    """Optuna's own lock outlives a killed writer, and a line cut short spoils all later ones."""
+class _CrashSafeJournal(JournalFileBackend):
+    """An Optuna journal file that survives a killed writer.
+
+    Optuna's own lock would stay held, and a half-written line would corrupt all later ones.
+    """
 
     def __init__(self, path: Path) -> None:
-        self._path, self._file_lock = path, FileLock(path.with_suffix(".lock"))
+        self._path = path
+        self._file_lock = FileLock(path.with_suffix(".lock"))
         super().__init__(str(path), self._file_lock)  # type: ignore[arg-type]
 
     def append_logs(self, logs: list[dict[str, Any]]) -> None:
         with self._file_lock, self._path.open("rb+") as file:
-            file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(size - 1, 0))
             if file.read(1) not in (b"", b"\n"):
-                file.truncate(self._path.read_bytes().rfind(b"\n") + 1)
+                end_of_complete_lines = self._path.read_bytes().rfind(b"\n") + 1
+                file.truncate(end_of_complete_lines)
             super().append_logs(logs)
 
 
-class Journals:
-    """A journal writes a trial in a millisecond; SQLite takes longer than a fusion trial."""
+class JournalStudies:
+    """A journal file for each sweep, under SURG_HOME.
+
+    A journal writes a trial in a millisecond, whereas SQLite takes longer than a fusion trial.
+    """
 
     def names(self) -> list[str]:
         return sorted(path.parent.name for path in state_folder("sweeps").glob("*/dataset"))
 
     def open(self, name: str) -> BaseStorage:
-        return JournalStorage(_Journal(state_folder("sweeps") / name / JOURNAL))
+        return JournalStorage(_CrashSafeJournal(state_folder("sweeps") / name / JOURNAL_FILE))
 
     @contextmanager
     def lock(self, name: str, seconds: float) -> Iterator[None]:
-        """Held by a sweep's driver, until it ends or dies."""
+        """Hold a sweep's driver lock, or raise BusyError after `seconds`. A kill frees it."""
         lock = FileLock(state_folder("sweeps") / name / "driver.lock")
         try:
             lock.acquire(timeout=seconds)
@@ -72,11 +83,13 @@ class Journals:
 
 
 @lru_cache(maxsize=2)
-def _database(url: str) -> "Database":
-    return Database(url)
+def _connect(url: str) -> "PostgresStudies":
+    return PostgresStudies(url)
 
 
-class Database:
+class PostgresStudies:
+    """One PostgreSQL database for all sweeps."""
+
     def __init__(self, url: str) -> None:
         import sqlalchemy
         from optuna.storages import RDBStorage
@@ -97,50 +110,54 @@ class Database:
             raise UserError(f"Cannot use {VARIABLE}={shown}: {cause_of(error)}") from None
 
     def names(self) -> list[str]:
-        found = self._storage.get_all_studies()
-        return sorted(study.study_name for study in found if "definitions" in study.user_attrs)
+        stored = self._storage.get_all_studies()
+        return sorted(study.study_name for study in stored if "definitions" in study.user_attrs)
 
     def open(self, name: str) -> BaseStorage:
         return self._storage
 
     @contextmanager
     def lock(self, name: str, seconds: float) -> Iterator[None]:
-        """An advisory lock, which the server frees when its connection ends."""
-        held, deadline = _AdvisoryLock(self._engine, name), time.monotonic() + seconds
-        while not held.take():
+        """Hold a sweep's driver lock, or raise BusyError after `seconds`."""
+        lock = _AdvisoryLock(self._engine, name)
+        deadline = time.monotonic() + seconds
+        while not lock.try_acquire():
             if time.monotonic() >= deadline:
                 raise BusyError(name)
             time.sleep(0.05)
         released = threading.Event()
-        keeper = threading.Thread(target=held.keep, args=[released], daemon=True)
-        keeper.start()
+        watcher = threading.Thread(target=lock.hold_until, args=[released], daemon=True)
+        watcher.start()
         try:
             yield
         finally:
             released.set()
-            keeper.join()
-            held.drop()
+            watcher.join()
+            lock.release()
 
 
 class _AdvisoryLock:
+    """A PostgreSQL advisory lock, which the server frees when its connection ends."""
+
     def __init__(self, engine: Any, name: str) -> None:
-        self._engine, self._name = engine, name
+        self._engine = engine
+        self._name = name
         self._connection: Any = None
 
-    def take(self) -> bool:
-        """Taking it again on the same connection shows that both are still there."""
+    def try_acquire(self) -> bool:
+        """Return whether the lock is ours. A repeated call checks that it still is."""
         from sqlalchemy import func, select
 
         if self._connection is None:
-            self._connection = self._engine.connect().execution_options(
-                isolation_level="AUTOCOMMIT"
-            )
-        attempt = select(func.pg_try_advisory_lock(derive_seed("surg", self._name)))
-        if not (taken := bool(self._connection.scalar(attempt))):
-            self.drop()
-        return taken
+            connection = self._engine.connect()
+            self._connection = connection.execution_options(isolation_level="AUTOCOMMIT")
+        lock_id = derive_seed("surg", self._name)
+        acquired = bool(self._connection.scalar(select(func.pg_try_advisory_lock(lock_id))))
+        if not acquired:
+            self.release()
+        return acquired
 
-    def drop(self) -> None:
+    def release(self) -> None:
         from sqlalchemy import exc, func, select
 
         connection, self._connection = self._connection, None
@@ -148,16 +165,19 @@ class _AdvisoryLock:
             with suppress(exc.SQLAlchemyError), connection:
                 connection.scalar(select(func.pg_advisory_unlock_all()))
 
-    def keep(self, released: threading.Event) -> None:
-        """A restart of the server frees the lock. Take it back, or yield to whoever was first."""
+    def hold_until(self, released: threading.Event) -> None:
+        """Acquire the lock again whenever a restart of the server has freed it.
+
+        If another driver got it first, interrupt this process's main thread.
+        """
         from sqlalchemy.exc import SQLAlchemyError
 
-        refusals = 0  # `surg status` holds it for an instant
-        while refusals < MOST_REFUSALS and not released.wait(SECONDS_BETWEEN_CHECKS):
+        refusals = 0
+        while refusals < MAX_LOCK_REFUSALS and not released.wait(LOCK_CHECK_SECONDS):
             try:
-                refusals = 0 if self.take() else refusals + 1
+                refusals = 0 if self.try_acquire() else refusals + 1
             except SQLAlchemyError:
-                self.drop()
-        if refusals >= MOST_REFUSALS:
+                self.release()
+        if refusals >= MAX_LOCK_REFUSALS:
             print(f"Another driver has taken over the sweep '{self._name}'.", file=sys.stderr)
             _thread.interrupt_main()

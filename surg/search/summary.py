@@ -1,17 +1,20 @@
-"""A sweep as plain data, for `--json` and for tables."""
+"""Summarises a sweep as plain data, for `--json` and for printed tables."""
 
 from typing import Any
 
 from surg.redact import redacted
 from surg.search.record import Record
-from surg.search.trial import Standing, Trial
+from surg.search.trial import ConfirmedTrial, Trial
 from surg.search.verdicts.on_validation import compare_on_validation, stored_test_comparison
 
 
 def summarise(record: Record) -> dict[str, Any]:
-    trials, notes, definition = record.trials(), record.notes(), record.definition
+    """Return what `surg status SWEEP --json` prints."""
+    trials = record.trials()
+    notes = record.notes()
+    definition = record.definition
 
-    def describe(trial: Trial) -> dict[str, Any]:
+    def describe_trial(trial: Trial) -> dict[str, Any]:
         return {
             "number": trial.number,
             "state": trial.state,
@@ -26,16 +29,23 @@ def summarise(record: Record) -> dict[str, Any]:
             "mlflow_run_id": notes.get(f"mlflow/{trial.label}"),
         }
 
-    def describe_standing(standing: Standing) -> dict[str, Any]:
+    def describe_confirmed(confirmed: ConfirmedTrial) -> dict[str, Any]:
         return {
-            "number": standing.trial.number,
-            "mean": standing.mean,
-            "scores": standing.scores,
-            "reseeded": standing.reseeded,
-            "reruns": [rerun and describe(rerun) for rerun in standing.reruns],
+            "number": confirmed.trial.number,
+            "mean": confirmed.mean,
+            "scores": confirmed.scores,
+            "reseeded": confirmed.reseeded,
+            "reruns": [rerun and describe_trial(rerun) for rerun in confirmed.reruns],
         }
 
-    best, confirmation = record.winner(trials), record.confirmation()
+    winner = record.winner(trials)
+    front = None
+    if definition.space.against:
+        front = [trial.number for trial in record.pareto_front(trials)]
+    confirmation = None
+    if stored := record.confirmation():
+        ranking = [describe_confirmed(each) for each in record.confirmation_ranking(trials)]
+        confirmation = {"fresh": stored.fresh, "ranking": ranking}
     return {
         "name": record.name,
         "data": definition.dataset_name,
@@ -44,18 +54,10 @@ def summarise(record: Record) -> dict[str, Any]:
         "precision": notes.get("precision"),
         "running": record.is_live(),
         "mlflow_run_id": notes.get("mlflow/sweep"),
-        "best": describe(best) if best else None,
+        "best": describe_trial(winner) if winner else None,
         "verdict": compare_on_validation(record, trials).as_json(),
-        "test_verdicts": [judgement.as_json() for judgement in stored_test_comparison(record)],
-        "front": [t.number for t in record.pareto_front(trials)]
-        if definition.space.against
-        else None,
-        "confirmation": confirmation
-        and {
-            "fresh": confirmation.fresh,
-            "ranking": [
-                describe_standing(standing) for standing in record.confirmation_ranking(trials)
-            ],
-        },
-        "trials": [describe(trial) for trial in trials],
+        "test_verdicts": [comparison.as_json() for comparison in stored_test_comparison(record)],
+        "front": front,
+        "confirmation": confirmation,
+        "trials": [describe_trial(trial) for trial in trials],
     }

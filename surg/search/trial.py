@@ -1,4 +1,4 @@
-"""What a sweep's record holds: trials, and the reruns that confirm the best of them."""
+"""A sweep's trials, and the reruns that confirm the best of them."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -23,12 +23,12 @@ class Trial:
 
     @property
     def value(self) -> float | None:
-        """Of the first objective, by which trials are ranked."""
+        """The value of the first objective, by which trials are ranked."""
         return self.values[0] if self.values else None
 
     @property
     def label(self) -> str:
-        """Unique within a sweep, reruns included."""
+        """An id that is unique among a sweep's trials and reruns."""
         return str(self.number)
 
     @property
@@ -43,13 +43,13 @@ class Trial:
 
 @dataclass(frozen=True)
 class Rerun(Trial):
-    """A trial again, on a fresh seed or fold.
+    """A repeat of a trial on a fresh seed or fold.
 
-    `number` counts the reruns alone. `params` includes `fresh`, so `Definition.trial_values`
-    gives its recipe, and `outcome.stages` the keys of its stages, as for any trial.
+    Reruns are numbered separately from trials. `params` includes `fresh`, so a rerun's recipe and
+    stages are found in the same way as a trial's.
     """
 
-    of: int  # the trial's number
+    of: int  # the number of the trial that it repeats
     fresh: Values  # {"seed": n} or {"data.fold": n}
 
     @property
@@ -58,18 +58,18 @@ class Rerun(Trial):
 
 
 class Confirmation(Settings):
-    """What the latest `--confirm` asked for: each of these trials, with each of these changes."""
+    """The stored request of the latest `--confirm`: rerun each trial on each seed or fold."""
 
-    trials: list[int]  # the top K, and trial 0
-    fresh: list[Values]
+    trials: list[int]  # the top K, and the baseline
+    fresh: list[Values]  # each as in `Rerun.fresh`
 
 
 @dataclass(frozen=True)
-class Standing:
-    """A trial in a confirmation."""
+class ConfirmedTrial:
+    """A trial that is part of a confirmation, with its reruns."""
 
     trial: Trial
-    # In the order of `Confirmation.fresh`, so that two standings pair up. None: not yet begun.
+    # In the order of `Confirmation.fresh`, so that two trials' reruns pair up. None: not started.
     reruns: list[Rerun | None]
 
     @property
@@ -82,13 +82,21 @@ class Standing:
 
     @property
     def mean(self) -> float | None:
-        """None unless every rerun is complete. The search's own, lucky score is left out."""
+        """The reruns' mean score, or None unless all are complete.
+
+        The trial's own score is left out, since selecting by it has biased it.
+        """
         scores = [score for score in self.scores if score is not None]
         return fmean(scores) if len(scores) == len(self.reruns) else None
 
     @property
     def reseeded(self) -> list[str]:
         """The stages that a rerun did not share with the trial, in the order of the plan."""
-        stages = (pair for rerun in self.reruns if rerun for pair in rerun.outcome.stages.items())
-        original = self.trial.outcome.stages
-        return list(dict.fromkeys(name for name, key in stages if original.get(name) != key))
+        trial_keys = self.trial.outcome.stages
+        changed = [
+            name
+            for rerun in filter(None, self.reruns)
+            for name, key in rerun.outcome.stages.items()
+            if trial_keys.get(name) != key
+        ]
+        return list(dict.fromkeys(changed))

@@ -1,4 +1,4 @@
-"""From a sweep's record to a promoted model."""
+"""Promotes a trial of a sweep to a registered model."""
 
 from dataclasses import replace
 from functools import partial
@@ -28,25 +28,29 @@ def promote_sweep(
     force: bool = False,
     report: ReportProgress = ignore_progress,
 ) -> Promoted:
-    """By default the best trial, as `models:/<sweep>@champion`."""
+    """Promote a trial: by default the winner, as `models:/<sweep>@champion`."""
     record = open_sweep(sweep)
-    model, alias = check_name(sweep if model is None else model, "model"), check_alias(alias)
+    model = check_name(sweep if model is None else model, "model")
+    alias = check_alias(alias)
     chosen = choose_trial(record, trial)
-    Registry()  # says so plainly if MLflow is down
+    Registry()  # raises a clear error if MLflow is down
     sync_to_mlflow(record)
-    candidate = partial(candidate_of, record, report=report)
-    promoted = promote(candidate(chosen), model, alias, force=force, report=report)
-    return replace(promoted, verdict=compare_on_test(record, chosen, candidate).as_json())
+    make_candidate = partial(candidate_of, record, report=report)
+    promoted = promote(make_candidate(chosen), model, alias, force=force, report=report)
+    comparison = compare_on_test(record, chosen, make_candidate)
+    return replace(promoted, verdict=comparison.as_json())
 
 
 def choose_trial(record: Record, number: int | None) -> Trial:
+    """Return the complete trial with this number, or the winner if `number` is None."""
     if number is None:
-        if (best := record.winner()) is None:
+        winner = record.winner()
+        if winner is None:
             raise UserError(
                 f"The sweep '{record.name}' has no complete trial to promote. "
                 f"See: surg status {record.name}"
             )
-        return best
+        return winner
     trial = next((trial for trial in record.trials() if trial.number == number), None)
     if trial is None or trial.state != "COMPLETE":
         problem = f"is {trial.state}, not COMPLETE" if trial else "does not exist"
@@ -60,10 +64,16 @@ def choose_trial(record: Record, number: int | None) -> Trial:
 def candidate_of(
     record: Record, trial: Trial, report: ReportProgress = ignore_progress
 ) -> Candidate:
-    """It costs little: a stage is fetched when `entries` is asked for it."""
-    definition, run_id = record.definition, record.note(f"mlflow/{trial.label}")
+    """Return a trial as a candidate for promotion. Its stages are fetched only when read.
+
+    Raises:
+        UserError: Weights or prompts that the trial read have changed since.
+    """
+    definition = record.definition
+    run_id = record.note(f"mlflow/{trial.label}")
     recipe = definition.recipe(trial.params)
-    dataset, objective = definition.dataset(), definition.space.objective
+    dataset = definition.dataset()
+    objective = definition.space.objective
     precision = recipe.resolve_precision(cast(Precision, trial.outcome.precision))
     plan = recipe.full_plan(dataset, precision, diagnose=False)
     if location := changed_input(plan, definition.trial_values(trial.params), definition.inputs):

@@ -13,7 +13,7 @@ from surg.search.strategy.confirm import confirm_request
 from surg.search.summary import summarise
 from surg.search.winner import choose_trial
 from surg.tracking.store import connect
-from tests.search.toy import define, drive, imagined, performed
+from tests.search.toy import define, drive, fake_outcome, real_worker
 
 
 @pytest.fixture
@@ -22,18 +22,18 @@ def depths():
     return define(params={"knobs.depth": {"low": 1, "high": 5}}, sampler="grid")
 
 
-def confirmed(definition, top, repeats=None, trials=None, **options):
+def drive_and_confirm(definition, top, repeats=None, trials=None, **options):
     request = confirm_request(definition, top, "seeds", repeats)
     return drive(definition, trials, confirm=request, **options)
 
 
-def test_fresh_seeds_unseat_a_lucky_leader(depths, capsys):
-    record = confirmed(depths, 2, work=performed())
-    standings = record.confirmation_ranking()
-    assert [standing.trial.number for standing in standings] == [1, 2, 0]
-    assert standings[0].scores == pytest.approx([76.1, 76.2, 76.3])
-    assert standings[0].mean == pytest.approx(76.2)
-    assert standings[0].reseeded == ["slow", "evaluate"]
+def test_fresh_seeds_overturn_a_lucky_best_trial(depths, capsys):
+    record = drive_and_confirm(depths, 2, work=real_worker())
+    ranking = record.confirmation_ranking()
+    assert [each.trial.number for each in ranking] == [1, 2, 0]
+    assert ranking[0].scores == pytest.approx([76.1, 76.2, 76.3])
+    assert ranking[0].mean == pytest.approx(76.2)
+    assert ranking[0].reseeded == ["slow", "evaluate"]
     assert (record.best().number, choose_trial(record, None).number) == (2, 1)
     summary = summarise(record)
     assert (summary["best"]["number"], len(summary["trials"])) == (1, 5)
@@ -42,44 +42,44 @@ def test_fresh_seeds_unseat_a_lucky_leader(depths, capsys):
 
 
 @pytest.mark.parametrize("workers", [1, 4])
-@pytest.mark.parametrize("die_after", [3, 5, 7, 13])
-def test_a_crash_at_any_point_loses_and_doubles_nothing(depths, die_after, workers):
+@pytest.mark.parametrize("crash_after", [3, 5, 7, 13])
+def test_a_crash_at_any_point_neither_loses_nor_repeats_a_run(depths, crash_after, workers):
     ran = []
 
     def work(task):
         ran.append((task.values["knobs.depth"], task.values["seed"]))
-        return imagined(task)
+        return fake_outcome(task)
 
-    record = confirmed(depths, 2, work=work, workers=workers, die_after=die_after)
+    record = drive_and_confirm(depths, 2, work=work, workers=workers, crash_after=crash_after)
     assert record.winner() == record.best()
-    record = confirmed(depths, 2, work=work, workers=workers)
+    record = drive_and_confirm(depths, 2, work=work, workers=workers)
     assert len(ran) == len(set(ran)) == 5 + 9
     assert [rerun.state for rerun in record.reruns()] == ["COMPLETE"] * 9
 
 
 def test_a_larger_confirmation_runs_only_what_is_new(depths):
-    assert len(confirmed(depths, 1, 2).reruns()) == 4
-    assert len(confirmed(depths, 2, 3).reruns()) == 9
-    record = confirmed(depths, 1, 1)
+    assert len(drive_and_confirm(depths, 1, 2).reruns()) == 4
+    assert len(drive_and_confirm(depths, 2, 3).reruns()) == 9
+    record = drive_and_confirm(depths, 1, 1)
     assert (len(record.reruns()), len(record.confirmation_ranking())) == (9, 2)
 
 
-def test_a_better_trial_that_comes_later_outdates_the_confirmation(depths):
-    assert confirmed(depths, 1, trials=2).winner().number == 1
+def test_a_later_better_trial_overrides_the_confirmation(depths):
+    assert drive_and_confirm(depths, 1, trials=2).winner().number == 1
     assert drive(depths).winner().number == 2
 
 
 def test_a_trial_with_a_failed_rerun_ranks_last(depths):
     def work(task):
         failing = (task.values["knobs.depth"], task.values["seed"]) == (2, 1)
-        return Outcome(error="planted") if failing else imagined(task)
+        return Outcome(error="injected") if failing else fake_outcome(task)
 
-    *_, last = confirmed(depths, 2, work=work).confirmation_ranking()
+    *_, last = drive_and_confirm(depths, 2, work=work).confirmation_ranking()
     assert (last.trial.number, last.mean, last.scores[0]) == (1, None, None)
 
 
-def test_reruns_are_in_mlflow_apart_from_the_trials_scores(depths):
-    sync_to_mlflow(confirmed(depths, 1, 1, trials=2))
+def test_mlflow_logs_rerun_scores_under_their_own_names(depths):
+    sync_to_mlflow(drive_and_confirm(depths, 1, 1, trials=2))
     client = connect()
     runs = client.search_runs([client.get_experiment_by_name("s").experiment_id])
     metrics = {run.info.run_name: run.data.metrics for run in runs}
@@ -90,12 +90,13 @@ def test_reruns_are_in_mlflow_apart_from_the_trials_scores(depths):
 
 
 def test_mlflow_names_the_confirmed_winner_and_not_the_luckiest_trial(depths):
-    sync_to_mlflow(record := confirmed(depths, 2, 1))
+    record = drive_and_confirm(depths, 2, 1)
+    sync_to_mlflow(record)
     tags = connect().get_run(record.note("mlflow/sweep")).data.tags
     assert (record.best().number, tags["best.trial"]) == (2, "1")
 
 
-def test_folds_are_fresh_only_if_they_validate_on_other_videos_and_spare_the_test_split(depths):
+def test_a_fresh_fold_validates_on_other_videos_and_on_no_test_video(depths):
     dataset = open_dataset("tiny")
     dataset.fold_count = 4
     by_fold = {
@@ -113,11 +114,11 @@ def test_folds_are_fresh_only_if_they_validate_on_other_videos_and_spare_the_tes
         with pytest.raises(UserError, match="only 2 fresh folds"):
             confirm_request(depths, 1, "folds", 3)
     assert request.fresh == [{"data.fold": 1}, {"data.fold": 3}]
-    leader = drive(depths, confirm=request, work=performed()).confirmation_ranking()[0]
-    assert leader.reseeded == ["shared", "slow"]  # the toy's slow stage ends the same
+    winner = drive(depths, confirm=request, work=real_worker()).confirmation_ranking()[0]
+    assert winner.reseeded == ["shared", "slow"]  # `slow` has the same output on any fold
 
 
-def test_mistakes(depths):
+def test_an_impossible_confirmation_is_refused(depths):
     with pytest.raises(UserError, match="Import it with --folds K"):
         confirm_request(depths, 1, "folds")
     with pytest.raises(UserError, match="Add --confirm K"):

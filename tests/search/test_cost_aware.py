@@ -5,48 +5,50 @@ import pytest
 from surg.execution.task import Outcome
 from surg.search.define import define_sweep, read_space, space_file
 from surg.search.space import Parameter
-from surg.search.strategy.cost_aware import levels_of
-from surg.search.strategy.sampling import MOST_READ, Observation, Sampler
-from tests.search.toy import SECONDS, define, distinct, drive, imagined, scores
+from surg.search.strategy.cost_aware import group_into_levels
+from surg.search.strategy.sampling import MAX_STUDY_SIZE, Observation, SpaceSampler
+from tests.search.toy import STAGE_SECONDS, define, distinct, drive, fake_outcome, scores
 
-UNIT = {"low": 0, "high": 1}
-PARAMS = {"knobs.b": UNIT, "knobs.a": UNIT}
+UNIT_RANGE = {"low": 0, "high": 1}
+PARAMS = {"knobs.b": UNIT_RANGE, "knobs.a": UNIT_RANGE}
 
 
 def test_levels_come_from_the_plans_whatever_the_names_and_order():
-    params = PARAMS | {"knobs.gate": {"choices": [0, 1]}, "knobs.gated": UNIT}
+    params = PARAMS | {"knobs.gate": {"choices": [0, 1]}, "knobs.gated": UNIT_RANGE}
     definition = define(params=params | {"data.fold": {"choices": [None, 1]}})
     assert definition.reach["knobs.a"] == ["evaluate", "slow"]
     cheap = ["knobs.b", "knobs.gate", "knobs.gated"]
-    assert levels_of(definition) == [["data.fold"], ["knobs.a"], cheap]
+    assert group_into_levels(definition) == [["data.fold"], ["knobs.a"], cheap]
 
 
-def test_a_switch_comes_no_later_than_the_keys_that_it_switches():
+def test_a_key_comes_no_later_than_the_keys_that_it_activates():
     gate = {"knobs.gate": {"choices": [0, 1]}}
-    definition = define(params=gate | {"knobs.a": UNIT | {"when": {"knobs.gate": 1}}})
-    assert levels_of(definition) == [["knobs.gate", "knobs.a"]]
+    definition = define(params=gate | {"knobs.a": UNIT_RANGE | {"when": {"knobs.gate": 1}}})
+    assert group_into_levels(definition) == [["knobs.gate", "knobs.a"]]
 
 
 def test_the_joint_space_has_a_level_for_each_stage_and_shares_the_base():
     definition = define_sweep(read_space(space_file("joint")), "tiny", "demo", {})
-    sections = [{key.split(".")[0] for key in level} for level in levels_of(definition)]
+    sections = [{key.split(".")[0] for key in level} for level in group_into_levels(definition)]
     assert sections == [{"incremental"}, {"blend"}, {"rebalance"}, {"fuse"}]
     assert not any("base" in stages for stages in definition.reach.values())
 
 
 def test_the_number_of_prefixes_follows_their_measured_cost():
-    def prefixes(seconds):
+    def count_prefixes(seconds):
         def work(task):
-            return Outcome(metrics=scores(task.values), stage_seconds=SECONDS | {"slow": seconds})
+            return Outcome(
+                metrics=scores(task.values), stage_seconds=STAGE_SECONDS | {"slow": seconds}
+            )
 
         record = drive(define(params=PARAMS, cost_aware=True), 40, work=work, name=str(seconds))
         return len(distinct(record.trials(), "knobs.a"))
 
-    assert prefixes(1e6) == 1 < prefixes(10) < prefixes(0.01)
+    assert count_prefixes(1e6) == 1 < count_prefixes(10) < count_prefixes(0.01)
 
 
-def test_it_spends_its_trials_on_the_level_that_gains():
-    def prefixes(name, slope):
+def test_trials_go_to_the_level_that_improves_the_score():
+    def count_prefixes(name, slope):
         def work(task):
             score = 50 - slope * abs(task.values["knobs.a"] - 0.3) - abs(task.values["knobs.b"])
             return Outcome(metrics={"val/miou": score}, stage_seconds={"slow": 1, "evaluate": 1})
@@ -54,10 +56,10 @@ def test_it_spends_its_trials_on_the_level_that_gains():
         record = drive(define(params=PARAMS, cost_aware=True), 40, work=work, name=name)
         return len(distinct(record.trials(), "knobs.a"))
 
-    assert prefixes("flat", 0) < prefixes("steep", 40)
+    assert count_prefixes("flat", 0) < count_prefixes("steep", 40)
 
 
-def test_it_beats_plain_tpe_at_equal_compute():
+def test_the_cost_aware_search_beats_plain_tpe_at_equal_compute():
     def best_within(seconds, seed, cost_aware, trials):
         definition = define(params=PARAMS, cost_aware=cost_aware, overrides={"seed": seed})
 
@@ -73,24 +75,23 @@ def test_it_beats_plain_tpe_at_equal_compute():
             trial.value for trial, so_far in zip(done, spent, strict=True) if so_far <= seconds
         )
 
-    ours, plain = (
-        [best_within(20, s, aware, n) for s in range(3)] for aware, n in [(True, 60), (False, 8)]
-    )
+    ours = [best_within(20, seed, cost_aware=True, trials=60) for seed in range(3)]
+    plain = [best_within(20, seed, cost_aware=False, trials=8) for seed in range(3)]
     assert median(ours) > median(plain) + 1
 
 
 @pytest.mark.parametrize("workers", [1, 4])
-def test_conditions_hold_across_levels_and_failed_prefixes_are_left(workers):
+def test_conditions_hold_across_levels_and_failed_prefixes_are_abandoned(workers):
     params = {
         "knobs.kind": {"choices": ["plain", "deep", "broken"]},
-        "knobs.b": UNIT | {"when": {"knobs.kind": ["deep", "broken"]}},
-        "knobs.gate": UNIT,
+        "knobs.b": UNIT_RANGE | {"when": {"knobs.kind": ["deep", "broken"]}},
+        "knobs.gate": UNIT_RANGE,
     }
 
     def work(task):
         if task.values["knobs.kind"] == "broken":
-            return Outcome(error="planted")
-        return imagined(task).model_copy(update={"stage_seconds": {"slow": 0.1}})
+            return Outcome(error="injected")
+        return fake_outcome(task).model_copy(update={"stage_seconds": {"slow": 0.1}})
 
     trials = drive(define(params=params, cost_aware=True), 30, work=work, workers=workers).trials()
     assert all(("knobs.b" in t.params) == (t.params["knobs.kind"] != "plain") for t in trials)
@@ -99,20 +100,20 @@ def test_conditions_hold_across_levels_and_failed_prefixes_are_left(workers):
 
 
 def test_more_workers_than_prefixes_wait_instead_of_ending_the_sweep():
-    params = {"knobs.kind": {"choices": ["plain", "deep"]}, "knobs.b": UNIT}
+    params = {"knobs.kind": {"choices": ["plain", "deep"]}, "knobs.b": UNIT_RANGE}
     assert len(drive(define(params=params, cost_aware=True), 12, workers=8).trials()) == 12
 
 
-def test_a_continued_search_goes_on_from_its_best_prefix():
+def test_a_resumed_search_continues_from_its_best_prefix():
     definition = define(params=PARAMS, cost_aware=True, baseline={"knobs.a": 0.123})
     drive(definition, 3)
     assert distinct(drive(definition, 6).trials(), "knobs.a") == {("0.123",)}
 
 
-def test_what_a_sampler_reads_is_bounded_and_keeps_the_best():
-    sampler = Sampler("tpe", {"x": Parameter(**UNIT)}, seed=0)
-    sampler.learn(Observation({"x": 0.5}, [100.0]))
-    for number in range(3 * MOST_READ):
-        sampler.learn(Observation({"x": number / 1000}, [number % 7] if number % 5 else None))
-    assert len(sampler._study.trials) <= MOST_READ
+def test_a_samplers_study_is_bounded_and_keeps_the_best_trial():
+    sampler = SpaceSampler("tpe", {"x": Parameter(**UNIT_RANGE)}, seed=0)
+    sampler.tell(Observation({"x": 0.5}, [100.0]))
+    for number in range(3 * MAX_STUDY_SIZE):
+        sampler.tell(Observation({"x": number / 1000}, [number % 7] if number % 5 else None))
+    assert len(sampler._study.trials) <= MAX_STUDY_SIZE
     assert sampler._study.best_params == {"x": 0.5}

@@ -12,25 +12,26 @@ from surg.search.driver import Budget
 from surg.search.dry_run import estimate_sweep
 from surg.search.record import sweep_names
 from surg.search.strategy.confirm import confirm_request
-from tests.search.toy import define, drive, performed
+from tests.search.toy import define, drive, real_worker
 from tests.support import TINY
 
 GRID = {"knobs.depth": {"low": 1, "high": 3}, "knobs.b": {"choices": [0.5, 0.7]}}
 
 
 def counts(result):
+    """Return, by stage, how many are cached and how many are to be computed."""
     return {stage["stage"]: (stage["cached"], stage["to_compute"]) for stage in result["stages"]}
 
 
-def test_it_counts_what_is_cached_and_what_the_sweep_then_computes():
+def test_a_dry_run_counts_what_is_cached_and_what_the_sweep_then_computes():
     definition = define(params=GRID, sampler="grid")
     before = estimate_sweep("s", definition, Budget(trials=50))
     assert counts(before) == {"shared": (0, 1), "slow": (0, 3), "evaluate": (0, 6)}
     assert (before["trials"], sweep_names(), list(StageCache().root.iterdir())) == (6, [], [])
-    drive(definition, 3, work=performed())
+    drive(definition, 3, work=real_worker())
     after = estimate_sweep("s", definition, Budget(trials=50))
     assert counts(after) == {"shared": (1, 0), "slow": (1, 1), "evaluate": (0, 3)}
-    rest = drive(definition, 50, work=performed()).trials()[3:]
+    rest = drive(definition, 50, work=real_worker()).trials()[3:]
     assert sorted(s for t in rest for s in t.outcome.computed) == ["evaluate"] * 3 + ["slow"]
     assert estimate_sweep("s", definition, Budget(trials=50))["stages"] == []
     with pytest.raises(UserError, match="exists with other settings"):
@@ -45,15 +46,15 @@ def test_long_sweeps_are_extrapolated():
 
 def test_only_the_reruns_that_a_confirmation_lacks_are_counted():
     definition = define(params=GRID, sampler="grid")
-    drive(definition, work=performed(), confirm=confirm_request(definition, 1, repeats=1))
+    drive(definition, work=real_worker(), confirm=confirm_request(definition, 1, repeats=1))
     budget = Budget(trials=6, confirm=confirm_request(definition, 1, repeats=3))
     result = estimate_sweep("s", definition, budget)
     assert (result["trials"], result["reruns"], counts(result)["slow"]) == (0, 4, (0, 4))
 
 
 @pytest.fixture
-def clock_of_convolutions(monkeypatch):
-    """It counts a network's activations, since real time is noisy."""
+def activation_clock(monkeypatch):
+    """Replace the clock with a count of the convolutions' outputs, since real time is noisy."""
     computed = [0]
 
     def count(module, inputs, output):
@@ -67,20 +68,20 @@ def clock_of_convolutions(monkeypatch):
         yield
 
 
-def test_a_short_rehearsal_foretells_a_real_training(clock_of_convolutions):
+def test_the_estimate_from_a_few_updates_matches_a_real_training(activation_clock):
     values = TINY | {"precision": "float32", "base.max_updates": 60, "rebalance.enabled": False}
     definition = define(recipe="surgcss", set=values, configurations=[{}])
 
-    def base(name, seconds=math.inf):
+    def estimate_base(name, seconds=math.inf):
         result = estimate_sweep(name, definition, Budget(trials=1, seconds=seconds))
         return result, next(stage for stage in result["stages"] if stage["stage"] == "base")
 
-    assert "base" in base("s", seconds=1e-9)[0]["unknown"]
-    result, guessed = base("s")
-    assert result["seconds"] > guessed["seconds_each"] and not result["unknown"]
-    drive(definition, work=performed())
-    result, measured = base("other")
-    assert (guessed["known_by"], measured["known_by"]) == ("rehearsal", "cache")
+    assert "base" in estimate_base("s", seconds=1e-9)[0]["unknown"]
+    result, estimated = estimate_base("s")
+    assert result["seconds"] > estimated["seconds_each"] and not result["unknown"]
+    drive(definition, work=real_worker())
+    result, measured = estimate_base("other")
+    assert (estimated["known_by"], measured["known_by"]) == ("estimate", "cache")
     assert result["seconds"] == 0
-    assert guessed["seconds_each"] == pytest.approx(measured["seconds_each"], rel=0.25)
-    assert guessed["bytes_each"] == pytest.approx(measured["bytes_each"], rel=0.1)
+    assert estimated["seconds_each"] == pytest.approx(measured["seconds_each"], rel=0.25)
+    assert estimated["bytes_each"] == pytest.approx(measured["bytes_each"], rel=0.1)

@@ -1,4 +1,4 @@
-"""The record and its view in MLflow, driven in this process."""
+"""Tests of a sweep's record, and of its sync to MLflow. They need no Ray."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,7 +19,7 @@ from tests.execution.watching import mlflow_differences
 from tests.support import TINY, make_tiny
 
 
-def definition(data="tiny", values=(), **changes):
+def define_dwf(data="tiny", values=(), **changes):
     make_tiny(data)
     space = read_space(space_file("dwf")).model_copy(update=changes)
     return define_sweep(space, data, "demo", TINY | dict(values))
@@ -28,66 +28,68 @@ def definition(data="tiny", values=(), **changes):
 def add_trials(record, count, **outcome):
     for _ in range(count):
         trial = record.begin({"fuse.top_k": 1 / (len(record.trials()) + 1)})
-        yield record.end(trial.number, Outcome(metrics={"val/miou": 1.0 + trial.number}, **outcome))
+        record.end(trial.number, Outcome(metrics={"val/miou": 1.0 + trial.number}, **outcome))
 
 
 def test_weights_that_change_during_a_sweep_stop_it(tmp_path):
-    save_weights(path := tmp_path / "w.safetensors", {"w": torch.ones(1)})
-    defined = definition(values={"model.weights": str(path)})
+    path = tmp_path / "w.safetensors"
+    save_weights(path, {"w": torch.ones(1)})
+    definition = define_dwf(values={"model.weights": str(path)})
     save_weights(path, {"w": torch.zeros(1)})
     fields = {
-        name: getattr(defined, name) for name in ("pipeline", "values", "dataset_id", "inputs")
+        name: getattr(definition, name) for name in ("pipeline", "values", "dataset_id", "inputs")
     }
     outcome = run_task(Runner(), Task(number=0, metric="val/miou", precision="float32", **fields))
     assert outcome.fatal and "w.safetensors" in outcome.error
 
 
-def test_only_a_sweep_without_a_result_starts_afresh():
-    with drive_sweep("s", definition()) as record:
-        list(add_trials(record, 2, error="no weights"))
-    changed = definition(values={"seed": 1})
+def test_only_a_sweep_without_a_result_restarts_with_other_settings():
+    with drive_sweep("s", define_dwf()) as record:
+        add_trials(record, 2, error="no weights")
+    changed = define_dwf(values={"seed": 1})
     with drive_sweep("s", changed) as record:
         assert record.trials() == []
-        list(add_trials(record, 1))
-    with pytest.raises(UserError, match="seed: was 1, now 0"), drive_sweep("s", definition()):
+        add_trials(record, 1)
+    with pytest.raises(UserError, match="seed: was 1, now 0"), drive_sweep("s", define_dwf()):
         pass
 
 
-def test_a_line_cut_short_loses_no_trial():
-    with drive_sweep("s", definition()) as record:
-        list(add_trials(record, 2))
+def test_a_half_written_journal_line_loses_no_trial():
+    with drive_sweep("s", define_dwf()) as record:
+        add_trials(record, 2)
     with (record.folder / "study.journal").open("a") as journal:
         journal.write('{"op_code": 4, "worker')
-    with drive_sweep("s", definition()) as record:
-        list(add_trials(record, 1))
+    with drive_sweep("s", define_dwf()) as record:
+        add_trials(record, 1)
     assert [trial.value for trial in open_sweep("s").trials()] == [1, 2, 3]
 
 
-def test_catching_up_twice_at_once_under_another_data_name_doubles_nothing():
+def test_concurrent_syncs_duplicate_no_run_even_after_the_data_is_renamed():
     for data in ("tiny", "renamed"):
-        with drive_sweep("s", definition(data)) as record:
-            list(add_trials(record, 4))
+        with drive_sweep("s", define_dwf(data)) as record:
+            add_trials(record, 4)
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(sync_to_mlflow, [open_sweep("s"), open_sweep("s")]))
         assert mlflow_differences("s") == []
 
 
-def test_a_hurried_stop_with_a_backlog_leaves_no_run_running():
-    with drive_sweep("s", definition()) as record:
-        list(add_trials(record, 5))
-        running, mirror = record.begin({"fuse.top_k": 0.9}), MlflowSync(record)
-        mirror.write_all([running], "RUNNING")
+def test_a_sync_that_runs_out_of_time_leaves_no_run_running():
+    with drive_sweep("s", define_dwf()) as record:
+        add_trials(record, 5)
+        running = record.begin({"fuse.top_k": 0.9})
+        mlflow_sync = MlflowSync(record)
+        mlflow_sync.write_all([running], "RUNNING")
     time_for_one = iter([True, False])
-    assert not mirror.write_all(record.trials(), "KILLED", lambda: next(time_for_one))
+    assert not mlflow_sync.write_all(record.trials(), "KILLED", lambda: next(time_for_one))
     (missing,) = mlflow_differences("s")
     assert missing.startswith("MLflow has [(5, 'KILLED', None)], not")
 
 
 def test_a_trial_that_is_interrupted_and_then_pruned_is_written_again():
-    with drive_sweep("s", definition()) as record:
+    with drive_sweep("s", define_dwf()) as record:
         record.begin({"fuse.top_k": 0.9})
     sync_to_mlflow(record)
-    with drive_sweep("s", definition()) as record:
+    with drive_sweep("s", define_dwf()) as record:
         record.end(0, Outcome(pruned=True, seconds=7))
     sync_to_mlflow(record)
     run = connect().get_run(record.note("mlflow/0")).data
@@ -97,11 +99,11 @@ def test_a_trial_that_is_interrupted_and_then_pruned_is_written_again():
 
 def test_credentials_reach_neither_mlflow_nor_a_summary(home):
     secret = "s3://me:hunter2@store/w"
-    plain = definition()
+    plain = define_dwf()
     with drive_sweep("s", plain) as record:
         record.begin({"model.weights": secret})
         record.end(0, Outcome(error=f"No {secret}.", traceback=secret))
-        list(add_trials(record, 1))
+        add_trials(record, 1)
     sync_to_mlflow(record)
     with pytest.raises(UserError, match="@store/w") as refusal:
         record.check_continues(plain.model_copy(update={"values": {"model.weights": secret}}))

@@ -18,7 +18,7 @@ from surg.pipeline.runner import Runner
 from surg.search.paper import BUILT_IN_PAPERS, read_paper
 from surg.search.record import open_sweep, sweep_names
 from surg.search.reproduce import fill_table, fit_table, reproduce
-from tests.search.toy import drive, performed
+from tests.search.toy import drive, real_worker
 from tests.support import TINY, TINY_OPTIONS, surg_json
 
 PAPERS = {path.stem: read_paper(path) for path in BUILT_IN_PAPERS.glob("*.yaml")}
@@ -37,17 +37,21 @@ def test_every_configuration_of_every_table_builds_under_every_preset(name, numb
                 build_recipe(paper.recipe, preset | paper.set | table.set | row.set | column.set)
 
 
-def test_the_surgcss_tables_fit_other_data_with_a_trial_of_its_own_for_each_row(tmp_path):
+def test_on_other_data_each_row_of_the_surgcss_tables_has_its_own_trial(tmp_path):
     paper, skipped = PAPERS["surgcss"], []
     assert list(paper.tables) == list("123456789")
-    (weights := tmp_path / "scorer.safetensors").touch()
+    weights = tmp_path / "scorer.safetensors"
+    weights.touch()
     values = TINY | {"inpaint.score.weights": str(weights)}
     for table in paper.tables.values():
-        grid = fit_table(paper, table, "tiny", "demo", values)
-        rows = {row: grid.definition.identity(params) for (row, *_), params in grid.cells.items()}
+        plan = fit_table(paper, table, "tiny", "demo", values)
+        rows = {
+            row: plan.definition.configuration_id(params)
+            for (row, *_), params in plan.cells.items()
+        }
         rows.pop("Step-0 model", None)  # FT's trial, after its base stage
-        assert len(set(rows.values())) == len(rows) > 1 and not grid.compared
-        skipped += grid.skipped
+        assert len(set(rows.values())) == len(rows) > 1 and not plan.compared
+        skipped += plan.skipped
     assert skipped == [
         *(
             f"All on {task}: data.task: {task} does not fit the 6 instrument classes."
@@ -76,7 +80,7 @@ def test_missing_test_frames_are_refused_before_any_training():
     assert not sweep_names()
 
 
-def test_the_tables_of_blending_backgrounds_and_fusion_get_a_figure_in_every_cell():
+def test_the_tables_of_blending_backgrounds_and_fusion_get_a_score_in_every_cell():
     paper, runner = PAPERS["surgcss"], Runner()
     values = TINY | {
         **{f"inpaint.{source}.channels": 8 for source in ("ldm", "ddpm")},
@@ -84,12 +88,12 @@ def test_the_tables_of_blending_backgrounds_and_fusion_get_a_figure_in_every_cel
         **{f"inpaint.{part}.max_updates": 2 for part in ("ldm.vae", "ldm.unet", "ddpm.unet")},
     }
     for number in "569":
-        grid = fit_table(paper, paper.tables[number], "tiny", "demo", values)
-        record = drive(grid.definition, work=performed(runner), name=f"table{number}")
-        table = fill_table(grid, record, None, runner)
+        plan = fit_table(paper, paper.tables[number], "tiny", "demo", values)
+        record = drive(plan.definition, work=real_worker(runner), name=f"table{number}")
+        table = fill_table(plan, record, None, runner)
         assert not table["failed"] and not table["skipped"]
         assert {name: list(row["ours"]) for name, row in table["rows"].items()} == {
-            name: ["Old", "New", "All"] for name in grid.table.rows
+            name: ["Old", "New", "All"] for name in plan.table.rows
         }
 
 
@@ -108,7 +112,7 @@ def test_only_the_benchmark_on_task_13_1_is_compared():
 
 @pytest.fixture
 def small_paper(tmp_path):
-    """As if the tiny phantom were its benchmark. Its sweep has run, so Ray is not needed."""
+    """A paper whose benchmark is the tiny phantom. Its sweep has run, so Ray is not needed."""
     rows = {
         "Step 0": {"set": {"rebalance.enabled": False}, "after": "base"},
         "Ours": {"published": {"All": 12.5, "on phantom": 3.0}},
@@ -119,14 +123,15 @@ def small_paper(tmp_path):
     table = {"title": "a test", "diagnose": True, "columns": columns, "rows": rows}
     benchmark = {"name": "tiny", "sources": ["phantom"]}
     content = {"recipe": "surgcss", "benchmark": benchmark, "tables": {1: table}}
-    (path := tmp_path / "small.yaml").write_text(yaml.safe_dump(content, sort_keys=False))
+    path = tmp_path / "small.yaml"
+    path.write_text(yaml.safe_dump(content, sort_keys=False))
     paper = read_paper(path)
-    grid = fit_table(paper, paper.tables["1"], "tiny", "demo", TINY)
-    drive(grid.definition, work=performed(), name="small-tiny-table1")
+    plan = fit_table(paper, paper.tables["1"], "tiny", "demo", TINY)
+    drive(plan.definition, work=real_worker(), name="small-tiny-table1")
     return str(path)
 
 
-def test_test_scores_stand_beside_the_published_ones_and_stay_out_of_the_sweep(small_paper, capsys):
+def test_test_scores_are_shown_with_published_ones_but_not_stored(small_paper, capsys):
     def table(split):
         result = reproduce(small_paper, "tiny", preset="demo", overrides=TINY, split=split)
         return json.loads(json.dumps(result, allow_nan=False))["tables"]["1"]
@@ -140,7 +145,7 @@ def test_test_scores_stand_beside_the_published_ones_and_stay_out_of_the_sweep(s
     assert on_val["rows"]["Ours"]["published"] == {} and "Theirs" not in on_val["rows"]
     assert on_val["rows"]["Step 0"]["ours"]["New"] == 0
     ours = on_test["rows"]["Ours"]["ours"]
-    assert ours["All"] == ours["on phantom"] == pytest.approx(promotions_score(recipe), abs=0.05)
+    assert ours["All"] == ours["on phantom"] == pytest.approx(packaged_test_score(recipe), abs=0.05)
     assert on_test["skipped"] == ["Theirs: no code."]
     assert on_test["failed"][0].startswith("Diverged: trial 2 failed")
 
@@ -149,7 +154,8 @@ def test_test_scores_stand_beside_the_published_ones_and_stay_out_of_the_sweep(s
     assert f"{ours['All']:.2f} (12.50)" in printed and "- (99.00)" in printed
 
 
-def promotions_score(recipe):
+def packaged_test_score(recipe):
+    """Return the test mIoU that promotion would give this recipe's model."""
     dataset = open_dataset("tiny")
     entries = Runner().run(recipe.plan(dataset, "float32")).entries
     with TemporaryDirectory() as folder:
@@ -167,7 +173,7 @@ def promotions_score(recipe):
         ("surgcss", {"overrides": {"fuse.topk": 1}}, "Did you mean 'fuse.top_k'"),
     ],
 )
-def test_mistakes(source, options, message):
+def test_a_misspelt_paper_table_or_key_is_refused(source, options, message):
     with pytest.raises(UserError, match=re.escape(message)):
         reproduce(source, "tiny", preset="demo", **{"overrides": {}} | options)
 

@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 from surg.errors import UserError
 from surg.execution.task import Outcome
 from surg.search.define import define_sweep, read_space, space_file
-from surg.search.space import BUILT_IN_SPACES, Parameter, combinations
-from surg.search.strategy.sampling import Sampler
-from tests.search.toy import define, distinct, drive, imagined
+from surg.search.resources import prepare_resource_request
+from surg.search.space import BUILT_IN_SPACES, Parameter, combinations, extreme_configurations
+from surg.search.strategy.sampling import SpaceSampler
+from tests.search.toy import define, distinct, drive, fake_outcome
 
-A, B = {"low": 0, "high": 1}, {"low": 0, "high": 1}
+UNIT_RANGE = {"low": 0, "high": 1}
 FINITE = {
     "knobs.kind": {"choices": ["plain", "deep"]},
     "knobs.depth": {"low": 1, "high": 3, "when": {"knobs.kind": "deep"}},
@@ -31,7 +32,7 @@ STRATEGIES = [
 @pytest.mark.parametrize("strategy", STRATEGIES, ids=str)
 def test_a_finite_space_is_covered_once_across_a_crash_and_then_ends(strategy, workers):
     definition = define(params=FINITE, **strategy)
-    drive(definition, 100, workers=workers, die_after=4)
+    drive(definition, 100, workers=workers, crash_after=4)
     trials = drive(definition, 100, workers=workers).trials()
     kinds = [{"knobs.kind": "plain"}] + [
         {"knobs.kind": "deep", "knobs.depth": d} for d in (1, 2, 3)
@@ -67,25 +68,29 @@ def test_choices_may_be_lists():
 
 
 @pytest.mark.parametrize("sampler, trials", [("tpe", 40), ("gp", 14)])
-def test_guided_samplers_close_in_on_the_best_value(sampler, trials):
+def test_model_based_samplers_converge_on_the_best_value(sampler, trials):
     def late_error(sampler):
-        record = drive(define(params={"knobs.a": A}, sampler=sampler), trials, name=sampler)
+        record = drive(
+            define(params={"knobs.a": UNIT_RANGE}, sampler=sampler), trials, name=sampler
+        )
         late = record.trials()[-trials // 4 :]
         return sum(abs(trial.params["knobs.a"] - 0.3) for trial in late)
 
     assert late_error(sampler) < late_error("random") / 2
 
 
-def test_minimising_turns_the_sampler_and_the_ranking():
+def test_minimising_reverses_the_sampler_and_the_ranking():
     objective = {"metric": "val/miou", "direction": "minimize"}
-    record = drive(define(params={"knobs.a": A}, objective=objective), 40)
+    record = drive(define(params={"knobs.a": UNIT_RANGE}, objective=objective), 40)
     assert record.best().value == min(trial.value for trial in record.trials())
     assert sum(trial.params["knobs.a"] > 0.75 for trial in record.trials()[-20:]) > 12
 
 
 def test_the_seed_decides_the_proposals_and_an_extension_repeats_none():
     def run(name, seed, trials):
-        definition = define(params={"knobs.a": A}, sampler="random", overrides={"seed": seed})
+        definition = define(
+            params={"knobs.a": UNIT_RANGE}, sampler="random", overrides={"seed": seed}
+        )
         return [trial.params for trial in drive(definition, trials, name=name).trials()]
 
     assert run("one", 0, 5) == run("two", 0, 5) != run("three", 1, 5)
@@ -95,7 +100,7 @@ def test_the_seed_decides_the_proposals_and_an_extension_repeats_none():
 
 def test_failures_do_not_count_and_are_not_repeated():
     def work(task):
-        return Outcome(error="planted") if task.values["knobs.depth"] == 2 else imagined(task)
+        return Outcome(error="injected") if task.values["knobs.depth"] == 2 else fake_outcome(task)
 
     definition = define(params={"knobs.depth": {"low": 1, "high": 4}}, sampler="grid")
     drive(definition, 2, work=work)
@@ -103,18 +108,42 @@ def test_failures_do_not_count_and_are_not_repeated():
     assert states == ["COMPLETE", "FAIL", "COMPLETE", "COMPLETE"]
 
 
-def test_setting_a_searched_key_pins_it_and_settles_its_conditions():
+def test_setting_a_searched_key_pins_it_and_deactivates_its_dependants():
     definition = define(params=FINITE, overrides={"knobs.kind": "plain"})
     assert distinct(drive(definition, 20).trials()) == {("0.1",), ("0.3",), ("0.5",)}
 
 
-def test_a_range_that_is_switched_off_leaves_a_finite_space_whole():
+def test_a_space_whose_only_continuous_range_is_inactive_is_fully_covered():
     params = {
         "knobs.depth": {"low": 1, "high": 30},
-        "knobs.a": A | {"when": {"knobs.kind": "deep"}},
+        "knobs.a": UNIT_RANGE | {"when": {"knobs.kind": "deep"}},
     }
     trials = drive(define(params=params, sampler="random"), 100).trials()
     assert sorted(trial.params["knobs.depth"] for trial in trials) == list(range(1, 31))
+
+
+def test_extreme_configurations_meet_a_chain_of_conditions():
+    params = FINITE | {"knobs.a": UNIT_RANGE | {"when": {"knobs.depth": [2, 3]}}}
+    conditions = {"knobs.kind": "deep", "knobs.depth": 2}
+    assert extreme_configurations("knobs.a", define(params=params).space.params) == [
+        conditions | {"knobs.a": 0},
+        conditions | {"knobs.a": 1},
+    ]
+
+
+@pytest.mark.parametrize(
+    "options, is_light",
+    [
+        # No trial can change the depth.
+        ({"params": FINITE, "overrides": {"knobs.kind": "plain"}}, True),
+        # Only the baseline has this depth, so the other trials need a training of their own.
+        ({"params": {"knobs.b": UNIT_RANGE}, "baseline": {"knobs.depth": 2}}, False),
+        ({"configurations": [{"knobs.b": 0}], "baseline": {"knobs.depth": 2}}, False),
+    ],
+)
+def test_workers_are_sized_for_the_trials_that_can_really_run(options, is_light):
+    request = prepare_resource_request(define(**options), gpu_share=None, concurrency=None)
+    assert request.light is is_light
 
 
 def test_widening_continues_a_sweep_and_other_changes_are_refused():
@@ -135,39 +164,45 @@ def test_widening_continues_a_sweep_and_other_changes_are_refused():
     "space, message",
     [
         ({"params": {}}, "has nothing to search"),
-        ({"params": {"knobs.dept": A}}, "Did you mean 'knobs.depth'"),
+        ({"params": {"knobs.dept": UNIT_RANGE}}, "Did you mean 'knobs.depth'"),
         ({"params": {"knobs.a": {"low": 2, "high": 1}}}, "must be below high"),
-        ({"params": {"knobs.a": A | {"log": True}}}, "needs low above 0"),
-        ({"params": {"knobs.a": A | {"choices": [1]}}}, "either choices or a range"),
+        ({"params": {"knobs.a": UNIT_RANGE | {"log": True}}}, "needs low above 0"),
+        ({"params": {"knobs.a": UNIT_RANGE | {"choices": [1]}}}, "either choices or a range"),
         ({"params": {"knobs.depth": {"low": 1, "high": 3, "step": 0.5}}}, "whole numbers"),
         ({"params": dict(reversed(FINITE.items()))}, "list that one before it"),
-        ({"params": FINITE | {"knobs.a": A | {"when": {"knobs.kind": "dep"}}}}, "never holds"),
-        ({"params": {"knobs.a": A | {"when": {"knobs.kind": []}}}}, "never holds"),
         (
-            {"params": {"knobs.b": B, "knobs.a": A | {"when": {"knobs.b": 0.5}}}},
+            {"params": FINITE | {"knobs.a": UNIT_RANGE | {"when": {"knobs.kind": "dep"}}}},
+            "never holds",
+        ),
+        ({"params": {"knobs.a": UNIT_RANGE | {"when": {"knobs.kind": []}}}}, "never holds"),
+        (
+            {"params": {"knobs.b": UNIT_RANGE, "knobs.a": UNIT_RANGE | {"when": {"knobs.b": 0.5}}}},
             "choices or a step",
         ),
         ({"params": {"knobs": {"choices": [{"a": 1}]}}}, "a choice is one key's value"),
-        ({"params": {"knobs": {"a": A}, "knobs.a": A}}, "knobs.a stands twice"),
+        (
+            {"params": {"knobs": {"a": UNIT_RANGE}, "knobs.a": UNIT_RANGE}},
+            "knobs.a is listed twice",
+        ),
         ({"sampler": "grid"}, "A grid needs choices"),
         ({"sampler": "tpee"}, "'tpe', 'gp', 'random' or 'grid'"),
         ({"objective": "test/miou"}, "Optimise val/miou instead"),
         ({"against": "cross/test/miou"}, "never sees the test split"),
         ({"against": ["val/olld"]}, "against: there is no 'val/olld'. Did you mean 'val/old'"),
-        ({"against": "val/miou"}, "stands twice"),
+        ({"against": "val/miou"}, "is listed twice"),
         ({"objective": "latency_ms"}, "under 'against'"),
-        ({"against": "val/old", "cost_aware": True}, "cost_aware judges trials by one score"),
-        ({"against": "val/old", "pruning": True}, "pruning judges trials by one score"),
+        ({"against": "val/old", "cost_aware": True}, "cost_aware needs a single objective"),
+        ({"against": "val/old", "pruning": True}, "pruning needs a single objective"),
         ({"pruning": {"checks": [1.5]}}, "pruning.checks.0"),
     ],
 )
 def test_a_mistake_names_its_key(space, message):
     with pytest.raises(UserError, match=re.escape(message)):
-        define(**{"params": {"knobs.a": A}} | space)
+        define(**{"params": {"knobs.a": UNIT_RANGE}} | space)
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in BUILT_IN_SPACES.glob("*.yaml")))
-def test_every_key_of_a_built_in_space_reaches_a_stage(name):
+def test_every_key_of_a_built_in_space_affects_the_evaluation(name):
     definition = define_sweep(read_space(space_file(name)), "tiny", "demo", {})
     assert all("evaluate" in definition.reach[key] for key in definition.space.params)
 
@@ -179,7 +214,7 @@ def test_samples_of_a_stepped_range_are_exactly_values_of_its_grid(low, span, st
     grid = [each["x"] for each in combinations({"x": parameter}, {})]
     assert grid == [value / unit for value in range(low, low + span + 1, step)]
     with warnings.catch_warnings(action="error"):
-        sampler = Sampler("random", {"x": parameter}, seed=0)
-        draws = (sampler.draw({}, lambda _: True)["x"] for _ in itertools.count())
+        sampler = SpaceSampler("random", {"x": parameter}, seed=0)
+        draws = (sampler.ask({}, lambda _: True)["x"] for _ in itertools.count())
         assert set(itertools.islice(draws, 10)) <= set(grid)
     assert all(map(parameter.contains, grid))

@@ -1,4 +1,4 @@
-"""A pipeline of three instant stages, and a sweep's driver at work in this process."""
+"""A toy pipeline of three instant stages, and helpers that run a sweep without Ray."""
 
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -21,18 +21,18 @@ from surg.search.driver import Budget, Driver
 from surg.search.record import drive_sweep
 from surg.settings import Settings
 
-SECONDS = {"shared": 500.0, "slow": 100.0, "evaluate": 0.1}
+STAGE_SECONDS = {"shared": 500.0, "slow": 100.0, "evaluate": 0.1}
 
 
 class Knobs(Settings):
-    """Neither its name nor theirs says which stage reads them."""
+    """One section for two stages, so that a key's name does not say which stage reads it."""
 
     a: float = 0.5
     kind: str = "plain"
     depth: int = 1
     b: float = 0.5
     gate: float = 0.0
-    gated: float = 0.5  # idle while the gate is 0
+    gated: float = 0.5  # has no effect while the gate is 0
     size: tuple[int, int] = (1, 1)
 
 
@@ -57,10 +57,11 @@ class Score(Write):
 
 
 def scores(values):
-    """Best at a = 0.3 and b = 0.7. On seed 0, and only there, depth 3 is lucky."""
+    """Return metrics that peak at a = 0.3, b = 0.7 and depth 2. Depth 3 is lucky on seed 0 only."""
     a, b, depth = (values[f"knobs.{name}"] for name in ("a", "b", "depth"))
     luck = 10 * (depth == 3 and values["seed"] == 0)
-    score = 90 - 50 * abs(a - 0.3) - 20 * abs(b - 0.7) - abs(depth - 2) + luck + values["seed"] / 10
+    score = 90 - 50 * abs(a - 0.3) - 20 * abs(b - 0.7) - abs(depth - 2)
+    score = score + luck + values["seed"] / 10
     return {"val/miou": score, "val/old": 100 * b - 10 * a, "val/new": 100 * (1 - b) - 10 * a}
 
 
@@ -90,37 +91,48 @@ RECIPE = Toy
 
 
 def define(data="tiny", overrides=None, **space):
+    """Return the definition of a sweep, from the fields of a space's file."""
     path = state_folder("spaces") / "space.yaml"
     path.write_text(yaml.safe_dump({"recipe": "toy"} | space, sort_keys=False))
     return define_sweep(read_space(path), data, "demo", overrides or {})
 
 
-def imagined(task):
-    """The toy's outcome, without running it."""
-    return Outcome(metrics=scores(task.values), stage_seconds=SECONDS)
+def fake_outcome(task):
+    """Return the toy pipeline's outcome, without running its stages."""
+    return Outcome(metrics=scores(task.values), stage_seconds=STAGE_SECONDS)
 
 
-def performed(runner=None):
+def real_worker(runner=None):
+    """Return a `work` function for `drive` that runs each task's stages in this process."""
     runner = runner or Runner()
     return lambda task: run_task(runner, task.model_copy(update={"precision": "float32"}))
 
 
-def drive(definition, trials=None, *, work=imagined, name="s", workers=1, die_after=None, **budget):
-    """Trials end in a seeded, random order. A driver that dies leaves its running ones behind."""
-    rng, running, ended = np.random.default_rng(0), [], 0
+def drive(
+    definition, trials=None, *, work=fake_outcome, name="s", workers=1, crash_after=None, **budget
+):
+    """Run a sweep's driver, with `work` in place of Ray's workers, and return the record.
+
+    Running trials finish in a seeded, random order. After `crash_after` of them the driver stops,
+    and leaves the running ones unfinished.
+    """
+    rng = np.random.default_rng(0)
+    running = []
+    finished_count = 0
     with drive_sweep(name, definition) as record:
-        no_mirror = SimpleNamespace(show=lambda trial: None)
-        driver = Driver(record, Budget(trials=trials, **budget), no_mirror, ignore_progress)
+        no_mlflow = SimpleNamespace(show=lambda trial: None)
+        driver = Driver(record, Budget(trials=trials, **budget), no_mlflow, ignore_progress)
         driver.concurrency = workers
         while not (driver.is_done() or driver.should_stop()):
             running += iter(driver.next_task, None)
-            if ended == die_after:
+            if finished_count == crash_after:
                 break
             task = running.pop(rng.integers(len(running)))
             driver.finish(task.number, work(task))
-            ended += 1
+            finished_count += 1
     return record
 
 
 def distinct(trials, *keys):
+    """Return the distinct combinations of the trials' values for these keys, by default all."""
     return {tuple(str(trial.params.get(key)) for key in keys or trial.params) for trial in trials}

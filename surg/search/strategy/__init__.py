@@ -1,1 +1,1 @@
-"""Which trials to run, to stop early, and to run again."""
+"""Chooses which trials to run, to prune, and to rerun."""

@@ -1,14 +1,14 @@
-"""The cost-aware search: many cheap suffixes on each costly prefix.
+"""The cost-aware search, which tries many values of late, cheap stages on each costly early one.
 
-Keys that reach the same stages form a level, and levels run from the earliest stage to the last.
-Trials then form a tree, in which a branch is a prefix: values for the first few levels. A proposal
-takes one branch, has Optuna draw new values for the next level, and keeps the later values of the
-branch's best trial. So it computes only that level's stages, and differs from that trial in
-nothing else.
+Keys that affect the same stages form a level, and levels run from the earliest stage to the last.
+Trials then form a tree, in which a branch stands for a prefix: values for the first few levels. A
+proposal takes one branch, has Optuna draw new values for the next level, and copies the later
+values from the branch's best trial. So it differs from that trial in one level, and reuses all the
+stages before it.
 
-The branch is the one with the highest expected gain per second. If n children are known, the next
-beats them all with a chance of 1 / (n + 1). Its lead is taken to be exponential, with a scale that
-is estimated, for each level, from the gaps between the best siblings.
+The chosen branch has the highest expected gain per second. If it has n children, the next one
+beats them all with a probability of 1 / (n + 1). That child's lead is assumed to be exponentially
+distributed, with a scale that is estimated, for each level, from the gaps between the best siblings.
 """
 
 import heapq
@@ -22,157 +22,210 @@ from statistics import fmean, median
 from surg.digests import derive_seed
 from surg.engine.dotted_keys import Values
 from surg.search.definition import Definition
-from surg.search.space import Parameter, canonical, combinations
-from surg.search.strategy.sampling import Observation, Sampler
+from surg.search.space import Parameters, canonical, combinations
+from surg.search.strategy.sampling import Observation, SpaceSampler
 
-FIRST_GUESS = 0.05  # of the best score: what a level may gain, until its gaps are seen
-GAPS_READ = 3
-BRANCHES_WEIGHED = 6  # at each level; the rest lag too far to be chosen
-CHILDREN_READ = 32  # the latest of the chosen branch, and a quarter of that of the others
-RANDOM_STARTS = 4
-TIMINGS_KEPT = 15
-SECONDS_PER_TRIAL = 0.05  # beyond its stages
+PRIOR_GAIN = 0.05  # a level's scale until its gaps are seen, as a share of the best score
+MAX_GAPS = 3  # between a branch's best children
+MAX_BRANCHES = 6  # considered at each level; the rest lag too far to be chosen
+# A level's sampler sees this many of the latest children, and half as many of the best.
+CHILDREN_OF_CHOSEN_BRANCH = 32
+CHILDREN_OF_OTHER_BRANCHES = 8
+STARTUP_TRIALS = 4
+MAX_TIMINGS = 15  # the latest ones, for each stage
+SECONDS_PER_TRIAL = 0.05  # the overhead, beyond its stages
 
 
 @dataclass(eq=False)
 class _Branch:
-    own: Values  # of its last level
-    prefix: Values  # of that level and all before it
-    children: dict[str, "_Branch"] = field(default_factory=dict)
-    score: float = -math.inf  # of its best trial
-    best: Values = field(default_factory=dict)  # that trial's params
-    has_ended: bool = False  # some trial of it has, even without a score
-    untried: Iterator[Values] | None = None
-    is_spent: bool = False
+    """A node of the tree: all trials that share one prefix."""
 
-    def leaders(self, count: int) -> list["_Branch"]:
-        scored = (child for child in self.children.values() if child.best)
-        return heapq.nlargest(count, scored, key=lambda child: child.score)
+    level_params: Values  # of its last level
+    prefix: Values  # of that level and all before it
+    children: dict[str, "_Branch"] = field(default_factory=dict)  # by their `level_params`
+    best_score: float = -math.inf
+    best_params: Values = field(default_factory=dict)  # empty until a trial has a score
+    has_finished_trial: bool = False  # even a failed or pruned one
+    untried_grid: Iterator[Values] | None = None  # for when the sampler finds no new child
+    is_exhausted: bool = False
+
+    def best_children(self, count: int) -> list["_Branch"]:
+        scored = (child for child in self.children.values() if child.best_params)
+        return heapq.nlargest(count, scored, key=lambda child: child.best_score)
 
     def observations(self, count: int) -> list[Observation]:
-        """Scores are relative to the branch's best, so that those of different branches compare."""
+        """Return the results of the latest `count` children, and of the best `count // 2`.
+
+        Scores are relative to this branch's best, so that different branches can be compared.
+        """
         latest = list(islice(reversed(self.children.values()), count))[::-1]
-        return [
-            Observation(child.own, [child.score - self.score] if child.best else None)
-            for child in dict.fromkeys(self.leaders(count // 2) + latest)
-            if child.has_ended
-        ]
+        observations = []
+        for child in dict.fromkeys(self.best_children(count // 2) + latest):
+            if child.has_finished_trial:
+                scores = [child.best_score - self.best_score] if child.best_params else None
+                observations.append(Observation(child.level_params, scores))
+        return observations
 
 
 @dataclass
 class _Level:
-    params: dict[str, Parameter]
-    stages: list[str]
-    sampler: Sampler
-    branches: list[_Branch] = field(default_factory=list)  # those that end just before it
+    params: Parameters
+    stages: list[str]  # that these keys affect
+    sampler: SpaceSampler
+    parents: list[_Branch] = field(default_factory=list)  # branches that end just before this level
 
-    def leaders(self, *, with_room: bool = False) -> list[_Branch]:
-        scored = (each for each in self.branches if each.best and not (with_room and each.is_spent))
-        return heapq.nlargest(BRANCHES_WEIGHED, scored, key=lambda branch: branch.score)
+    def best_parents(self, *, include_exhausted: bool = True) -> list[_Branch]:
+        candidates = (
+            branch
+            for branch in self.parents
+            if branch.best_params and (include_exhausted or not branch.is_exhausted)
+        )
+        return heapq.nlargest(MAX_BRANCHES, candidates, key=lambda branch: branch.best_score)
 
-    def scale(self, guess: float) -> float:
-        """How far a child that beats its siblings is likely to lead them."""
-        gaps, compared = [], 0
-        for branch in self.leaders():
-            if len(top := branch.leaders(GAPS_READ + 1)) > 1:
-                # In an exponential tail, the i-th gap is 1 / i of the scale on average.
-                gaps += [i * (a.score - b.score) for i, (a, b) in enumerate(pairwise(top), 1)]
-                compared += len(branch.children) - 1
-        return (guess + compared * fmean(gaps or [0])) / (1 + compared)
+    def gain_scale(self, prior: float) -> float:
+        """Return the expected lead of a new child that beats all its siblings."""
+        estimates = []
+        comparison_count = 0
+        for branch in self.best_parents():
+            scores = [child.best_score for child in branch.best_children(MAX_GAPS + 1)]
+            if len(scores) < 2:
+                continue
+            # In an exponential tail, the gap after rank r is 1 / r of the scale on average.
+            for rank, (higher, lower) in enumerate(pairwise(scores), start=1):
+                estimates.append(rank * (higher - lower))
+            comparison_count += len(branch.children) - 1
+        # The prior has the weight of one comparison.
+        return (prior + comparison_count * fmean(estimates or [0])) / (1 + comparison_count)
 
 
-def levels_of(definition: Definition) -> list[list[str]]:
-    """The searched keys in groups that reach the same stages, the farthest-reaching first."""
-    groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
+def group_into_levels(definition: Definition) -> list[list[str]]:
+    """Group the searched keys by the stages that they affect. Those with most stages come first."""
+    keys_by_stages: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for key in definition.space.params:
-        groups[tuple(definition.reach[key])].append(key)
-    return [groups[stages] for stages in sorted(groups, key=len, reverse=True)]
+        keys_by_stages[tuple(definition.reach[key])].append(key)
+    return [keys_by_stages[stages] for stages in sorted(keys_by_stages, key=len, reverse=True)]
 
 
-class PrefixSearch:
+class CostAwareSearch:
     def __init__(self, definition: Definition, seed: int) -> None:
-        self._fixed, space = definition.values, definition.space
+        space = definition.space
+        self._fixed = definition.values
+        self._baseline = space.baseline
         self._levels = []
-        for keys in levels_of(definition):
+        for keys in group_into_levels(definition):
             params = {key: space.params[key] for key in keys}
-            sampler = Sampler(
-                space.sampler, params, derive_seed(seed, keys), random_starts=RANDOM_STARTS
+            sampler = SpaceSampler(
+                space.sampler, params, derive_seed(seed, keys), startup_trials=STARTUP_TRIALS
             )
             self._levels.append(_Level(params, definition.reach[keys[0]], sampler))
-        self._root, self._baseline = _Branch({}, {}), space.baseline
-        self._levels[0].branches.append(self._root)
-        self._timings: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=TIMINGS_KEPT))
+        self._root = _Branch(level_params={}, prefix={})
+        self._levels[0].parents.append(self._root)
+        self._timings: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=MAX_TIMINGS))
 
-    def begin(self, params: Values) -> list[_Branch]:
-        """Enter a trial in the tree. A running one counts too, so that workers spread out."""
-        path, values = [self._root], self._fixed | params
-        for depth, level in enumerate(self._levels, 1):
+    def add(self, params: Values) -> list[_Branch]:
+        """Add a trial to the tree if it is new, and return its path from the root.
+
+        Running trials are added too, so that parallel workers get different branches.
+        """
+        values = self._fixed | params
+        path = [self._root]
+        for next_depth, level in enumerate(self._levels, start=1):
             parent = path[-1]
-            own = {k: values.get(k) for k, each in level.params.items() if each.applies(values)}
-            if (name := canonical(own)) not in parent.children:
-                parent.children[name] = _Branch(own, parent.prefix | own)
-                if depth < len(self._levels):
-                    self._levels[depth].branches.append(parent.children[name])
-            path.append(parent.children[name])
+            level_params = {
+                key: values.get(key)
+                for key, parameter in level.params.items()
+                if parameter.is_active(values)
+            }
+            child_id = canonical(level_params)
+            if child_id not in parent.children:
+                child = _Branch(level_params, parent.prefix | level_params)
+                parent.children[child_id] = child
+                if next_depth < len(self._levels):
+                    self._levels[next_depth].parents.append(child)
+            path.append(parent.children[child_id])
         return path
 
-    def learn(self, observation: Observation, stage_seconds: Mapping[str, float]) -> None:
-        path = self.begin(observation.params)
+    def tell(self, observation: Observation, stage_seconds: Mapping[str, float]) -> None:
+        """Record a finished trial's score, and how long its stages took."""
+        path = self.add(observation.params)
         for branch in path:
-            branch.has_ended = True
-            if observation.scores and observation.scores[0] > branch.score:
-                branch.score, branch.best = observation.scores[0], path[-1].prefix
+            branch.has_finished_trial = True
+            if observation.scores and observation.scores[0] > branch.best_score:
+                branch.best_score = observation.scores[0]
+                branch.best_params = path[-1].prefix
         for stage, seconds in stage_seconds.items():
             self._timings[stage].append(seconds)
 
-    def draw(self) -> Values | None:
-        """None once no branch with a score has an untried child."""
-        while choice := self._most_promising():
+    def ask(self) -> Values | None:
+        """Return the next trial's params, or None if no scored branch has an untried child."""
+        while choice := self._most_promising_branch():
             depth, branch = choice
-            if (own := self._new_child(self._levels[depth], branch)) is not None:
-                return self._completed(
-                    branch.prefix | own, depth + 1, branch.best or self._baseline
-                )
-            branch.is_spent = True
+            level_params = self._sample_child(self._levels[depth], branch)
+            if level_params is not None:
+                prefix = branch.prefix | level_params
+                template = branch.best_params or self._baseline
+                return self._fill_later_levels(prefix, self._levels[depth + 1 :], template)
+            branch.is_exhausted = True
         return None
 
-    def _most_promising(self) -> tuple[int, _Branch] | None:
-        if not self._root.best:  # nothing is known yet, and another worker is free
-            return None if self._root.is_spent else (0, self._root)
-        choices = []
+    def _most_promising_branch(self) -> tuple[int, _Branch] | None:
+        """Return the depth and the branch with the highest expected gain per second."""
+        if not self._root.best_params:  # no score is known yet, but another worker is free
+            return None if self._root.is_exhausted else (0, self._root)
+        best_score = self._root.best_score
+        prior = PRIOR_GAIN * abs(best_score) or PRIOR_GAIN
+        log_gain_per_second: dict[tuple[int, _Branch], float] = {}
         for depth, level in enumerate(self._levels):
-            scale = level.scale(FIRST_GUESS * abs(self._root.score) or FIRST_GUESS)
-            timings = (self._timings.get(stage) or [0.0] for stage in level.stages)
-            seconds = SECONDS_PER_TRIAL + sum(map(median, timings))
-            for branch in level.leaders(with_room=True):
-                lag = (self._root.score - branch.score) / scale
-                log_gain_per_second = math.log(scale / (len(branch.children) + 1) / seconds) - lag
-                choices.append((log_gain_per_second, depth, branch))
-        return max(choices, key=lambda choice: choice[0])[1:] if choices else None
+            scale = level.gain_scale(prior)
+            seconds = self._expected_seconds(level)
+            for branch in level.best_parents(include_exhausted=False):
+                gain_within_branch = scale / (len(branch.children) + 1)
+                # A lead closes the gap to the best trial with a probability of exp(-lag).
+                lag = (best_score - branch.best_score) / scale
+                log_gain_per_second[depth, branch] = math.log(gain_within_branch / seconds) - lag
+        return max(log_gain_per_second, key=log_gain_per_second.__getitem__, default=None)
 
-    def _new_child(self, level: _Level, branch: _Branch) -> Values | None:
-        def is_new(own: Values) -> bool:
-            return canonical(own) not in branch.children
+    def _expected_seconds(self, level: _Level) -> float:
+        """Return how long a trial takes that changes this level."""
+        timings = (self._timings.get(stage) or [0.0] for stage in level.stages)
+        return SECONDS_PER_TRIAL + sum(map(median, timings))
 
-        # An only child is the best of its branch whatever its values, and so tells nothing.
-        others = [each for each in level.leaders() if each is not branch and len(each.children) > 1]
-        read = [seen for other in others for seen in other.observations(CHILDREN_READ // 4)]
-        level.sampler.read(read + branch.observations(CHILDREN_READ))
+    def _sample_child(self, level: _Level, branch: _Branch) -> Values | None:
+        """Return values for a level that this branch has not tried, or None if there are none."""
+
+        def is_new(level_params: Values) -> bool:
+            return canonical(level_params) not in branch.children
+
+        observations = []
+        for other in level.best_parents():
+            # An only child is the best of its branch whatever its values, so it says nothing.
+            if other is not branch and len(other.children) > 1:
+                observations += other.observations(CHILDREN_OF_OTHER_BRANCHES)
+        observations += branch.observations(CHILDREN_OF_CHOSEN_BRANCH)
+        level.sampler.reset(observations)
+
         fixed = self._fixed | branch.prefix
-        if (own := level.sampler.draw(fixed, is_new)) is not None:
-            return own
-        branch.untried = branch.untried or combinations(level.params, fixed)
-        return next(filter(is_new, branch.untried), None)
+        sample = level.sampler.ask(fixed, is_new)
+        if sample is not None:
+            return sample
+        branch.untried_grid = branch.untried_grid or combinations(level.params, fixed)
+        return next(filter(is_new, branch.untried_grid), None)
 
-    def _completed(self, params: Values, depth: int, model: Values) -> Values:
-        """Later levels follow `model`, unless the new values switch other keys of theirs on."""
-        for level in self._levels[depth:]:
-            kept: Values = {}
+    def _fill_later_levels(self, prefix: Values, levels: list[_Level], template: Values) -> Values:
+        """Return the prefix with values for these levels, copied from `template`.
+
+        A level is sampled instead if one of its keys has become active, and `template` lacks it.
+        """
+        params = prefix
+        for level in levels:
+            fixed = self._fixed | params
+            level_params: Values = {}
             for key, parameter in level.params.items():
-                if parameter.applies(self._fixed | params | kept):
-                    if key not in model:
-                        kept = level.sampler.draw(self._fixed | params, lambda _: True) or {}
-                        break
-                    kept[key] = model[key]
-            params = params | kept
+                if not parameter.is_active(fixed | level_params):
+                    continue
+                if key not in template:
+                    level_params = level.sampler.ask(fixed, is_new=lambda _: True) or {}
+                    break
+                level_params[key] = template[key]
+            params = params | level_params
         return params

@@ -1,23 +1,25 @@
-"""An Optuna sampler, on a study of its own that is kept in memory and never grows past a bound.
+"""Draws configurations with Optuna's samplers, on an in-memory study of bounded size.
 
-Samples that would repeat a trial are dropped here, and never become trials of the sweep.
+A sample that would repeat a trial is dropped here, so it never enters the sweep's own study.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import optuna
 from optuna import distributions, samplers
-from optuna.trial import TrialState
+from optuna.trial import FrozenTrial, TrialState
 
 from surg.engine.dotted_keys import Values
-from surg.search.space import Parameter, canonical
+from surg.search.space import Parameters, canonical
 
-GUIDED = {"tpe": samplers.TPESampler, "gp": samplers.GPSampler}
-TRIES_FOR_A_NEW_SAMPLE = 8
-# A sampler's time grows with its study. A full one is cut down to the best and the latest trials.
-MOST_READ, BEST_KEPT, LATEST_KEPT = 192, 32, 96
+MODEL_BASED_SAMPLERS = {"tpe": samplers.TPESampler, "gp": samplers.GPSampler}
+ATTEMPTS_PER_SAMPLER = 8
+# Sampling slows down as a study grows, so a full one is cut down to its best and latest trials.
+MAX_STUDY_SIZE = 192
+KEEP_BEST = 32
+KEEP_LATEST = 96
 
 
 class Observation(NamedTuple):
@@ -25,92 +27,115 @@ class Observation(NamedTuple):
     scores: Sequence[float] | None  # higher is better; None, for pruned or failed, is the worst
 
 
-class Sampler:
+class SpaceSampler:
+    """Optuna's ask and tell for some parameters. `kind` is `tpe`, `gp` or `random`."""
+
     def __init__(
         self,
         kind: str,
-        params: Mapping[str, Parameter],
+        params: Parameters,
         seed: int,
         *,
-        objectives: int = 1,
-        random_starts: int = 10,
+        objective_count: int = 1,
+        startup_trials: int = 10,
     ) -> None:
-        self._kind, self._params, self._objectives = kind, params, objectives
-        self._random_starts, self._seeds = random_starts, np.random.default_rng(seed)
-        self._distributions = {key: each.distribution() for key, each in params.items()}
-        self.read([])
+        self._kind = kind
+        self._params = params
+        self._objective_count = objective_count
+        self._startup_trials = startup_trials
+        self._seed_generator = np.random.default_rng(seed)
+        self._distributions = {key: parameter.distribution() for key, parameter in params.items()}
+        self.reset([])
 
-    def read(self, observations: Iterable[Observation]) -> None:
-        """Forget all else."""
+    def reset(self, observations: Iterable[Observation]) -> None:
+        """Replace the study with a new one that holds only these observations."""
         # Samplers remember the study that they saw, so a new study needs new ones.
-        seed = int(self._seeds.integers(2**32))
-        self._samplers: list[samplers.BaseSampler] = [samplers.RandomSampler(seed)]
-        if guided := GUIDED.get(self._kind):
-            self._samplers.insert(0, guided(seed=seed, n_startup_trials=self._random_starts))
+        seed = int(self._seed_generator.integers(2**32))
+        self._samplers: list[samplers.BaseSampler] = []
+        if sampler_class := MODEL_BASED_SAMPLERS.get(self._kind):
+            self._samplers.append(sampler_class(seed=seed, n_startup_trials=self._startup_trials))
+        self._samplers.append(samplers.RandomSampler(seed))  # for when the first only repeats
         self._study = optuna.create_study(
-            sampler=self._samplers[0], directions=["maximize"] * self._objectives
+            sampler=self._samplers[0], directions=["maximize"] * self._objective_count
         )
-        self._asked: dict[str, optuna.Trial] = {}
-        self._observed: list[Observation] = []
-        self._dropped = 0
+        self._running: dict[str, optuna.Trial] = {}  # by params
+        self._observations: list[Observation] = []
+        self._repeat_count = 0
         for observation in observations:
-            self.learn(observation)
+            self.tell(observation)
 
-    def learn(self, observation: Observation) -> None:
-        params, scores = observation
-        state = TrialState.COMPLETE if scores else TrialState.PRUNED
-        if asked := self._asked.pop(canonical(params), None):
-            self._study.tell(asked, scores, state)
+    def tell(self, observation: Observation) -> None:
+        """Add a result to the study, whether or not this sampler drew its params."""
+        state = TrialState.COMPLETE if observation.scores else TrialState.PRUNED
+        if trial := self._running.pop(canonical(observation.params), None):
+            self._study.tell(trial, observation.scores, state)
         else:
-            inside = {
-                key: parameter.encode(params[key])
-                for key, parameter in self._params.items()
-                if key in params and parameter.contains(params[key])
-            }
-            within = {key: self._distributions[key] for key in inside}
-            self._study.add_trial(
-                optuna.trial.create_trial(
-                    state=state, values=scores, params=inside, distributions=within
-                )
-            )
-        self._observed.append(observation)
-        if len(self._observed) + self._dropped > MOST_READ:
-            self.read(_best_and_latest(self._observed))
+            self._study.add_trial(self._to_optuna(observation, state))
+        self._observations.append(observation)
+        if len(self._observations) + self._repeat_count > MAX_STUDY_SIZE:
+            self.reset(_best_and_latest(self._observations))
 
-    def draw(self, fixed: Values, is_new: Callable[[Values], bool]) -> Values | None:
-        """None if a few tries find nothing new. `fixed` holds what conditions may refer to."""
+    def ask(self, fixed: Values, is_new: Callable[[Values], bool]) -> Values | None:
+        """Return a sample that `is_new` accepts, or None if a few attempts find none.
+
+        `fixed` has the values of the other keys, to which conditions may refer.
+        """
         for sampler in self._samplers:
             self._study.sampler = sampler
-            for _ in range(TRIES_FOR_A_NEW_SAMPLE):
-                trial, params = self._study.ask(), Values()
-                for key, parameter in self._params.items():
-                    if parameter.applies(fixed | params):
-                        within = self._distributions[key]
-                        params[key] = parameter.decode(_suggest(trial, key, within))
+            for _ in range(ATTEMPTS_PER_SAMPLER):
+                trial = self._study.ask()
+                params = self._suggest_params(trial, fixed)
                 if is_new(params):
                     # While it runs, the sampler steers other workers away from it.
-                    self._asked[canonical(params)] = trial
+                    self._running[canonical(params)] = trial
                     return params
                 self._study.tell(trial, state=TrialState.FAIL)
-                self._dropped += 1
+                self._repeat_count += 1
         return None
 
+    def _suggest_params(self, trial: optuna.Trial, fixed: Values) -> Values:
+        params: Values = {}
+        for key, parameter in self._params.items():
+            if parameter.is_active(fixed | params):
+                encoded = _suggest(trial, key, self._distributions[key])
+                params[key] = parameter.decode(encoded)
+        return params
 
-def _best_and_latest(observed: list[Observation]) -> list[Observation]:
-    """The best are those that the fewest others beat in every objective."""
-    earlier, latest = observed[:-LATEST_KEPT], observed[-LATEST_KEPT:]
-    scored = [each for each in earlier if each.scores]
+    def _to_optuna(self, observation: Observation, state: TrialState) -> FrozenTrial:
+        """Return a finished Optuna trial, without the values that lie outside the space."""
+        params = {
+            key: parameter.encode(observation.params[key])
+            for key, parameter in self._params.items()
+            if key in observation.params and parameter.contains(observation.params[key])
+        }
+        return optuna.trial.create_trial(
+            state=state,
+            values=observation.scores,
+            params=params,
+            distributions={key: self._distributions[key] for key in params},
+        )
+
+
+def _best_and_latest(observations: list[Observation]) -> list[Observation]:
+    """Return the latest observations, and the earlier ones that the fewest others dominate."""
+    earlier, latest = observations[:-KEEP_LATEST], observations[-KEEP_LATEST:]
+    scored = [observation for observation in earlier if observation.scores]
     if not scored:
         return latest
-    scores = np.array([each.scores for each in scored])
-    beaten_by = (scores[:, None] < scores[None]).all(2).sum(1)
-    return [scored[at] for at in sorted(beaten_by.argsort(kind="stable")[:BEST_KEPT])] + latest
+    scores = np.array([observation.scores for observation in scored])  # (trials, objectives)
+    is_dominated_by = (scores[:, None] < scores[None]).all(axis=2)  # (trials, trials)
+    best_first = is_dominated_by.sum(axis=1).argsort(kind="stable")
+    return [scored[index] for index in sorted(best_first[:KEEP_BEST])] + latest
 
 
-def _suggest(trial: optuna.Trial, key: str, within: distributions.BaseDistribution) -> object:
-    if isinstance(within, distributions.CategoricalDistribution):
-        return trial.suggest_categorical(key, within.choices)
-    if isinstance(within, distributions.IntDistribution):
-        return trial.suggest_int(key, within.low, within.high, step=within.step, log=within.log)
-    assert isinstance(within, distributions.FloatDistribution)
-    return trial.suggest_float(key, within.low, within.high, step=within.step, log=within.log)
+def _suggest(trial: optuna.Trial, key: str, distribution: distributions.BaseDistribution) -> object:
+    """Call the `suggest_` method that fits a distribution."""
+    match distribution:
+        case distributions.CategoricalDistribution(choices=choices):
+            return trial.suggest_categorical(key, choices)
+        case distributions.IntDistribution(low=low, high=high, step=step, log=log):
+            return trial.suggest_int(key, low, high, step=step, log=log)
+    assert isinstance(distribution, distributions.FloatDistribution)
+    return trial.suggest_float(
+        key, distribution.low, distribution.high, step=distribution.step, log=distribution.log
+    )
