@@ -1,4 +1,4 @@
-"""The driver's own cost per trial and its memory, at 200 trials and at 2,000.
+"""Measures the driver's own time per trial and its memory, at 200 trials and at 2,000.
 
     python -m benchmarks.driver_scale dwf
     python -m benchmarks.driver_scale joint
@@ -23,7 +23,8 @@ from surg.search.define import define_sweep, read_space, space_file
 from surg.search.driver import Budget, Driver
 from surg.search.record import drive_sweep
 
-MARKS, TRIALS_AVERAGED = (200, 2000), 100
+REPORT_AT = (200, 2000)  # trials
+TRIALS_AVERAGED = 100
 STAGE_SECONDS = {"incremental-1": 15.0, "blend": 1.0, "rebalance": 5.0, "evaluate": 0.1}
 
 
@@ -32,19 +33,24 @@ def main() -> None:
     parser.add_argument("space")
     space = read_space(space_file(parser.parse_args().space))
     make_phantom("few", {"train": 1, "val": 1})
-    definition, seconds, console.quiet = define_sweep(space, "few", "demo", {}), [], True
+    definition = define_sweep(space, "few", "demo", {})
+    console.quiet = True
+    seconds = []  # of each trial
     with drive_sweep("scale", definition) as record:
-        no_mirror = Mock(show=lambda trial: None)
-        driver = Driver(record, Budget(trials=MARKS[-1]), no_mirror, ignore_progress)
-        clock = time.process_time()
+        no_mlflow = Mock(show=lambda trial: None)
+        driver = Driver(record, Budget(trials=REPORT_AT[-1]), no_mlflow, ignore_progress)
+        started = time.process_time()
         while task := driver.next_task():
             noise = (derive_seed(key, task.values[key]) / 2**63 for key in space.params)
             metrics = {f"val/other{n}": 0.0 for n in range(30)} | {task.metric: 50 + sum(noise)}
             driver.finish(task.number, Outcome(metrics=metrics, stage_seconds=STAGE_SECONDS))
-            seconds.append(-clock + (clock := time.process_time()))
-            if len(seconds) in MARKS:
-                each, memory = fmean(seconds[-TRIALS_AVERAGED:]), psutil.Process().memory_info().rss
-                print(f"{len(seconds)} trials: {1000 * each:.1f} ms each, {memory / 1e6:.0f} MB")
+            now = time.process_time()
+            seconds.append(now - started)
+            started = now
+            if len(seconds) in REPORT_AT:
+                milliseconds = 1000 * fmean(seconds[-TRIALS_AVERAGED:])
+                megabytes = psutil.Process().memory_info().rss / 1e6
+                print(f"{len(seconds)} trials: {milliseconds:.1f} ms each, {megabytes:.0f} MB")
 
 
 if __name__ == "__main__":

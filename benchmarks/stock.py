@@ -1,5 +1,7 @@
-"""Ray Tune wired up as Ray's guides show: `OptunaSearch`, a `TorchTrainer` per trial, and
-`MLflowLoggerCallback`. Each trial does the by-hand arm's work.
+"""Runs a sweep with Ray Tune as Ray's guides show, for comparison with surg's.
+
+It uses `OptunaSearch`, a `TorchTrainer` per trial, and `MLflowLoggerCallback`. Each trial does the
+same work as in `benchmarks.by_hand`.
 
     python -m benchmarks.stock JOB_FILE
 """
@@ -74,7 +76,9 @@ def main(job_file):
     ).fit()
     rows = sorted((result.metrics for result in results), key=lambda row: row["number"])
     ray.shutdown()
-    print(json.dumps({"values": [r["miou"] for r in rows], "ends": [r["end"] for r in rows]}))
+    values = [row["miou"] for row in rows]
+    ends = [row["end"] for row in rows]
+    print(json.dumps({"values": values, "ends": ends}))
 
 
 if __name__ == "__main__":

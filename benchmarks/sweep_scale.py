@@ -1,4 +1,4 @@
-"""How one driver scales, with stages that only take time.
+"""Measures how one driver scales, with stages that only sleep.
 
     python -m benchmarks.sweep_scale trials    # cost per trial and memory, from 200 to 2,000
     python -m benchmarks.sweep_scale workers   # utilisation of 32 logical workers
@@ -15,6 +15,7 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from typing import NamedTuple
 from unittest.mock import patch
 
 import psutil
@@ -32,73 +33,87 @@ SPACE = {
     "objective": {"metric": "val/score"},
     "params": {"evaluate.x": {"low": 0, "high": 1}},
 }
-WINDOW = 100
+TRIALS_AVERAGED = 100
+
+
+class Sample(NamedTuple):
+    time: float
+    memory_bytes: int
+    cpu_seconds: float
 
 
 def many_trials(folder, count):
-    (folder / "space.yaml").write_text(json.dumps(SPACE))
-    words = [
-        "sweep",
-        folder / "space.yaml",
-        "--data",
-        "tiny",
-        "--name",
-        "s",
-        "--trials",
-        count + 50,
-    ]
+    """Return the driver's time per trial and its memory, at trial 200 and at trial `count`."""
+    space_path = folder / "space.yaml"
+    space_path.write_text(json.dumps(SPACE))
+    options = ["--data", "tiny", "--name", "s", "--trials", count + 50]
     samples = []
-    with start("surg", *words) as driver:
+    with start("surg", "sweep", space_path, *options) as driver:
         process = psutil.Process(driver.pid)
         while driver.poll() is None:
-            samples.append((time.time(), process.memory_info().rss, sum(process.cpu_times()[:2])))
+            cpu = process.cpu_times()
+            samples.append(Sample(time.time(), process.memory_info().rss, cpu.user + cpu.system))
             time.sleep(0.1)
-    ends = [trial.ended.timestamp() for trial in trials_of("s")]
+    end_times = [trial.ended.timestamp() for trial in trials_of("s")]
 
-    def at(number):
-        return next(sample for sample in samples if sample[0] >= ends[number])
+    def sample_after(number):
+        return next(sample for sample in samples if sample.time >= end_times[number])
 
-    return {
-        mark: {
-            "ms_per_trial": 1000 * (ends[mark] - ends[mark - WINDOW]) / WINDOW,
-            "driver_cpu_ms_per_trial": 1000 * (at(mark)[2] - at(mark - WINDOW)[2]) / WINDOW,
-            "driver_mb": at(mark)[1] / 1e6,
+    def figures_at(last):
+        first = last - TRIALS_AVERAGED
+        seconds = end_times[last] - end_times[first]
+        cpu_seconds = sample_after(last).cpu_seconds - sample_after(first).cpu_seconds
+        return {
+            "ms_per_trial": 1000 * seconds / TRIALS_AVERAGED,
+            "driver_cpu_ms_per_trial": 1000 * cpu_seconds / TRIALS_AVERAGED,
+            "driver_mb": sample_after(last).memory_bytes / 1e6,
         }
-        for mark in (200, count)
-    }
+
+    return {number: figures_at(number) for number in (200, count)}
 
 
 def many_workers(workers, seconds, rounds):
+    """Return the utilisation of fake workers that each run `rounds` trials of `seconds`."""
     start_local_head(num_cpus=workers, include_dashboard=False)
     import ray
 
     from surg.execution.task import Outcome
 
-    busy, lock = [], threading.Lock()
+    busy = []  # the start and end of each trial
+    lock = threading.Lock()
 
-    def stand_in(broker, worker, *_):
+    def fake_trainer(broker, worker, *_):
         outcome = None
         while task := ray.get(broker.exchange.remote(worker, "float32", outcome)):
             began = time.time()
             time.sleep(seconds)
             outcome = Outcome(metrics={"val/score": standin.score(0, task.values["evaluate.x"])})
             with lock:
-                busy.append((began, time.time(), worker))
+                busy.append((began, time.time()))
 
     definition = define_sweep(Space(**SPACE), "tiny", None, {})
     with (
-        patch("surg.execution.pool.run_trainer", stand_in),
+        patch("surg.execution.pool.run_trainer", fake_trainer),
         patch("surg.execution.pool.IDLE_SECONDS", 5),
     ):
         run_sweep("s", definition, Budget(trials=workers * rounds, concurrency=workers))
     ray.shutdown()
-    # From when all are first at work at once, until the last trial is handed out.
-    starts = sorted(began for began, _, _ in busy)
-    first = next(t for t in starts if sum(a <= t < b for a, b, _ in busy) == workers)
-    worked = sum(max(0, min(b, starts[-1]) - max(a, first)) for a, b, _ in busy)
+    return utilisation(busy, workers)
+
+
+def utilisation(busy, workers):
+    """Return how busy the workers were, from when all first work until the last trial starts."""
+
+    def busy_count(moment):
+        return sum(began <= moment < ended for began, ended in busy)
+
+    starts = sorted(began for began, _ in busy)
+    first = next(moment for moment in starts if busy_count(moment) == workers)
+    last = starts[-1]
+    worked = sum(max(0, min(ended, last) - max(began, first)) for began, ended in busy)
     return {
-        "utilisation": worked / (workers * (starts[-1] - first)),
-        "seconds_measured": starts[-1] - first,
+        "utilisation": worked / (workers * (last - first)),
+        "seconds_measured": last - first,
         "seconds_to_fill": first - starts[0],
     }
 

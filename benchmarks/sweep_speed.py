@@ -1,4 +1,4 @@
-"""A sweep beside its peers, in one run.
+"""Times a surg sweep, and other ways to run the same trials. Each way is called an arm.
 
 Every arm starts from the same saved upstream stages, tries the same configurations, and must give
 the same scores. Time per trial leaves out an arm's start and its first trial; the total has both.
@@ -15,9 +15,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from benchmarks.measure import measure
-from surg.data.store.catalog import dataset_by_id
 from surg.home import surg_home
-from surg.pipeline.loading import build_recipe
 from surg.pipeline.runner import Runner
 from surg.progress import Progress
 from surg.search.define import define_sweep, read_space, space_file
@@ -26,7 +24,7 @@ from surg.training.device import best_precision
 
 INTERFACES = ("surg sweep", "ray job submit", "Python API")
 LIBRARY_DEFAULTS = {"GOMP_SPINCOUNT": 300_000}  # which importing surg would otherwise change
-PEERS = {  # → its module, and its environment
+PEERS = {  # name → its module, and its environment variables
     "stages alone": ("benchmarks.bare_stages", {}),
     "by hand": ("benchmarks.by_hand", LIBRARY_DEFAULTS),
     "stock": ("benchmarks.stock", LIBRARY_DEFAULTS),
@@ -36,6 +34,8 @@ API_CALL = "import sys, json, surg; surg.sweep(**json.loads(sys.argv[1]))"
 
 @dataclass(frozen=True, kw_only=True)
 class Contest:
+    """One sweep to time, and the arms that run it."""
+
     space: str  # a built-in name, or a file
     data: str
     settings: dict
@@ -49,11 +49,13 @@ class Contest:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result:
+class ArmResult:
+    """One arm's scores, times and memory."""
+
     arm: str
     configurations: list[dict]
     values: list[float]
-    ends: list[float]  # Unix times
+    ends: list[float]  # the Unix time at which each trial ended
     started: float
     seconds: float
     peak_gb: float
@@ -61,6 +63,7 @@ class Result:
 
     @property
     def per_trial(self):
+        """Seconds per trial, after the first."""
         return (self.ends[-1] - self.ends[0]) / (len(self.ends) - 1)
 
     def difference(self, reference):
@@ -76,14 +79,17 @@ def save_upstream(contest):
     """Compute the shared stages. Return the peers' job description, and the stages' folders."""
     space = read_space(space_file(contest.space))
     definition = define_sweep(space, contest.data, None, contest.settings)
-    recipe = build_recipe(definition.pipeline, definition.trial_values(definition.space.baseline))
+    recipe = definition.recipe(definition.space.baseline)
     with Progress() as progress:
         runner = Runner(report=progress)
         precision = best_precision(runner.workspace.device)
-        plan = recipe.plan(dataset_by_id(definition.dataset_id), precision)
-        shared = [node.name for node in plan].index(contest.last_shared) + 1
-        entries = runner.run(plan[:shared]).entries
-    folders = {n: runner.cache.root / e.key / e.manifest.attempt for n, e in entries.items()}
+        plan = recipe.plan(definition.dataset(), precision)
+        shared_count = [node.name for node in plan].index(contest.last_shared) + 1
+        entries = runner.run(plan[:shared_count]).entries
+    folders = {
+        name: runner.cache.root / entry.key / entry.manifest.attempt
+        for name, entry in entries.items()
+    }
     saved = {name: str(folder) for name, folder in folders.items()}
     job = {
         "pipeline": definition.pipeline,
@@ -92,7 +98,11 @@ def save_upstream(contest):
         "dataset_id": definition.dataset_id,
         "precision": precision,
         "saved": saved | {"model": saved.get(plan[-1].parents.get("model"))},
-        "ranges": {k: (p.low, p.high) for k, p in definition.space.params.items() if p.high},
+        "ranges": {
+            key: (parameter.low, parameter.high)
+            for key, parameter in definition.space.params.items()
+            if parameter.high
+        },
     }
     return job, [folder.parent for folder in folders.values()]
 
@@ -118,23 +128,24 @@ def running_head():
 
 
 def run_ours(interface, contest, name="timed", head=None):
+    """Time the sweep through one of surg's interfaces."""
     if interface == "ray job submit" and head is None:
         with running_head() as head:
             return run_ours(interface, contest, name, head)
     count = contest.trials[interface]
     flags = ["--data", contest.data, "--name", name, "--trials", count, *contest.set_flags]
     if interface == "surg sweep":
-        words = ["surg", "sweep", contest.space, *flags]
+        command = ["surg", "sweep", contest.space, *flags]
     elif interface == "ray job submit":
-        words = ["ray", "job", "submit", "--address", head["jobs_url"], "--"]
-        words += [f"sweeps/{contest.space}_search.py", *flags]
+        command = ["ray", "job", "submit", "--address", head["jobs_url"], "--"]
+        command += [f"sweeps/{contest.space}_search.py", *flags]
     else:
         call = {"space": contest.space, "data": contest.data, "name": name, "trials": count}
-        words = [sys.executable, "-c", API_CALL, json.dumps(call | {"set": contest.settings})]
-    measured = measure(*words, also=head and head["pid"])
+        command = [sys.executable, "-c", API_CALL, json.dumps(call | {"set": contest.settings})]
+    measured = measure(*command, also=head and head["pid"])
     trials = open_sweep(name).trials()
     ends = [trial.ended.timestamp() for trial in trials]
-    return Result(
+    return ArmResult(
         arm=interface,
         configurations=[trial.params for trial in trials],
         values=[trial.value for trial in trials],
@@ -145,14 +156,18 @@ def run_ours(interface, contest, name="timed", head=None):
 
 
 def run_peer(name, job, configurations):
+    """Time one of the other arms on the same configurations."""
     module, variables = PEERS[name]
     job_file = surg_home() / "job.json"
     job_file.write_text(json.dumps(job | {"configurations": configurations}))
     measured = measure(sys.executable, "-m", module, job_file, **variables)
-    return Result(arm=name, configurations=configurations, **measured.json(), **measured.figures())
+    return ArmResult(
+        arm=name, configurations=configurations, **measured.json(), **measured.figures()
+    )
 
 
 def compare(contest):
+    """Return each arm's result. Exit if their scores differ, or if all trials score alike."""
     job, upstream = save_upstream(contest)
     results = []
     for arm, count in contest.trials.items():

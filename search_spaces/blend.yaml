@@ -5,5 +5,5 @@ params:
   blend.number: {low: 1, high: 4}
   blend.mode: {choices: [class_aware, random]}
   inpaint.source: {choices: [classical, crop]}
-# The published setting, on the recipe's own backgrounds.
+# The paper's values, with the recipe's own background source.
 baseline: {blend.samples: 1000, blend.number: 1, blend.mode: class_aware}

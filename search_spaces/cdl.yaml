@@ -5,5 +5,5 @@ params:
   rebalance.beta: {low: 0.1, high: 10, log: true}
   rebalance.margin: {low: 0.1, high: 2}
   rebalance.lr: {low: 0.0001, high: 0.03, log: true}
-# The published setting. Its rate belongs to its optimiser, so the baseline keeps the recipe's.
+# The paper's values. Its learning rate suits only its optimiser, so the recipe's is kept.
 baseline: {rebalance.alpha: 1, rebalance.beta: 1, rebalance.margin: 1}

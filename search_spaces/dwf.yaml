@@ -4,4 +4,4 @@ params:
   fuse.mode: {choices: [weighted, replace]}
   fuse.top_k: {low: 0.001, high: 1.0, log: true}
   fuse.lambda: {low: 0.001, high: 1.0, log: true, when: {fuse.mode: weighted}}
-baseline: {fuse.mode: weighted, fuse.top_k: 0.1, fuse.lambda: 0.01}  # the published setting
+baseline: {fuse.mode: weighted, fuse.top_k: 0.1, fuse.lambda: 0.01}  # the paper's values

@@ -1,4 +1,5 @@
-# The whole pipeline at once. A new method or rate costs a training, and a new fusion almost nothing.
+# Search the whole pipeline at once. A new method or learning rate costs a training, and a new
+# fusion almost nothing.
 objective: {metric: val/miou, direction: maximize}
 cost_aware: true
 params:
@@ -12,7 +13,7 @@ params:
   fuse.mode: {choices: [weighted, replace]}
   fuse.top_k: {low: 0.001, high: 1.0, log: true}
   fuse.lambda: {low: 0.001, high: 1.0, log: true, when: {fuse.mode: weighted}}
-# The published setting. Its rates belong to its optimiser, so the baseline keeps the recipe's.
+# The paper's values. Its learning rates suit only its optimiser, so the recipe's are kept.
 baseline:
   incremental.method: ewf
   blend.mode: class_aware

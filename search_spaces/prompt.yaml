@@ -1,7 +1,7 @@
-# Which prompts should RoSIS be trained on, and how should it be asked?
+# Which prompts should RoSIS be trained on, and which should it get at inference?
 # Every `train` and `model` key retrains. Pin them with --set to search on one model alone.
 recipe: rosis
-# Unlike Challenge IoU, ISINet IoU counts false alarms.
+# Unlike Challenge IoU, ISINet IoU counts false positives.
 objective: {metric: val/isi_iou, direction: maximize}
 cost_aware: true
 params:
@@ -11,7 +11,7 @@ params:
   # Other wording runs the trained model again, on that kind of prompt alone.
   # null is the wording that it was trained on.
   predict.name: {choices: [null, "The {name} in the picture"]}
-  # The rest combine cached answers, and run no network.
+  # The rest combine cached predictions, and run no network.
   combine.kinds:
     choices: [[name, description], [name], [description]]
     when: {train.kinds: [[name, description, location], [name, description]]}
@@ -21,7 +21,7 @@ params:
   combine.threshold: {low: 0.1, high: 0.9}
   combine.location_threshold: {low: 0.1, high: 0.9, when: {combine.refine: true}}
   combine.mask_threshold: {low: 0.2, high: 0.8}
-baseline:  # the published setting
+baseline:  # the paper's values
   train.kinds: [name, description, location]
   train.negative_ratio: 1.0
   model.token_count: 20

@@ -1,5 +1,8 @@
 #!/usr/bin/env python
-"""Search the Class Desensitization Loss's α, β, margin and rate. Takes `surg sweep`'s options."""
+"""Search the Class Desensitization Loss's α, β, margin and learning rate.
+
+Takes `surg sweep`'s options.
+"""
 
 from surg.cli.sweep import sweep_script
 

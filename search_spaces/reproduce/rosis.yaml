@@ -1,6 +1,6 @@
 # The results of Choi and Park, "RoSIS: Robust Framework for Text-Promptable Surgical Instrument
 # Segmentation Using Vision-Language Fusion". The numbers of the tables are ours, and vision-only
-# models are left out. surg/search/paper.py explains the fields.
+# models are left out. surg/search/paper_tables.py explains the fields.
 recipe: rosis
 objective: {metric: val/isi_iou}
 benchmark: &endovis2018

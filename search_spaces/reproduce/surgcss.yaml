@@ -1,5 +1,5 @@
-# The tables of Zhao et al. 2025 (doi 10.1016/j.media.2025.103728). surg/search/paper.py explains
-# the fields. Only task 13-1 is compared: the paper's other figures mix conventions.
+# The tables of Zhao et al. 2025 (doi 10.1016/j.media.2025.103728). Only task 13-1 is compared:
+# the paper's other scores mix conventions. surg/search/paper_tables.py explains the fields.
 recipe: surgcss
 set: {incremental.method: ewf, blend.mode: class_aware, rebalance.dice: 0}
 benchmark:
@@ -164,7 +164,7 @@ tables:
   7:
     title: quality of generated backgrounds
     set: {inpaint.score.enabled: true}
-    # FID and IS of different networks do not compare, so each network has its own columns.
+    # FID and IS of different networks are not comparable, so each network has its own columns.
     columns: {FID by *: backgrounds/fid/*, IS by *: backgrounds/is/*, PSNR: backgrounds/psnr}
     rows:
       DDPM:

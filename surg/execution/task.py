@@ -22,7 +22,7 @@ class Task(BaseModel):
     precision: str | None = None  # None: the broker fills in the sweep's
     # For pruning, by stage: (share of the training, lowest validation score that may continue).
     # With None, the score is only recorded.
-    bars: dict[str, list[tuple[float, float | None]]] = {}
+    thresholds: dict[str, list[tuple[float, float | None]]] = {}
 
 
 class Outcome(BaseModel):

@@ -86,7 +86,7 @@ def run_task(runner: Runner, task: Task) -> Outcome:
     An error in the trial is returned, not raised: it would recur, so it must not be retried.
     """
     started = time.perf_counter()
-    pruners = {stage: Pruner(thresholds) for stage, thresholds in task.bars.items()}
+    pruners = {stage: Pruner(thresholds) for stage, thresholds in task.thresholds.items()}
     state = PlanState(pruners=pruners)
     try:
         outcome = _run_plan(runner, task, state)

@@ -118,7 +118,7 @@ class Driver:
             edits=definition.edits,
             diagnose=definition.space.diagnose,
             latency=any(objective.metric == LATENCY for objective in definition.space.against),
-            bars={} if self._is_confirming else self._pruning.for_trial(trial.params),
+            thresholds={} if self._is_confirming else self._pruning.for_trial(trial.params),
         )
 
     def finish(self, number: int, outcome: Outcome) -> None:

@@ -8,7 +8,7 @@ stages before it.
 
 The chosen branch has the highest expected gain per second. If it has n children, the next one
 beats them all with a probability of 1 / (n + 1). That child's lead is assumed to be exponentially
-distributed, with a scale that is estimated, for each level, from the gaps between the best siblings.
+distributed. Its scale is estimated, for each level, from the gaps between the best siblings.
 """
 
 import heapq
