@@ -1,7 +1,7 @@
-"""A prompt trial as an expert would write it: the model stays loaded, each text is encoded once,
-prompts go in batches, and only the location prompts that a frame needs are asked.
+"""A prompt trial without surg's cache, as an expert would write it, to compare speed against.
 
-It runs the network again in every trial.
+The model stays loaded, each text is encoded once, prompts go in batches, and only the location
+prompts that a frame needs are run. The network runs again in every trial.
 """
 
 from functools import partial
@@ -13,48 +13,59 @@ from surg.data.store.catalog import dataset_by_id
 from surg.data.store.frames import Frames
 from surg.pipeline.loading import build_recipe
 from surg.recipes.decode import FRAMES_FILE
-from surg.recipes.rosis.planner import Planner
-from surg.rosis.model.combine import QUADRANTS, class_maps, decide
-from surg.rosis.model.prompter import NETWORK_FILE, TOKENIZER_FILE, Prompter
-from surg.rosis.scoring import annotations, score
+from surg.recipes.rosis.planner import RoSISPlanner
+from surg.rosis.model.combine import QUADRANTS, combine_passes, decide_classes
+from surg.rosis.model.predictor import NETWORK_FILE, TOKENIZER_FILE, PromptPredictor
+from surg.rosis.scoring import load_annotations, score_predictions
 
 
 class PromptBench:
+    """Scores inference settings on one trained model, for `by_hand.py`."""
+
     def __init__(self, job):
-        self.job, self.dataset = job, dataset_by_id(job["dataset_id"])
+        self.job = job
+        self.dataset = dataset_by_id(job["dataset_id"])
         self.frames = Frames(Path(job["saved"]["data"], FRAMES_FILE))
         self.rows = self.frames.rows("val")
         self.images = torch.from_numpy(self.frames.images(self.rows))
-        self.truths = annotations(self.dataset, self.rows)
-        files = (Path(job["saved"]["train"], name) for name in (NETWORK_FILE, TOKENIZER_FILE))
-        self.prompter = Prompter.load(*files, torch.device("cpu"))
+        self.annotations = load_annotations(self.dataset, self.rows)
+        trained = Path(job["saved"]["train"])
+        self.predictor = PromptPredictor.load(
+            trained / NETWORK_FILE, trained / TOKENIZER_FILE, torch.device("cpu")
+        )
 
     def score(self, params):
-        planner = Planner(build_recipe("rosis", self.job["values"] | params), self.dataset)
-        result = score(
-            self.assess(planner),
-            self.truths,
+        """Return a trial's ISINet IoU on the validation frames."""
+        recipe = build_recipe("rosis", self.job["values"] | params)
+        planner = RoSISPlanner(recipe, self.dataset)
+        scores = score_predictions(
+            self.predictions(planner),
+            self.annotations,
             self.frames,
             self.rows,
             class_ids=planner.class_ids(self.dataset),
             threshold=planner.rule.mask_threshold,
-            rules=planner.recipe.evaluate.rules,
+            rules=recipe.evaluate.rules,
         )
-        return result.metrics["isi_iou"]
+        return scores.metrics["isi_iou"]
 
-    def assess(self, planner):
-        prompter, names, size = self.prompter, planner.names(), self.frames.size
-        by_kind = [planner.wording.texts(names, kind).flat() for kind in planner.first_kinds]
-        texts = prompter.read([text for row in zip(*by_kind, strict=True) for text in row])
-        locations = prompter.read(planner.wording.texts(names, "location").flat())
+    def predictions(self, planner):
+        """Yield each validation frame's prediction."""
+        predictor, size = self.predictor, self.frames.size
+        prompt_set, names = planner.prompt_set, planner.class_names
+        by_class = prompt_set.first_pass_prompts(names, planner.first_pass_kinds)
+        first_pass_text = predictor.encode_text([text for row in by_class for text in row])
+        location_text = predictor.encode_text(prompt_set.class_prompts(names, "location").flat())
 
-        def locate(seen, classes, quadrants):
+        def predict_locations(image_features, classes, quadrants):
             prompts = classes * len(QUADRANTS) + quadrants
-            return prompter.ask(seen, locations, torch.zeros_like(prompts), prompts)
+            frames = torch.zeros_like(prompts)
+            return predictor.predict_pairs(image_features, location_text, frames, prompts)
 
         for image in self.images:
-            answers = prompter.ask_all(seen := prompter.look(image[None]), texts)
-            first = answers.each(lambda part: part[0].unflatten(0, (len(names), -1)))
-            second = partial(locate, seen) if planner.refines else None
-            decision = decide(first, second, planner.rule, size)
-            yield class_maps(first, decision, size), decision.found
+            image_features = predictor.encode_images(image[None])
+            output = predictor.predict_all(image_features, first_pass_text)
+            first_pass = output.map(lambda logits: logits[0].unflatten(0, (len(names), -1)))
+            second_pass = partial(predict_locations, image_features) if planner.refine else None
+            decisions = decide_classes(first_pass, second_pass, planner.rule, size)
+            yield combine_passes(first_pass, decisions, size)

@@ -1,4 +1,4 @@
-"""RoSIS, its baselines and its prompt ablation, each trained for a given number of updates.
+"""Train RoSIS, its baselines or its prompt ablations for a number of updates, and score them.
 
     python -m benchmarks.rosis_compare --data endoscapes rosis:1000 lavt:1000 deeplab:5000 --test
 
@@ -16,7 +16,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
 
 from surg.data.phantom import default_preset, find_dataset
 from surg.data.store.dataset import IGNORE
@@ -28,9 +27,10 @@ from surg.pipeline.loading import build_recipe, resolve_recipe
 from surg.pipeline.runner import Runner
 from surg.progress import ignore_progress
 from surg.recipes.decode import FRAMES_FILE
-from surg.recipes.rosis.predict import ANSWERS_FILE
 from surg.recipes.rosis.presets import PRESETS
-from surg.rosis.model.combine import probabilities
+from surg.recipes.rosis.stages import OUTPUTS_FILE
+from surg.rosis.cached_outputs import load_outputs
+from surg.rosis.model.combine import mask_probabilities
 from surg.training.device import best_precision, default_device
 
 MODELS = {
@@ -52,72 +52,92 @@ def add_recipe_options(parser):
 
 
 def recipe_for(model, options, updates, extra=None):
-    pipeline, section, given = "rosis", "train", options.set
+    """Return the recipe of one of `MODELS`, with exactly this many updates."""
+    pipeline, section, assignments = "rosis", "train", options.set
     values = MODELS[model] | (extra or {})
     if model == "deeplab":  # offline: every class is in the base step
-        pipeline, section, given = "surgcss", "base", options.set_deeplab
+        pipeline, section, assignments = "surgcss", "base", options.set_deeplab
         values["data.task"] = f"{len(find_dataset(options.data).classes) - 1}-1"
     values |= {f"{section}.min_updates": updates, f"{section}.max_updates": updates}
     _, values = resolve_recipe(
         pipeline,
         preset=options.preset,
         default_preset=default_preset(options.data),
-        overrides=parse_assignments(given) | values,
+        overrides=parse_assignments(assignments) | values,
     )
     return build_recipe(pipeline, values)
 
 
-def text_use(entries, split):
-    """Whether name prompts tell apart the instruments of a frame, and reject absent ones."""
+def text_metrics(entries, split):
+    """Measure whether name prompts tell a frame's two instruments apart, and reject absent ones."""
     frames = Frames(entries["data"].path(FRAMES_FILE))
-    rows, answers = frames.rows(split), load_file(entries["predict-name"].path(ANSWERS_FILE))
-    masks = (probabilities(answers["mask"][..., 0, :, :], frames.size) > 0.5).numpy()
-    present, own, other, swapped = frames.present[rows, 1:], [], [], []
-    for shown, truth, asked in zip(present, frames.masks(rows), masks, strict=True):
-        if shown.sum() == 2:
-            both = []
-            for first, second in permutations(np.flatnonzero(shown)):
-                mask = asked[first] & (truth != IGNORE)
-                for scores, target in ((own, truth == first + 1), (other, truth == second + 1)):
-                    scores.append(100 * (mask & target).sum() / (mask | target).sum())
-                both.append(own[-1] > other[-1])
-            swapped.append(all(both))
-    rejected = (answers["existence"][..., 0] < 0).numpy()[~present]
-    figures = {
-        "two_instrument_frames": len(swapped),
-        "masks_swap": 100 * np.mean(swapped),
-        "iou_with_named": np.mean(own),
-        "iou_with_other": np.mean(other),
+    rows = frames.rows(split)
+    present = frames.present[rows, 1:]  # frames × instruments
+    outputs = load_outputs(entries["predict-name"].path(OUTPUTS_FILE))
+    # TP-SIS has a first row for the background. Each row has a single prompt.
+    outputs = outputs.map(lambda logits: logits[:, -present.shape[1] :, 0])
+    masks = (mask_probabilities(outputs.mask, frames.size) > 0.5).numpy()
+
+    ious_with_named, ious_with_other, both_correct = [], [], []
+    for frame_present, truth, frame_masks in zip(present, frames.masks(rows), masks, strict=True):
+        if frame_present.sum() != 2:
+            continue
+        correct = []
+        for named, other in permutations(np.flatnonzero(frame_present)):
+            mask = frame_masks[named] & (truth != IGNORE)
+            ious_with_named.append(percent_iou(mask, truth == named + 1))
+            ious_with_other.append(percent_iou(mask, truth == other + 1))
+            correct.append(ious_with_named[-1] > ious_with_other[-1])
+        both_correct.append(all(correct))
+    rejected = (outputs.existence < 0).numpy()[~present]
+    metrics = {
+        "two_instrument_frames": len(both_correct),
+        "masks_swap": 100 * np.mean(both_correct),
+        "iou_with_named": np.mean(ious_with_named),
+        "iou_with_other": np.mean(ious_with_other),
         "absent_rejected": 100 * rejected.mean(),
     }
-    return {f"{split}/text/{name}": float(value) for name, value in figures.items()}
+    return {f"{split}/text/{name}": float(value) for name, value in metrics.items()}
 
 
-def measure(model, updates, options, extra):
+def percent_iou(mask, target):
+    return 100 * (mask & target).sum() / (mask | target).sum()
+
+
+def deeplab_metrics(recipe, entries, dataset, split):
+    """Package a DeepLab model, and return the metrics that text-prompted models report."""
+    frames = Frames(entries["data"].path(FRAMES_FILE))
+    with tempfile.TemporaryDirectory() as folder:
+        recipe.package(entries, dataset, Path(folder))
+        segmenter = load_segmenter(Path(folder))
+        native = native_metrics(segmenter, dataset, frames, split, ignore_progress)
+        pooled, _counts = recipe.score_packaged(segmenter, entries, dataset, split)
+    return {name.removeprefix("native/"): value for name, value in native.items()} | pooled
+
+
+def train_and_score(model, updates, options, extra):
+    """Return one line of the output. `extra` holds further settings, such as the seed."""
     torch.set_num_threads(max(1, torch.get_num_threads() // options.processes))
-    dataset, runner = find_dataset(options.data), Runner()
-    precision, metrics = best_precision(default_device()), {}
+    dataset = find_dataset(options.data)
+    runner = Runner()
+    precision = best_precision(default_device())
 
-    def run(more):
-        recipe = recipe_for(model, options, updates, extra | more)
+    def run(overrides):
+        recipe = recipe_for(model, options, updates, extra | overrides)
         return recipe, runner.run(recipe.plan(dataset, precision)).entries
 
     recipe, entries = run({})
+    metrics = {}
     for split in ["val", "test"] if options.test else ["val"]:
         if model == "deeplab":
-            with tempfile.TemporaryDirectory() as folder:
-                recipe.package(entries, dataset, Path(folder))
-                segmenter = load_segmenter(Path(folder))
-                frames = Frames(entries["data"].path(FRAMES_FILE))
-                native = native_metrics(segmenter, dataset, frames, split, ignore_progress)
-                metrics |= {name.removeprefix("native/"): x for name, x in native.items()}
-                metrics |= recipe.score_packaged(segmenter, entries, dataset, split)[0]
+            metrics |= deeplab_metrics(recipe, entries, dataset, split)
             continue
         _, entries = run({"evaluate.split": split})
-        metrics |= entries["evaluate"].metrics | text_use(entries, split)
+        metrics |= entries["evaluate"].metrics | text_metrics(entries, split)
         if "predict-location" in entries:
-            _, once = run({"evaluate.split": split, "combine.refine": False})
-            metrics |= {f"one_pass/{name}": x for name, x in once["evaluate"].metrics.items()}
+            _, one_pass = run({"evaluate.split": split, "combine.refine": False})
+            for name, value in one_pass["evaluate"].metrics.items():
+                metrics[f"one_pass/{name}"] = value
     return {"model": model, "updates": updates, **extra, "metrics": metrics}
 
 
@@ -129,11 +149,12 @@ def main():
     add_recipe_options(parser)
     options = parser.parse_args()
     with ProcessPoolExecutor(options.processes, get_context("spawn")) as pool:
-        jobs = [
-            pool.submit(measure, model, int(updates), options, {"seed": int(seed)})
-            for model, updates, *seeds in (run.split(":") for run in options.runs)
-            for seed in (seeds[0].split(",") if seeds else [0])
-        ]
+        jobs = []
+        for run in options.runs:
+            model, updates, *seeds = run.split(":")
+            for seed in seeds[0].split(",") if seeds else [0]:
+                extra = {"seed": int(seed)}
+                jobs.append(pool.submit(train_and_score, model, int(updates), options, extra))
         for job in as_completed(jobs):
             print(json.dumps(job.result()), flush=True)
 

@@ -1,4 +1,4 @@
-"""How fast text-prompted models train and answer, on this machine's device.
+"""Time the training and the inference of text-prompted models, on the default device.
 
     python -m benchmarks.rosis_speed updates --data endoscapes rosis lavt refsegformer deeplab
     python -m benchmarks.rosis_speed updates --preset paper --set model.weights=random rosis
@@ -27,88 +27,109 @@ from surg.data.store.frames import Frames
 from surg.engine.cache import StageCache
 from surg.pipeline.runner import Runner
 from surg.recipes.decode import FRAMES_FILE
-from surg.rosis.model.layers import FastLinear
-from surg.rosis.model.text import tokenise
+from surg.rosis.model.cpu_tuning import OneDNNLinear
+from surg.rosis.model.text import tokenise_batch
 from surg.training.device import best_precision, default_device, exact_inference
 
 WARM_UP_UPDATES = 5
+ROUNDS = 3
 DEVICE = default_device()
 
 
-class Enough(Exception):
-    """Ends a training that has been timed."""
+class TimingFinished(Exception):
+    """Stops a training once its updates have been timed."""
 
 
 def time_updates(model, options):
-    total, moments = WARM_UP_UPDATES + options.updates, {}
+    """Return the seconds per training update, and the frames per second."""
+    total = WARM_UP_UPDATES + options.updates
+    finish_times = {}  # by the number of updates done
 
-    def note(label, done, _):
+    def record_time(label, done, _total):
         if label in ("train", "base"):
-            moments[done] = time.perf_counter()
+            finish_times[done] = time.perf_counter()
             if done == total:
-                raise Enough
+                raise TimingFinished
 
     recipe = recipe_for(model, options, total)
     plan = recipe.plan(find_dataset(options.data), best_precision(DEVICE))
-    with tempfile.TemporaryDirectory() as cache, suppress(Enough):
-        Runner(StageCache(Path(cache)), report=note).run(plan)
-    counts = [done for done in moments if done >= WARM_UP_UPDATES]
-    seconds = np.diff([moments[done] for done in counts]) / np.diff(counts)
-    frames = (recipe.base if model == "deeplab" else recipe.train).batch_size
+    with tempfile.TemporaryDirectory() as cache, suppress(TimingFinished):
+        Runner(StageCache(Path(cache)), report=record_time).run(plan)
+    counts = [done for done in finish_times if done >= WARM_UP_UPDATES]
+    seconds = np.diff([finish_times[done] for done in counts]) / np.diff(counts)
+    batch_size = (recipe.base if model == "deeplab" else recipe.train).batch_size
     # The lower quartile, since other programs can only slow an update down.
     quartile, median = np.quantile(seconds, [0.25, 0.5])
-    return {"seconds_per_update": quartile, "median": median, "frames_per_second": frames / median}
+    return {
+        "seconds_per_update": quartile,
+        "median": median,
+        "frames_per_second": batch_size / median,
+    }
 
 
-def timed(work, clock=time.perf_counter):
-    started = clock()
-    result = work()
-    return clock() - started, result
+def with_torch_linear_layers(network):
+    """Return a copy of a network that does not use oneDNN for its linear layers."""
+    network = copy.deepcopy(network)
+    for layer in network.modules():
+        if isinstance(layer, OneDNNLinear):
+            layer.__class__ = torch.nn.Linear
+    return network
 
 
-def planned(options):
-    recipe = recipe_for("rosis", options, options.updates)
-    return recipe.plan(find_dataset(options.data), best_precision(DEVICE))
+def best_times(functions):
+    """Run the functions in turn, several times. Return each one's best time and its result."""
+    # One thread's CPU time is its wall time on an idle machine, whatever else is running.
+    single_threaded = DEVICE.type == "cpu" and torch.get_num_threads() == 1
+    clock = time.process_time if single_threaded else time.perf_counter
+    seconds = dict.fromkeys(functions, float("inf"))
+    results = {}
+    for _ in range(ROUNDS):
+        for name, function in functions.items():
+            started = clock()
+            results[name] = function()
+            seconds[name] = min(seconds[name], clock() - started)
+    return seconds, results
 
 
 def time_prompting(options):
-    """The time does not depend on the weights' values, so the model is left untrained."""
-    data, train, *_ = planned(options)
+    """Time all-class inference. The weights' values do not matter, so the model is untrained."""
+    recipe = recipe_for("rosis", options, options.updates)
+    data, train, *_ = recipe.plan(find_dataset(options.data), best_precision(DEVICE))
     frames = Frames(Runner().run([data]).entries["data"].path(FRAMES_FILE))
     images = torch.from_numpy(frames.images(frames.rows("val")[: options.frames]))
-    prompter, _ = train.stage.prepare(frames)
-    texts = [text for of_kind in train.stage.texts.values() for text in of_kind.flat()]
-    prompter.network.to(DEVICE).eval()
-    stock = copy.deepcopy(prompter.network)  # with torch's own linear layers
-    for layer in stock.modules():
-        if isinstance(layer, FastLinear):
-            layer.__class__ = torch.nn.Linear
+    predictor, _ = train.stage.build(frames)
+    predictor.network.to(DEVICE).eval()
+    texts = [text for prompts in train.stage.texts.values() for text in prompts.flat()]
 
     def one_by_one(network):
         masks = []
         with exact_inference():
             for image, text in product(images.to(DEVICE), texts):
-                tokens, real = (x[None].to(DEVICE) for x in tokenise(prompter.tokenizer, [text]))
-                masks.append(network(image[None], tokens, real).mask.cpu())
+                token_ids, token_mask = tokenise_batch(predictor.tokenizer, [text])
+                token_ids, token_mask = token_ids[None].to(DEVICE), token_mask[None].to(DEVICE)
+                masks.append(network(image[None], token_ids, token_mask).mask.cpu())
         return torch.cat(masks).flatten(0, 1)
 
-    def shared():
-        return prompter.ask_all(prompter.look(images), prompter.read(texts)).mask.flatten(0, 1)
+    def batched():
+        image_features = predictor.encode_images(images)
+        text_features = predictor.encode_text(texts)
+        return predictor.predict_all(image_features, text_features).mask.flatten(0, 1)
 
-    arms = partial(one_by_one, stock), shared, partial(one_by_one, prompter.network)
-    # One thread's CPU time is its wall time on an idle machine, and other programs leave it alone.
-    alone_on_a_core = DEVICE.type == "cpu" and torch.get_num_threads() == 1
-    clock = time.process_time if alone_on_a_core else time.perf_counter
-    rounds = [[timed(arm, clock) for arm in arms] for _ in range(3)]
-    plain, fast, alone = (min(seconds for seconds, _ in arm) for arm in zip(*rounds, strict=True))
-    expected, found = (masks.float().sigmoid() for _, masks in rounds[0][:2])
+    seconds, masks = best_times(
+        {
+            "one_by_one": partial(one_by_one, with_torch_linear_layers(predictor.network)),
+            "batched": batched,
+            "one_by_one_onednn": partial(one_by_one, predictor.network),
+        }
+    )
+    difference = masks["one_by_one"].float().sigmoid() - masks["batched"].float().sigmoid()
     return {
         "prompts_per_frame": len(texts),
-        "seconds_per_frame_one_by_one": plain / len(images),
-        "seconds_per_frame_shared": fast / len(images),
-        "speed_up": plain / fast,
-        "speed_up_with_equal_kernels": alone / fast,
-        "largest_difference_in_probability": float((expected - found).abs().max()),
+        "seconds_per_frame_one_by_one": seconds["one_by_one"] / len(images),
+        "seconds_per_frame_shared": seconds["batched"] / len(images),
+        "speed_up": seconds["one_by_one"] / seconds["batched"],
+        "speed_up_with_equal_kernels": seconds["one_by_one_onednn"] / seconds["batched"],
+        "largest_difference_in_probability": float(difference.abs().max()),
     }
 
 

@@ -1,4 +1,4 @@
-"""Finding the files of pretrained encoders, which stage keys know by their digests."""
+"""Finding and checking the files of pretrained encoders. Stage keys hold their digests."""
 
 import json
 from collections.abc import Iterable
@@ -13,33 +13,44 @@ from surg.rosis.architecture import RANDOM, PromptModelSettings
 from surg.settings import ExternalInput
 
 CONFIG_FILE = "config.json"
+PYTORCH_WEIGHTS_FILE = "pytorch_model.bin"
+VOCABULARY_FILES = {"bert": "vocab.txt", "clip": "tokenizer.json"}
 
 
-class TextEncoder(ExternalInput):
-    """A BERT or a CLIP. The digest covers its weights, its config and its vocabulary."""
+class TextEncoderFiles(ExternalInput):
+    """The files of a pretrained BERT or CLIP. The digest covers all three."""
 
-    files: tuple[str, str, str]  # in that order
+    files: tuple[str, str, str]  # the names of its weights, its config and its vocabulary
 
-    def path(self, place: int) -> Path:
-        return pretrained_file(self.location, self.files[place])
+    def weights_path(self) -> Path:
+        return pretrained_file(self.location, self.files[0])
+
+    def config_path(self) -> Path:
+        return pretrained_file(self.location, self.files[1])
+
+    def vocabulary_path(self) -> Path:
+        return pretrained_file(self.location, self.files[2])
 
     def check_unchanged(self) -> None:
-        if _digest(self.location, self.files) != self.digest:
+        """Raise UserError if the files no longer have the digest that is in the stage's key."""
+        if _files_digest(self.location, self.files) != self.digest:
             raise UserError(f"The files of '{self.location}' changed after this run was planned.")
 
 
-def swin_source(model: PromptModelSettings) -> ExternalInput | None:
+def find_swin_weights(model: PromptModelSettings) -> ExternalInput | None:
+    """Return Swin's pretrained weights, or None if the model uses none."""
     if model.family == "tpsis" or model.weights == RANDOM:
         return None
+    location = f"timm/{model.swin}" if model.weights == "pretrained" else model.weights
     try:
-        own = model.weights != "pretrained"
-        return pretrained_source(model.weights if own else f"timm/{model.swin}")
+        return pretrained_source(location)
     except UserError as error:
-        check_swin(model.swin)
+        check_swin_name(model.swin)  # a misspelt name is the likelier cause
         raise UserError(f"model.weights: {error}") from error
 
 
-def check_swin(name: str) -> None:
+def check_swin_name(name: str) -> None:
+    """Raise UserError if timm has no Swin of this name."""
     import timm
 
     known = timm.list_models(module="swin_transformer", include_tags=True)
@@ -47,44 +58,48 @@ def check_swin(name: str) -> None:
         raise UserError(f"model.swin: timm has no Swin '{name}'. {suggest(name, known)}")
 
 
-def text_encoder_source(model: PromptModelSettings, size: tuple[int, int]) -> TextEncoder | None:
-    key, name = ("clip", model.clip) if model.family == "tpsis" else ("bert", model.bert)
-    if name == RANDOM:
+def find_text_encoder(model: PromptModelSettings, size: tuple[int, int]) -> TextEncoderFiles | None:
+    """Return the files of the pretrained BERT or CLIP, or None for random weights."""
+    model_type, location = ("clip", model.clip) if model.family == "tpsis" else ("bert", model.bert)
+    if location == RANDOM:
         return None
     try:
-        if Path(name).expanduser().is_file():
-            raise UserError(f"{name} is a file. Give the folder that also holds {CONFIG_FILE}.")
-        _check_config(json.loads(pretrained_file(name, CONFIG_FILE).read_bytes()), name, key, size)
-        files = (
-            _weights_name(name),
-            CONFIG_FILE,
-            "vocab.txt" if key == "bert" else "tokenizer.json",
-        )
-        return TextEncoder(digest=_digest(name, files), location=name, files=files)
+        if Path(location).expanduser().is_file():
+            raise UserError(f"{location} is a file. Give the folder that also holds {CONFIG_FILE}.")
+        config = json.loads(pretrained_file(location, CONFIG_FILE).read_bytes())
+        _check_config(config, location, model_type, size)
+        files = (_weights_file_name(location), CONFIG_FILE, VOCABULARY_FILES[model_type])
+        digest = _files_digest(location, files)
     except (UserError, json.JSONDecodeError) as error:
-        raise UserError(f"model.{key}: {error}") from error
+        raise UserError(f"model.{model_type}: {error}") from error
+    return TextEncoderFiles(digest=digest, location=location, files=files)
 
 
-def _check_config(config: dict[str, Any], name: str, kind: str, size: tuple[int, int]) -> None:
-    if (found := config.get("model_type", kind)) != kind:
-        raise UserError(f"'{name}' is a {found} model, not a {kind} one.")
+def _check_config(
+    config: dict[str, Any], location: str, model_type: str, size: tuple[int, int]
+) -> None:
+    """Raise UserError if the model is of another type, or its patches do not tile the frame."""
+    actual_type = config.get("model_type", model_type)
+    if actual_type != model_type:
+        raise UserError(f"'{location}' is a {actual_type} model, not a {model_type} one.")
     patch = config.get("vision_config", {}).get("patch_size", 1)
     if any(side % patch for side in size):
-        raise UserError(f"'{name}' needs the sides of data.size to be multiples of {patch}.")
+        raise UserError(f"'{location}' needs the sides of data.size to be multiples of {patch}.")
 
 
 @lru_cache(maxsize=16)
-def _weights_name(name: str) -> str:
-    # Some repositories, older than safetensors, have PyTorch's format alone.
+def _weights_file_name(location: str) -> str:
+    """Return the name of the safetensors file or, in older repositories, of PyTorch's."""
     try:
-        pretrained_file(name)
+        pretrained_file(location)
     except UserError as error:
         try:
-            return pretrained_file(name, "pytorch_model.bin").name
+            return pretrained_file(location, PYTORCH_WEIGHTS_FILE).name
         except UserError:
             raise error from None
     return WEIGHTS_FILE
 
 
-def _digest(name: str, files: Iterable[str]) -> str:
-    return json_digest([pretrained_source(str(pretrained_file(name, f))).digest for f in files])
+def _files_digest(location: str, files: Iterable[str]) -> str:
+    paths = [pretrained_file(location, name) for name in files]
+    return json_digest([pretrained_source(str(path)).digest for path in paths])

@@ -1,4 +1,4 @@
-"""The texts that ask for each class: built-in wording, under whatever the user's file says."""
+"""The prompts of each class: built-in wording, which prompt files and settings can override."""
 
 import re
 from collections.abc import Sequence
@@ -7,153 +7,236 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict
+from tokenizers import Tokenizer
 
 from surg.data.importers._endovis import TYPES
 from surg.data.names import clean, word_key
 from surg.digests import json_digest
+from surg.engine.validation import validate
 from surg.engine.yaml_files import format_yaml, read_yaml
 from surg.errors import UserError, suggest
 from surg.rosis.model.combine import QUADRANTS
+from surg.rosis.model.text import PromptError, tokenise
 from surg.settings import Settings
 
 BUILT_IN_FILE = Path(__file__).with_name("prompts.yaml")
 
-# `label` is the bare class name, which only TP-SIS's mixture uses.
-Kind = Literal["label", "name", "description", "location"]
+# `label` is the bare class name. Only TP-SIS trains on it by default.
+PromptKind = Literal["label", "name", "description", "location"]
 
 
-def _text(text: str) -> str:
+def _validate_text(text: str) -> str:
     if not any(character.isalnum() for character in text):
         raise ValueError("it is empty. Write the text, or remove the line.")
     return clean(text)
 
 
-def _template(*fields: str) -> AfterValidator:
+def _template_validator(*fields: str) -> AfterValidator:
+    """Return a validator for a format string that has exactly these fields."""
+    placeholders = ["{" + field + "}" for field in fields]
+
     def check(template: str) -> str:
-        if set(re.findall(r"\{[^{}]*\}|[{}]", template)) != {f"{{{name}}}" for name in fields}:
-            wanted = " and ".join(f"{{{name}}}" for name in fields)
-            raise ValueError(f"'{template}' must hold {wanted}, and no other braces.")
+        found = re.findall(r"\{[^{}]*\}|[{}]", template)  # placeholders and stray braces
+        if set(found) != set(placeholders):
+            expected = " and ".join(placeholders)
+            raise ValueError(f"'{template}' must hold {expected}, and no other braces.")
         return clean(template)
 
     return AfterValidator(check)
 
 
-Text = Annotated[str, AfterValidator(_text)]
-NameTemplate = Annotated[str, _template("name")]
-LocationTemplate = Annotated[str, _template("name", "side", "level")]
+NonEmptyText = Annotated[str, AfterValidator(_validate_text)]
+NameTemplate = Annotated[str, _template_validator("name")]
+LocationTemplate = Annotated[str, _template_validator("name", "side", "level")]
+# Absolute, since workers run in other folders.
+AbsolutePath = Annotated[str, AfterValidator(lambda name: str(Path(name).expanduser().absolute()))]
+
+
+class PromptSettings(Settings):
+    file: AbsolutePath | None = None
+    """A YAML file of templates, names and descriptions; `surg prompts` prints one."""
+    name: NameTemplate | None = None
+    """The template of name prompts, such as `The {name}`. It overrides the file's."""
+    location: LocationTemplate | None = None
+    """The same for location prompts, such as `The {name} on the {side} {level}`."""
 
 
 class ClassWording(Settings):
+    """A class's entry in a prompt file."""
+
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
-    name: Text | None = None
-    description: Text | None = None
+    name: NonEmptyText | None = None
+    description: NonEmptyText | None = None
 
 
-def _class_entry(entry: object) -> object:
+def _expand_bare_description(entry: object) -> object:
+    """Read `hook: A thin wire` as `hook: {description: A thin wire}`."""
     return entry if isinstance(entry, dict | ClassWording) else {"description": entry}
 
 
 class PromptFile(Settings):
+    """The content of a prompt file. It may leave anything out."""
+
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     name: NameTemplate | None = None
     location: LocationTemplate | None = None
     classes: Annotated[
-        dict[str, Annotated[ClassWording, BeforeValidator(_class_entry)]],
+        dict[str, Annotated[ClassWording, BeforeValidator(_expand_bare_description)]],
         BeforeValidator(lambda classes: {} if classes is None else classes),
     ] = {}  # noqa: RUF012 (pydantic copies it)
 
     def check_classes(self, known: Sequence[str], path: str) -> None:
-        keys, seen = {word_key(name) for name in known}, set()
+        """Raise UserError if the file names a class twice, or one that is not in `known`."""
+        known_keys = {word_key(name) for name in known}
+        seen_keys = set()
         for name in self.classes:
-            if word_key(name) not in keys:
+            key = word_key(name)
+            if key not in known_keys:
                 raise UserError(f"{path}: the data has no class '{name}'. {suggest(name, known)}")
-            if word_key(name) in seen:
-                raise UserError(f"{path}: the class '{name}' stands twice. Remove one.")
-            seen.add(word_key(name))
+            if key in seen_keys:
+                raise UserError(f"{path}: the class '{name}' appears twice. Remove one.")
+            seen_keys.add(key)
 
     def entry(self, class_name: str) -> ClassWording:
-        matches = (v for name, v in self.classes.items() if word_key(name) == word_key(class_name))
-        return next(matches, ClassWording())
+        """Return a class's entry, ignoring case and hyphens, or an empty one."""
+        for name, wording in self.classes.items():
+            if word_key(name) == word_key(class_name):
+                return wording
+        return ClassWording()
 
 
 @cache
-def built_in() -> PromptFile:
+def built_in_prompts() -> PromptFile:
     return PromptFile.model_validate(read_yaml(BUILT_IN_FILE))
 
 
-def default_prompts(*datasets: Sequence[str]) -> PromptFile:
-    """Papers call EndoVis 2017's `Other` the ultrasound probe, as 2018 calls its own.
+def default_prompts(*class_lists: Sequence[str]) -> PromptFile:
+    """Return the wording that depends on the datasets, each of which is given by its classes.
 
-    Each dataset is given by its classes. The first that has an `Other` decides.
+    Papers call EndoVis2017's `Other` the ultrasound probe, which is EndoVis2018's name for it. The
+    first dataset that has an `Other` decides whether that applies.
     """
-    owner = next((classes for classes in datasets if "other" in map(word_key, classes)), ())
-    probe = {"other": ClassWording(name="ultrasound probe")}
-    return PromptFile(classes=probe if tuple(owner) == TYPES[2017] else {})
+    first_with_other = next((names for names in class_lists if "other" in map(word_key, names)), ())
+    if tuple(first_with_other) == TYPES[2017]:
+        return PromptFile(classes={"other": ClassWording(name="ultrasound probe")})
+    return PromptFile()
 
 
-class Texts(Settings):
-    """Prompts of one kind: a row per class, with a text for each quadrant or a single one.
+class ClassPrompts(Settings):
+    """The prompts of one kind. Each class's row has one text, or one for each quadrant.
 
-    It is no `Source`: those must stay the same throughout a sweep, and trials vary the wording.
+    This is not an `ExternalInput`: those must not change during a sweep, and trials vary prompts.
     """
 
     digest: str
     rows: tuple[tuple[str, ...], ...]
 
     @classmethod
-    def of(cls, rows: Sequence[Sequence[str]]) -> Self:
+    def from_rows(cls, rows: Sequence[Sequence[str]]) -> Self:
         return cls(rows=tuple(map(tuple, rows)), digest=json_digest(rows))
 
     def flat(self) -> list[str]:
+        """Return all the texts, class by class."""
         return [text for row in self.rows for text in row]
 
 
 class PromptSet:
-    """Later files win over earlier ones, and all of them over the built-in one."""
+    """Several prompt files, merged. Later ones override earlier ones, and the built-in file."""
 
     def __init__(self, *files: PromptFile) -> None:
-        self._files = [*reversed(files), built_in()]
-        self._name = next(file.name for file in self._files if file.name)
-        self._location = next(file.location for file in self._files if file.location)
+        self._files = [*reversed(files), built_in_prompts()]  # highest priority first
+        self._name_template = next(file.name for file in self._files if file.name)
+        self._location_template = next(file.location for file in self._files if file.location)
 
-    def called(self, class_name: str) -> str:
-        names = (file.entry(class_name).name for file in self._files)
-        return next(filter(None, names), clean(class_name.replace("_", " ").lower()))
+    def prompt_name(self, class_name: str) -> str:
+        """Return the name that prompts use for a class."""
+        for file in self._files:
+            if name := file.entry(class_name).name:
+                return name
+        return clean(class_name.replace("_", " ").lower())
 
     def description(self, class_name: str) -> str | None:
-        """A class that is called by a built-in class's name borrows its description."""
-        *own, shipped = self._files
-        entries = [file.entry(class_name) for file in own]
-        entries += [shipped.entry(self.called(class_name)), shipped.entry(class_name)]
-        return next(filter(None, (entry.description for entry in entries)), None)
+        """Return a class's description. One renamed to a built-in class gets that class's."""
+        *overrides, built_in = self._files
+        entries = [file.entry(class_name) for file in overrides]
+        entries += [built_in.entry(self.prompt_name(class_name)), built_in.entry(class_name)]
+        return next((entry.description for entry in entries if entry.description), None)
 
-    def _row(self, class_name: str, kind: Kind) -> list[str]:
-        name = self.called(class_name)
-        if kind == "location":
-            return [self._location.format(name=name, side=x, level=y) for x, y in QUADRANTS]
-        if kind == "label":
-            return [name]
-        # Asking the name twice is the same as leaving the description out of the first pass.
-        described = self.description(class_name) if kind == "description" else None
-        return [described or self._name.format(name=name)]
-
-    def texts(self, class_names: Sequence[str], kind: Kind) -> Texts:
-        rows = [self._row(name, kind) for name in class_names]
-        owners: dict[str, str] = {}
+    def class_prompts(self, class_names: Sequence[str], kind: PromptKind) -> ClassPrompts:
+        """Return the classes' prompts of one kind. Raise UserError if two have the same prompt."""
+        rows = [self._texts(name, kind) for name in class_names]
+        class_by_prompt: dict[str, str] = {}
         for name, row in zip(class_names, rows, strict=True):
-            if (other := owners.setdefault(row[0].casefold(), name)) != name:
+            first_name = class_by_prompt.setdefault(row[0].casefold(), name)
+            if first_name != name:
                 raise UserError(
-                    f"The classes '{other}' and '{name}' have the same prompt, '{row[0]}'. Tell "
-                    "them apart in a prompt file: `surg prompts` prints one."
+                    f"The classes '{first_name}' and '{name}' have the same prompt, '{row[0]}'. "
+                    "Tell them apart in a prompt file: `surg prompts` prints one."
                 )
-        return Texts.of(rows)
+        return ClassPrompts.from_rows(rows)
+
+    def first_pass_prompts(
+        self, class_names: Sequence[str], kinds: Sequence[PromptKind]
+    ) -> list[tuple[str, ...]]:
+        """Return a row per class, with its text of each kind."""
+        by_kind = [self.class_prompts(class_names, kind).flat() for kind in kinds]
+        return list(zip(*by_kind, strict=True))
 
     def as_yaml(self, class_names: Sequence[str]) -> str:
+        """Return the text of a prompt file with the merged wording of these classes."""
         classes = {
-            name: {"name": self.called(name), "description": self.description(name)}
+            name: {"name": self.prompt_name(name), "description": self.description(name)}
             for name in class_names
         }
-        content = {"name": self._name, "location": self._location, "classes": classes}
-        return format_yaml(content, width=200)
+        templates = {"name": self._name_template, "location": self._location_template}
+        return format_yaml({**templates, "classes": classes}, width=200)
+
+    def _texts(self, class_name: str, kind: PromptKind) -> list[str]:
+        name = self.prompt_name(class_name)
+        if kind == "label":
+            return [name]
+        if kind == "location":
+            template = self._location_template
+            return [template.format(name=name, side=side, level=level) for side, level in QUADRANTS]
+        if kind == "description" and (description := self.description(class_name)):
+            return [description]
+        # A missing description repeats the name prompt, which leaves the first pass's mean as is.
+        return [self._name_template.format(name=name)]
+
+
+def read_prompt_set(
+    sections: Sequence[PromptSettings], class_lists: Sequence[Sequence[str]]
+) -> PromptSet:
+    """Merge the files and templates of some recipe sections. Later sections override earlier ones.
+
+    `class_lists` holds each dataset's classes, which are all that a file may name.
+    """
+    known_classes = [name for names in class_lists for name in names]
+    files = [default_prompts(*class_lists)]
+    for section in sections:
+        if section.file:
+            file = validate(PromptFile, read_yaml(Path(section.file)), f"{section.file}: ")
+            file.check_classes(known_classes, section.file)
+            files.append(file)
+        files.append(PromptFile(name=section.name, location=section.location))
+    return PromptSet(*files)
+
+
+def check_prompts_readable(
+    prompts: ClassPrompts,
+    class_names: Sequence[str],
+    kind: PromptKind,
+    tokenizer: Tokenizer,
+    sections: Sequence[PromptSettings],
+) -> None:
+    """Raise UserError if a prompt cannot be tokenised. The message names the sections' files."""
+    files = [section.file for section in sections if section.file]
+    where = " or ".join(files) or "a prompt file; `surg prompts` prints one"
+    for name, row in zip(class_names, prompts.rows, strict=True):
+        try:
+            for text in row:
+                tokenise(tokenizer, text)
+        except PromptError as error:
+            raise UserError(f"The {kind} of '{name}' (set it in {where}): {error}") from error

@@ -3,7 +3,7 @@
 name: The {name}
 location: The {name} on the {side} {level}
 
-# A class takes a description, or both a `name` to call it by and a `description`.
+# A class takes a description, or both a `name` to use in its prompts and a `description`.
 classes:
   # Robotic instruments
   bipolar forceps: Two slim metal jaws with windows, set in a pale insulated hinge on a dark shaft

@@ -1,4 +1,8 @@
-"""Training a text-prompted network: L = BCE(p, y) + λ (CE₊ + 0.4 CE₋)."""
+"""The losses and the learner of a text-prompted network.
+
+RoSIS's loss is BCE(existence) + λ (CE₊ + 0.4 CE₋), where CE₊ and CE₋ are the mask losses of
+positive and negative prompts.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,9 +17,9 @@ from torch import Tensor, nn
 from surg.data.store.dataset import IGNORE
 from surg.rosis.model.layers import resize
 from surg.rosis.model.network import PromptOutput
-from surg.rosis.model.prompter import Prompter
-from surg.rosis.model.text import tokenise
-from surg.rosis.pairs import Example, Pairs
+from surg.rosis.model.predictor import PromptPredictor
+from surg.rosis.model.text import tokenise_batch
+from surg.rosis.sampling import PromptDataset, PromptExample
 from surg.training.learner import Batch, Learner, ParameterGroup
 from surg.training.ranks import rank_mean
 from surg.training.reductions import masked_mean
@@ -24,57 +28,67 @@ from surg.training.schedule import Schedule
 
 class PromptSchedule(Schedule):
     encoder_lr_scale: float = Field(1.0, ge=0)
-    """The image encoder's rate, relative to `lr`."""
+    """The image encoder's learning rate, relative to `lr`."""
     text_lr_scale: float = Field(1.0, ge=0)
-    """BERT's rate, relative to `lr`."""
+    """BERT's learning rate, relative to `lr`."""
     text_layers: int = Field(10, ge=0)
-    """How many of BERT's first layers train. Its embeddings never do."""
+    """How many of BERT's first layers train. Its embeddings are always frozen."""
     mask_weight: float = Field(1.0, gt=0)
-    """λ: the mask loss, relative to the existence loss."""
+    """λ: the weight of the mask loss, relative to the existence loss."""
     negative_weight: float = Field(0.4, ge=0)
-    """The mask loss of negatives, relative to that of positives."""
+    """The weight of negative prompts' mask loss, relative to that of positive ones."""
     clip_norm: float | None = Field(None, gt=0)
-    """A limit on the gradient's norm."""
+    """Clip the gradient to this norm."""
 
 
-def mixed_logits(logits: Tensor, trust: Tensor) -> Tensor:
-    """The logit of the weighted mean of frames × prompts × pixels probabilities."""
-    weights = trust.log_softmax(1)[..., None, None]
-    inside, outside = ((F.logsigmoid(sign * logits) + weights).logsumexp(1) for sign in (1, -1))
-    return (inside - outside)[:, None]
+def mixture_logits(mask_logits: Tensor, mixing_logits: Tensor) -> Tensor:
+    """Return the logit of the weighted mean of the prompts' probabilities: B × 1 × H × W.
+
+    `mask_logits` is B × prompts × H × W, and `mixing_logits` is B × prompts.
+    """
+    log_weights = mixing_logits.log_softmax(1)[..., None, None]
+    log_foreground = (F.logsigmoid(mask_logits) + log_weights).logsumexp(1)
+    log_background = (F.logsigmoid(-mask_logits) + log_weights).logsumexp(1)
+    return (log_foreground - log_background)[:, None]
 
 
-def mask_loss(logits: Tensor, target: Tensor, counted: Tensor, foreground_weight: float) -> Tensor:
-    """Two-class cross-entropy over the counted pixels. The class weights add up to 2."""
-    error = F.binary_cross_entropy_with_logits(logits, target.float(), reduction="none")
+def mask_loss(logits: Tensor, target: Tensor, valid: Tensor, foreground_weight: float) -> Tensor:
+    """Return the two-class cross-entropy of the valid pixels. The class weights add up to 2."""
+    per_pixel = F.binary_cross_entropy_with_logits(logits, target.float(), reduction="none")
     if foreground_weight == 1:
-        return masked_mean(error, counted)
+        return masked_mean(per_pixel, valid)
     weights = torch.where(target, foreground_weight, 2 - foreground_weight)
-    return masked_mean(error * weights, counted) / rank_mean(masked_mean(weights, counted)).clamp(
-        min=1e-6
-    )
+    weighted_loss = masked_mean(per_pixel * weights, valid)
+    mean_weight = rank_mean(masked_mean(weights, valid))
+    return weighted_loss / mean_weight.clamp(min=1e-6)
 
 
 class PromptLearner(Learner):
-    tokens: Tensor
-    real: Tensor
+    """Trains a text-prompted network of any family."""
+
+    token_ids: Tensor  # of the dataset's texts: texts × L
+    token_mask: Tensor
 
     def __init__(
         self,
-        prompter: Prompter,
-        pairs: Pairs,
+        predictor: PromptPredictor,
+        dataset: PromptDataset,
         schedule: PromptSchedule,
         foreground_weight: float,
         validate: Callable[[], float],
     ) -> None:
         super().__init__()
-        self.network: Any = prompter.network
+        self.network: Any = predictor.network
+        self._dataset = dataset
+        self._schedule = schedule
+        self._foreground_weight = foreground_weight
         self._validate = validate
-        self._pairs, self._schedule, self._foreground_weight = pairs, schedule, foreground_weight
-        self.sample_count, self.sample_weights = len(pairs.samples), pairs.weights
-        tokens, real = tokenise(prompter.tokenizer, pairs.texts)
-        self.register_buffer("tokens", tokens, persistent=False)
-        self.register_buffer("real", real, persistent=False)
+        self.sample_count = len(dataset.samples)
+        self.sample_weights = dataset.weights
+        token_ids, token_mask = tokenise_batch(predictor.tokenizer, dataset.texts)
+        self.register_buffer("token_ids", token_ids, persistent=False)
+        self.register_buffer("token_mask", token_mask, persistent=False)
+
         text_encoder = self.network.text_encoder.requires_grad_(False)
         if text_encoder.config.model_type != "bert":
             self.replayable = False  # transformers' CLIP builds its masks on the host
@@ -84,49 +98,64 @@ class PromptLearner(Learner):
             self.network.image_encoder.requires_grad_(False)
 
     def batch(self, indices: NDArray[np.int64], rng: np.random.Generator) -> Batch:
-        columns = zip(*(self._pairs.example(index, rng) for index in indices), strict=True)
+        examples = [self._dataset.example(index, rng) for index in indices]
+        by_field = zip(*examples, strict=True)
         return {
-            name: torch.from_numpy(np.stack(column))
-            for name, column in zip(Example._fields, columns, strict=True)
+            name: torch.from_numpy(np.stack(arrays))
+            for name, arrays in zip(PromptExample._fields, by_field, strict=True)
         }
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        images, labels, prompts = batch["images"], batch["labels"][:, None], batch["prompts"]
-        answer: PromptOutput = self.network(images, self.tokens[prompts], self.real[prompts])
-        logits, classes = resize(answer.mask, labels.shape[2:]), batch["classes"]
-        positive, blueprint = batch["positive"], self.network.blueprint
-        if blueprint.mix_prompts:
-            logits = mixed_logits(logits, answer.trust)
+        config = self.network.config
+        images = batch["images"]
+        labels = batch["labels"][:, None]  # B × 1 × H × W
+        prompts, classes, positive = batch["prompts"], batch["classes"], batch["positive"]
+        output: PromptOutput = self.network(
+            images, self.token_ids[prompts], self.token_mask[prompts]
+        )
+        logits = resize(output.mask, labels.shape[2:])  # B × prompts × H × W
+        if config.mix_prompts:  # a frame's prompts all name one class, and give one mask
+            logits = mixture_logits(logits, output.mixing)
             classes, positive = classes[:, :1], positive[:, :1]
-        target, scored = labels == classes[..., None, None], labels != IGNORE
-        weight, groups = self._schedule.mask_weight, positive[..., None, None]
+
+        target = labels == classes[..., None, None]
+        labelled = labels != IGNORE
+        positive_pixels = labelled & positive[..., None, None]
+        negative_pixels = labelled & ~positive[..., None, None]
+        positive_loss = mask_loss(logits, target, positive_pixels, self._foreground_weight)
+        negative_loss = mask_loss(logits, target, negative_pixels, self._foreground_weight)
+        mask_weight = self._schedule.mask_weight
         losses = {
-            name: scale * mask_loss(logits, target, scored & group, self._foreground_weight)
-            for name, scale, group in (
-                ("positive", weight, groups),
-                ("negative", weight * self._schedule.negative_weight, ~groups),
-            )
+            "positive": mask_weight * positive_loss,
+            "negative": mask_weight * self._schedule.negative_weight * negative_loss,
         }
-        if blueprint.existence != "none":
+        if config.existence != "none":
             losses["existence"] = F.binary_cross_entropy_with_logits(
-                answer.existence, positive.float()
+                output.existence, positive.float()
             )
-        if blueprint.reconstruction:
-            wrong = ((logits > 0) != target) & scored
-            losses["reconstruction"] = self.network.reconstruction_error(images, wrong[:, 0]).mean()
+        if config.reconstruction:
+            misclassified = ((logits > 0) != target) & labelled
+            per_frame = self.network.reconstruction_loss(images, misclassified[:, 0])
+            losses["reconstruction"] = per_frame.mean()
         return losses
 
     def parameter_groups(self) -> list[ParameterGroup]:
-        encoders = {
+        """Give each encoder its learning rate, and no weight decay on its norms and positions."""
+        encoder_lr_scales = {
             "image_encoder": self._schedule.encoder_lr_scale,
             "text_encoder": self._schedule.text_lr_scale,
         }
         groups: dict[tuple[float, bool], list[nn.Parameter]] = {}
-        for name, weight in self.network.named_parameters():
-            part = name.partition(".")[0]
-            exempt = part in encoders and ("norm" in name.lower() or "position" in name)
-            groups.setdefault((encoders.get(part, 1.0), not exempt), []).append(weight)
-        return [ParameterGroup(weights, *kind) for kind, weights in groups.items()]
+        for name, parameter in self.network.named_parameters():
+            module_name = name.partition(".")[0]
+            lr_scale = encoder_lr_scales.get(module_name, 1.0)
+            is_norm_or_position = "norm" in name.lower() or "position" in name
+            weight_decay = not (module_name in encoder_lr_scales and is_norm_or_position)
+            groups.setdefault((lr_scale, weight_decay), []).append(parameter)
+        return [
+            ParameterGroup(parameters, lr_scale, weight_decay)
+            for (lr_scale, weight_decay), parameters in groups.items()
+        ]
 
     def validate(self) -> float:
         return self._validate()

@@ -14,6 +14,7 @@ COLOURS = {
     "HOOK": (40, 220, 40),
     "stapler": (250, 250, 250),
 }
+BARS_PER_FRAME = (2, 2, 1, 2, 0, 2, 1, 2)
 TINY = {
     "data.size": [32, 64],
     "model.swin_width": 8,
@@ -23,18 +24,19 @@ TINY = {
 }
 
 
-def make_bars(name="bars", classes=("hook", "grasper", "Odd_Tool"), held_out=8, trained=48):
-    """Frames of twice the tiny model's size, with no, one or two bars."""
+def make_bars(name="bars", classes=("hook", "grasper", "Odd_Tool"), val_frames=8, train_frames=48):
+    """Write a dataset whose frames have up to two bars, at twice the tiny model's size."""
     rng = np.random.default_rng(0)
 
     def frame(split, number):
         image = rng.integers([120, 30, 30], [180, 70, 70], (64, 128, 3), dtype=np.uint8)
         mask = np.zeros(image.shape[:2], np.uint8)
-        kinds = rng.permutation(len(classes))[: [2, 2, 1, 2, 0, 2, 1, 2][number % 8]]
-        for side, kind in zip(rng.permutation(2), kinds, strict=False):
+        bar_count = BARS_PER_FRAME[number % len(BARS_PER_FRAME)]
+        class_indices = rng.permutation(len(classes))[:bar_count]
+        for side, index in zip(rng.permutation(2), class_indices, strict=False):
             top, left = rng.integers(2, 30), 64 * side + rng.integers(2, 14)
-            image[top : top + 32, left : left + 48] = COLOURS[classes[kind]]
-            mask[top : top + 32, left : left + 48] = kind + 1
+            image[top : top + 32, left : left + 48] = COLOURS[classes[index]]
+            mask[top : top + 32, left : left + 48] = index + 1
         return LabelledFrame(
             name=f"{split}{number}",
             video=f"{split}{number % 2}",
@@ -44,12 +46,13 @@ def make_bars(name="bars", classes=("hook", "grasper", "Odd_Tool"), held_out=8, 
             mask=encode(Image.fromarray(mask), "PNG"),
         )
 
-    counts = {"train": trained, "val": held_out, "test": 4}
+    counts = {"train": train_frames, "val": val_frames, "test": 4}
     frames = [frame(split, number) for split, count in counts.items() for number in range(count)]
     return write_dataset(name, ["background", *classes], frames)
 
 
 def recipe_with(values=None, preset="demo"):
+    """Return a RoSIS recipe with some values changed. The demo preset is made tiny."""
     overrides = (TINY if preset == "demo" else {}) | (values or {})
     return build_recipe(
         *resolve_recipe("rosis", preset=preset, default_preset=preset, overrides=overrides)

@@ -11,6 +11,6 @@ def bars():
 
 @pytest.fixture
 def run(bars):
-    """Runs the tiny recipe with some values changed, on one warm runner."""
+    """Return a function that runs the tiny recipe with some values changed, on one runner."""
     runner = Runner()
     return lambda values=None: runner.run(recipe_with(values).plan(bars, "float32"))

@@ -1,4 +1,4 @@
-"""Pretrained encoders: the real classes, built small, saved to a folder and loaded from it."""
+"""Tests of pretrained encoders, on transformers' and timm's classes, built small and saved."""
 
 import shutil
 
@@ -11,9 +11,9 @@ from transformers import BertConfig, BertForMaskedLM, BertTokenizer, CLIPConfig,
 
 from surg.engine.stage import Node
 from surg.errors import UserError
-from surg.rosis.model.text import PromptError, token_ids
-from surg.rosis.start import new_prompter
-from surg.rosis.vocabulary import make_tokenizer
+from surg.rosis.initialisation import initial_predictor
+from surg.rosis.model.text import PromptError, tokenise
+from surg.rosis.tokenizer import build_tokenizer
 from tests.rosis.bars import recipe_with
 
 SMALL = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
@@ -44,27 +44,31 @@ def bert(tmp_path):
 
 @pytest.fixture
 def stage(bars):
+    """Return a function that plans the tiny recipe with some values, and gives its `Train`."""
     return lambda values: recipe_with(NAMES_ONLY | values).plan(bars, "float32")[1].stage
 
 
-def start(train):
-    return new_prompter(train.blueprint, train.swin, train.text_encoder, train.vocabulary)
+def initialise(train):
+    return initial_predictor(train.blueprint, train.swin, train.text_encoder, train.vocabulary)
 
 
-def test_bert_reads_as_transformers_does(bert, stage):
+def test_bert_encodes_as_transformers_does(bert, stage):
     model, folder = bert
-    prompter, texts = start(stage({"model.bert": str(folder)})), ["The Grásper", "hook"]
+    predictor = initialise(stage({"model.bert": str(folder)}))
+    texts = ["The Grásper", "hook"]
     theirs = BertTokenizer.from_pretrained(folder)(texts, padding=True, return_tensors="pt")
-    prompter.network.eval()
-    ours = prompter.read(texts)
+    predictor.network.eval()
+    ours = predictor.encode_text(texts)
     expected = model.bert(**theirs).last_hidden_state
-    torch.testing.assert_close(ours["words"][ours["real"]], expected[theirs.attention_mask > 0])
+    torch.testing.assert_close(
+        ours["words"][ours["word_mask"]], expected[theirs.attention_mask > 0]
+    )
 
 
 def test_only_berts_first_layers_train(bert, run, stage):
     model, folder = bert
-    walk = run(NAMES_ONLY | {"model.bert": str(folder), "train.text_layers": 2})
-    trained = load_file(walk.entries["train"].path("network.safetensors"))
+    result = run(NAMES_ONLY | {"model.bert": str(folder), "train.text_layers": 2})
+    trained = load_file(result.entries["train"].path("network.safetensors"))
     changed = {
         ".".join(name.split(".")[:3])
         for name, weight in model.bert.state_dict().items()
@@ -74,7 +78,7 @@ def test_only_berts_first_layers_train(bert, run, stage):
 
 
 @pytest.mark.parametrize("weights", ["model.safetensors", "pytorch_model.bin"])
-def test_clip_reads_and_looks_as_transformers_does(stage, tmp_path, weights):
+def test_clip_encodes_text_and_images_as_transformers_does(stage, tmp_path, weights):
     text = SMALL | {"vocab_size": len(WORDS), "bos_token_id": 2, "eos_token_id": 3}
     vision = SMALL | {"patch_size": 16, "image_size": 32}
     model = CLIPModel(CLIPConfig(text_config=text, vision_config=vision)).eval()
@@ -82,19 +86,21 @@ def test_clip_reads_and_looks_as_transformers_does(stage, tmp_path, weights):
     if weights.endswith(".bin"):
         (tmp_path / "clip" / "model.safetensors").unlink()
         torch.save(model.state_dict(), tmp_path / "clip" / weights)
-    tokenizer = Tokenizer(models.WordLevel({word: at for at, word in enumerate(WORDS)}, "[MASK]"))
+    tokenizer = Tokenizer(
+        models.WordLevel({word: index for index, word in enumerate(WORDS)}, "[MASK]")
+    )
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
     tokenizer.enable_truncation(3)  # which must not apply
     tokenizer.save(str(tmp_path / "clip" / "tokenizer.json"))
-    prompter = start(stage({"model.family": "tpsis", "model.clip": str(tmp_path / "clip")}))
-    network = prompter.network.eval()
+    predictor = initialise(stage({"model.family": "tpsis", "model.clip": str(tmp_path / "clip")}))
+    network = predictor.network.eval()
     sentence = model.text_model(torch.tensor([[2, 5, 6, 3]])).pooler_output
-    padded = prompter.read(["the hook", "the odd odd tool"])
+    padded = predictor.encode_text(["the hook", "the odd odd tool"])
     torch.testing.assert_close(padded["kernel"][:1], network.kernel(sentence))
     pixels = torch.randn(1, 3, 32, 64)
     expected = model.vision_model(pixels, interpolate_pos_encoding=True).last_hidden_state
-    torch.testing.assert_close(network._encode(pixels)[-1], expected[:, 1:])
+    torch.testing.assert_close(network._patch_features(pixels)[-1], expected[:, 1:])
 
 
 def test_clips_patches_must_tile_the_frame(stage, tmp_path):
@@ -103,30 +109,30 @@ def test_clips_patches_must_tile_the_frame(stage, tmp_path):
         stage({"model.family": "tpsis", "model.clip": str(tmp_path / "clip")})
 
 
-def test_swin_loads_into_another_window_and_never_in_part(stage, tmp_path):
+def test_swin_weights_load_with_another_window_but_never_partly(stage, tmp_path):
     shape = {"embed_dim": 8, "depths": (1, 1, 1, 1), "num_heads": (1, 2, 4, 8)}
     weights = timm.create_model("swin_tiny_patch4_window7_224", **shape).state_dict()
     save_file(weights, path := tmp_path / "swin.safetensors")
-    loaded = start(stage({"model.weights": str(path)})).network.image_encoder.state_dict()
+    loaded = initialise(stage({"model.weights": str(path)})).network.image_encoder.state_dict()
     assert all(torch.equal(weights[k], v) for k, v in loaded.items() if "position" not in k)
     with pytest.raises(UserError, match="is not for this Swin"):
-        start(stage({"model.weights": str(path), "model.swin_width": 16}))
+        initialise(stage({"model.weights": str(path), "model.swin_width": 16}))
     with pytest.raises(UserError, match="of the encoder's weights"):
-        start(stage({"model.weights": str(path), "model.swin_depths": [1, 1, 2, 1]}))
+        initialise(stage({"model.weights": str(path), "model.swin_depths": [1, 1, 2, 1]}))
 
 
 def key_of(stage):
     return Node("train", stage).key({})
 
 
-def test_keys_follow_the_files_and_not_their_place(bert, stage, tmp_path):
+def test_keys_depend_on_file_contents_and_not_paths(bert, stage, tmp_path):
     copy = shutil.copytree(bert[1], tmp_path / "copy")
     planned = stage({"model.bert": str(copy)})
     assert key_of(planned) == key_of(stage({"model.bert": str(bert[1])}))
     (copy / "vocab.txt").write_text("\n".join([*WORDS[:5], *reversed(WORDS[5:])]))
     assert key_of(planned) != key_of(stage({"model.bert": str(copy)}))
     with pytest.raises(UserError, match="changed after this run was planned"):
-        start(planned)
+        initialise(planned)
 
 
 def test_missing_weights_are_an_error(bert, stage):
@@ -138,7 +144,7 @@ def test_missing_weights_are_an_error(bert, stage):
         {k: v for k, v in weights.items() if "layer.1" not in k}, folder / "model.safetensors"
     )
     with pytest.raises(UserError, match=r"lacks 16 of the encoder's weights"):
-        start(stage({"model.bert": str(folder)}))
+        initialise(stage({"model.bert": str(folder)}))
     (folder / "model.safetensors").unlink()
     with pytest.raises(UserError, match=r"model\.bert: .* has no model\.safetensors"):
         stage({"model.bert": str(folder)})
@@ -154,8 +160,8 @@ def test_missing_weights_are_an_error(bert, stage):
         ("the \udcff", "not UTF-8"),
     ],
 )
-def test_no_prompt_is_cut_or_dropped(text, message):
-    tokenizer = make_tokenizer(None, ["the hook"])
-    assert len(token_ids(tokenizer, "hook " * 62)) == 64
+def test_an_unreadable_prompt_is_an_error(text, message):
+    tokenizer = build_tokenizer(None, ["the hook"])
+    assert len(tokenise(tokenizer, "hook " * 62)) == 64
     with pytest.raises(PromptError, match=message):
-        token_ids(tokenizer, text)
+        tokenise(tokenizer, text)

@@ -1,4 +1,4 @@
-"""One contract for every family and every ablation."""
+"""Tests that every family and ablation must pass, and tests of the published details."""
 
 import numpy as np
 import pytest
@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from surg.data.store.frames import Frames
 from surg.pipeline.runner import Runner
 from surg.recipes.decode import FRAMES_FILE
-from surg.rosis.model.prompter import NETWORK_FILE, TOKENIZER_FILE, Prompter, build_network
-from surg.rosis.model.text import tokenise
+from surg.rosis.model.predictor import NETWORK_FILE, TOKENIZER_FILE, PromptPredictor, build_network
+from surg.rosis.model.text import tokenise_batch
 from surg.training.learner import TrainingContext
 from surg.training.loop import fit
 from tests.rosis.bars import recipe_with
@@ -19,7 +19,7 @@ VARIANTS = {
     "layer norm": {"norm": "layer"},
     "lavt": {"family": "lavt"},
     "refsegformer": {"family": "refsegformer"},
-    "refsegformer as printed": {"family": "refsegformer", "words_attend": True},
+    "refsegformer as in its paper": {"family": "refsegformer", "words_attend": True},
     "tpsis": {"family": "tpsis"},
     "tpsis in full": {"family": "tpsis", "mix_prompts": True, "reconstruction": True},
     "vltf": {"fusion": "vltf", "gate": False},
@@ -32,14 +32,20 @@ TEXTS = ["The hook", "The grasper on the left top", "a word never seen"]
 
 
 @pytest.fixture
-def prepare(bars):
-    def prepare(values):
+def build(bars):
+    """Return a function that gives the untrained predictor, its learner and its schedule."""
+
+    def build(values):
         data, train, *_ = recipe_with(values).plan(bars, "float32")
         frames = Frames(Runner().run([data]).entries["data"].path(FRAMES_FILE))
         torch.manual_seed(0)
-        return *train.stage.prepare(frames), train.stage.schedule
+        return *train.stage.build(frames), train.stage.schedule
 
-    return prepare
+    return build
+
+
+def settings_of(variant):
+    return {f"model.{name}": value for name, value in VARIANTS[variant].items()}
 
 
 def first_batch(learner, count=4):
@@ -47,11 +53,11 @@ def first_batch(learner, count=4):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_contract(prepare, variant, tmp_path):
-    prompter, learner, schedule = prepare({f"model.{k}": v for k, v in VARIANTS[variant].items()})
+def test_training_batched_inference_and_reloading(build, variant, tmp_path):
+    predictor, learner, schedule = build(settings_of(variant))
     fit(learner, schedule, TrainingContext(seed=0, precision="bfloat16"))
 
-    # Whatever trains has a gradient, which data-parallel training needs; ignored pixels are safe.
+    # Data-parallel training needs a gradient for every trained weight, even with no valid pixel.
     batch = first_batch(learner.train())
     for labels in (torch.full_like(batch["labels"], 255), batch["labels"]):
         learner.zero_grad()
@@ -60,58 +66,65 @@ def test_contract(prepare, variant, tmp_path):
             assert not weight.requires_grad or weight.grad.isfinite().all(), name
     assert np.isfinite(learner.eval().validate())
 
-    # Sharing, batching and padding give what one pass per pair gives.
+    # Shared features, batching and padding give the same outputs as one forward pass per pair.
     images = batch["images"][:3]
-    shared = prompter.ask_all(prompter.look(images), prompter.read(TEXTS))
-    assert shared.mask.shape == (3, 3, 8, 16)
+    batched = predictor.predict_all(predictor.encode_images(images), predictor.encode_text(TEXTS))
+    assert batched.mask.shape == (3, 3, 8, 16)
     for frame, prompt in [(0, 0), (2, 1), (1, 2)]:
-        tokens, real = tokenise(prompter.tokenizer, [TEXTS[prompt]])
+        tokens, token_mask = tokenise_batch(predictor.tokenizer, [TEXTS[prompt]])
         with torch.no_grad():
-            alone = prompter.network(images[[frame]], tokens[None], real[None])
-        for ours, theirs in zip(shared, alone, strict=True):
+            single = predictor.network(images[[frame]], tokens[None], token_mask[None])
+        for ours, theirs in zip(batched, single, strict=True):
             torch.testing.assert_close(
                 ours[frame, prompt].float(), theirs[0, 0], atol=1e-3, rtol=1e-3
             )
-    assert not torch.equal(shared.mask[:, 0], shared.mask[:, 1])
+    assert not torch.equal(batched.mask[:, 0], batched.mask[:, 1])
 
-    prompter.save(tmp_path)
-    loaded = Prompter.load(tmp_path / NETWORK_FILE, tmp_path / TOKENIZER_FILE, torch.device("cpu"))
-    again = loaded.ask_all(loaded.look(images), loaded.read(TEXTS))
-    assert all(map(torch.equal, again, shared))
-
-
-def test_every_variant_is_another_network():
-    recipes = (recipe_with({f"model.{k}": v for k, v in own.items()}) for own in VARIANTS.values())
-    assert len({str(recipe.model.blueprint((32, 64))) for recipe in recipes}) == len(VARIANTS)
+    predictor.save(tmp_path)
+    loaded = PromptPredictor.load(
+        tmp_path / NETWORK_FILE, tmp_path / TOKENIZER_FILE, torch.device("cpu")
+    )
+    reloaded = loaded.predict_all(loaded.encode_images(images), loaded.encode_text(TEXTS))
+    assert all(map(torch.equal, reloaded, batched))
 
 
-def test_the_loss_is_the_published_one(prepare):
-    _, learner, _ = prepare({"train.mask_weight": 2, "train.negative_weight": 0.4})
+def test_every_variant_is_a_different_network():
+    recipes = [recipe_with(settings_of(variant)) for variant in VARIANTS]
+    configs = {str(recipe.model.network_config((32, 64))) for recipe in recipes}
+    assert len(configs) == len(VARIANTS)
+
+
+def test_the_loss_is_the_published_one(build):
+    _, learner, _ = build({"train.mask_weight": 2, "train.negative_weight": 0.4})
     batch = first_batch(learner.eval())
     batch["labels"][:, :4] = 255
     prompts = batch["prompts"]
-    answer = learner.network(batch["images"], learner.tokens[prompts], learner.real[prompts])
-    chance = F.interpolate(answer.mask, (32, 64), mode="bilinear").sigmoid()[..., 4:, :]
+    output = learner.network(
+        batch["images"], learner.token_ids[prompts], learner.token_mask[prompts]
+    )
+    probability = F.interpolate(output.mask, (32, 64), mode="bilinear").sigmoid()[..., 4:, :]
     target = batch["labels"][:, None, 4:] == batch["classes"][..., None, None]
     positive = target.flatten(2).any(2)
-    errors = -torch.where(target, chance, 1 - chance).log()
-    existence = F.binary_cross_entropy(answer.existence.sigmoid(), positive.float())
+    errors = -torch.where(target, probability, 1 - probability).log()
+    existence = F.binary_cross_entropy(output.existence.sigmoid(), positive.float())
     expected = existence + 2 * (errors[positive].mean() + 0.4 * errors[~positive].mean())
     torch.testing.assert_close(sum(learner.losses(batch).values()), expected)
 
 
-def test_refsegformers_existence_loss_trains_its_head_alone(prepare):
-    _, learner, _ = prepare({"model.family": "refsegformer"})
+def test_refsegformers_existence_loss_trains_its_head_alone(build):
+    _, learner, _ = build({"model.family": "refsegformer"})
     learner.losses(first_batch(learner))["existence"].backward()
     reached = {
-        n.split(".")[1] for n, weight in learner.named_parameters() if weight.grad is not None
+        name.split(".")[1] for name, weight in learner.named_parameters() if weight.grad is not None
     }
     assert reached == {"existence"}
 
 
-def test_encoder_norms_and_position_biases_do_not_decay(prepare):
-    _, learner, _ = prepare({"train.encoder_lr_scale": 0.25})
-    groups = {id(w): group for group in learner.parameter_groups() for w in group.parameters}
+def test_encoder_norms_and_position_biases_do_not_decay(build):
+    _, learner, _ = build({"train.encoder_lr_scale": 0.25})
+    groups = {
+        id(weight): group for group in learner.parameter_groups() for weight in group.parameters
+    }
     block = learner.network.image_encoder.layers[0].blocks[0]
     weights = block.norm1.weight, block.attn.relative_position_bias_table, block.attn.qkv.weight
     assert [groups[id(weight)].weight_decay for weight in weights] == [False, False, True]
@@ -121,15 +134,17 @@ def test_encoder_norms_and_position_biases_do_not_decay(prepare):
 def test_the_paper_preset_has_the_published_shapes():
     recipe = recipe_with(preset="paper")
     with torch.device("meta"):
-        network = build_network(recipe.model.blueprint(recipe.data.size))  # BERT-base by default
-        shapes = []
+        network = build_network(
+            recipe.model.network_config(recipe.data.size)
+        )  # BERT-base by default
+        decoder_maps = []
         network.decoder.register_forward_hook(
-            lambda _, given, out: shapes.extend([*given[0], *out])
+            lambda _, inputs, outputs: decoder_maps.extend([*inputs[0], *outputs])
         )
         tokens = torch.zeros(1, 1, 9, dtype=torch.long)
-        answer = network(torch.zeros(1, 480, 480, 3), tokens, tokens.bool())
+        output = network(torch.zeros(1, 480, 480, 3), tokens, tokens.bool())
     expected = [(128, 120), (256, 60), (512, 30), (1024, 15), (256, 120), (256, 15)]
-    assert [tuple(maps.shape[1:3]) for maps in shapes] == expected
-    assert answer.mask.shape == (1, 1, 120, 120)
+    assert [tuple(maps.shape[1:3]) for maps in decoder_maps] == expected
+    assert output.mask.shape == (1, 1, 120, 120)
     assert network.fusions["3"].queries.shape == (1, 20, 1024)
     assert len(network.decoder.layers) == 6

@@ -1,1 +1,1 @@
-"""The RoSIS pipeline: its recipe, presets and stages."""
+"""The RoSIS recipe: its settings, presets and stages."""

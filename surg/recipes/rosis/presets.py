@@ -1,4 +1,4 @@
-"""Sizes of the RoSIS recipe. `small` is the recipe's own defaults."""
+"""The presets of the RoSIS recipe. `small` changes none of its defaults."""
 
 from typing import Any
 
@@ -68,7 +68,7 @@ PAPER_TPSIS = PAPER | {
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": DEMO,
     "small": {},
-    # Without negatives a frame is asked one prompt, so twice the frames make as many pairs.
+    # Without negatives a frame gets one prompt, so twice the frames give as many pairs.
     "small-lavt": {"model.family": "lavt", "train.batch_size": 8},
     "paper": PAPER,
     "paper-lavt": PAPER_LAVT,

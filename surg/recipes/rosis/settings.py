@@ -1,7 +1,6 @@
-"""The sections of the RoSIS recipe, and what each model family makes of the values left null."""
+"""The settings of the RoSIS recipe, and each model family's values for those left null."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Literal, get_args
 
 from pydantic import AfterValidator, Field
@@ -10,27 +9,26 @@ from surg.metrics.frame_iou import Rules
 from surg.pipeline.recipe import Recipe
 from surg.recipes.decode import DataSettings
 from surg.rosis.architecture import Family, PromptModelSettings
-from surg.rosis.pairs import Sampling
-from surg.rosis.prompts import Kind, LocationTemplate, NameTemplate
+from surg.rosis.prompts import PromptKind, PromptSettings
+from surg.rosis.sampling import PromptSampling
 from surg.rosis.trainer import PromptSchedule
 from surg.settings import Settings
 
-# In one order, so that equal sets share their stages.
-Kinds = Annotated[
-    tuple[Kind, ...],
+# Sorted, so that the order in which the user lists them does not change a stage's key.
+PromptKinds = Annotated[
+    tuple[PromptKind, ...],
     Field(min_length=1),
-    AfterValidator(lambda kinds: tuple(kind for kind in get_args(Kind) if kind in kinds)),
+    AfterValidator(lambda kinds: tuple(kind for kind in get_args(PromptKind) if kind in kinds)),
 ]
-# Absolute, since workers run in other folders.
-File = Annotated[str, AfterValidator(lambda name: str(Path(name).expanduser().absolute()))]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class FamilyDefaults:
-    kinds: tuple[Kind, ...] = ("name", "description")
+    kinds: tuple[PromptKind, ...] = ("name", "description")
     negative_ratio: float = 1.0
     foreground_weight: float = 1.0
-    prompts_background: bool = False
+    mask_threshold: float = 0.5
+    prompts_background: bool = False  # whether the background is prompted like any other class
 
 
 FAMILY_DEFAULTS: dict[Family, FamilyDefaults] = {
@@ -38,55 +36,49 @@ FAMILY_DEFAULTS: dict[Family, FamilyDefaults] = {
     "lavt": FamilyDefaults(negative_ratio=0.0, foreground_weight=1.1),
     "refsegformer": FamilyDefaults(),
     "tpsis": FamilyDefaults(
-        ("label", "name", "description"), negative_ratio=0.0, prompts_background=True
+        kinds=("label", "name", "description"),
+        negative_ratio=0.0,
+        mask_threshold=0.0,  # classes compete with the background's prompt instead
+        prompts_background=True,
     ),
 }
 
 
-class PromptSettings(Settings):
-    file: File | None = None
-    """A YAML file of templates, names and descriptions; `surg prompts` prints one."""
-    name: NameTemplate | None = None
-    """The template of name prompts, over the file's: `The {name}`."""
-    location: LocationTemplate | None = None
-    """The template of location prompts, likewise: `The {name} on the {side} {level}`."""
-
-
-class TrainSettings(PromptSchedule, Sampling):
-    kinds: Kinds | None = None
+class TrainSettings(PromptSchedule, PromptSampling):
+    kinds: PromptKinds | None = None
     """The kinds of prompt to train on: name, description, location, or the bare label."""
     negative_ratio: float | None = Field(None, ge=0, le=10)
     """Prompts for absent classes, per prompt for a present one."""
     foreground_weight: float | None = Field(None, gt=0, lt=2)
-    """The mask loss's weight on foreground; background gets the rest of 2."""
+    """The mask loss's weight on the foreground. The background's is 2 minus this."""
 
 
 class CombineSettings(Settings):
-    kinds: Kinds | None = None
+    kinds: PromptKinds | None = None
     """The kinds of prompt in the first pass. By default, those trained on, without location."""
     refine: bool | None = None
     """Run the second pass. By default, if the model was trained on location prompts."""
     threshold: float = Field(0.5, ge=0, le=1)
-    """The first pass's mean existence probability from which a class is found."""
+    """A class is found if its mean existence probability in the first pass reaches this."""
     location_threshold: float = Field(0.5, ge=0, le=1)
-    """The existence probability from which the second pass's mask counts."""
+    """The second pass's mask is used if its existence probability reaches this."""
     mask_threshold: float | None = Field(None, ge=0, lt=1)
-    """The probability that a pixel must exceed: 0.5, or 0 where the background is prompted."""
+    """A pixel's probability must exceed this. By default 0.5, or 0 for TP-SIS."""
 
 
 class EvaluateSettings(Settings):
     split: Literal["val", "test"] = "val"
-    """The split to score. Sweeps take `val` alone."""
+    """The split to score. Sweeps allow only `val`."""
     rules: Rules = "isinet"
-    """How frames without instruments count."""
+    """Whose rules to follow for frames without instruments."""
     cross_data: str | None = None
     """Another dataset to score too, as `cross/…`. Classes are matched by name."""
     cross_fold: int | None = Field(None, ge=0)
     """One of that dataset's stored folds, instead of its stored split."""
 
 
-class Sections(Recipe):
-    """All that the planner reads of a recipe. The defaults are the `small` preset."""
+class RoSISSettings(Recipe):
+    """The sections of the recipe. The defaults are the `small` preset."""
 
     data: DataSettings = DataSettings()
     model: PromptModelSettings = PromptModelSettings()
@@ -103,6 +95,6 @@ class Sections(Recipe):
         mask_weight=5.0,
     )
     predict: PromptSettings = PromptSettings()
-    """Wording for inference alone, over that of `prompts`. Changing it trains nothing."""
+    """Overrides `prompts` at inference only, so changing it needs no training."""
     combine: CombineSettings = CombineSettings()
     evaluate: EvaluateSettings = EvaluateSettings()

@@ -1,7 +1,10 @@
-"""Pixel decoders: from four maps, finest first, to features at stride 4 and at stride 32.
+"""Pixel decoders.
 
-transformers has the deformable one too, but as a private class that waits for the device in every
-layer, which rules out a CUDA graph.
+Each takes the encoder's four feature maps, finest first. It returns fine features at stride 4, for
+the mask, and coarse ones, for the existence head.
+
+transformers has a deformable decoder too, but it is a private class that synchronises with the GPU
+in every layer, which rules out a CUDA graph.
 """
 
 import math
@@ -10,57 +13,74 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .layers import as_maps, as_sequence, conv_block, pixel_centres, resize, sine_positions
+from .cpu_tuning import weighted_grid_sample
+from .layers import (
+    conv_bn_relu,
+    maps_to_sequence,
+    pixel_centres,
+    resize,
+    sequence_to_maps,
+    sine_position_encoding,
+)
 
 HEADS = 8
-POINTS = 4
-LEVELS = 3
+POINTS = 4  # sampled per query, head and level
+LEVELS = 3  # strides 8, 16 and 32
 FEED_FORWARD_SCALE = 4
-MOST_GROUPS = 32
+MAX_NORM_GROUPS = 32
 
-Sizes = list[tuple[int, ...]]
+LevelSizes = list[tuple[int, ...]]  # each level's height and width
 
 
 class DeformableAttention(nn.Module):
-    """Each query reads a few points around itself, on every level."""
+    """Multi-scale deformable attention: each query samples a few nearby points on every level."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
         self.offsets = nn.Linear(width, HEADS * LEVELS * POINTS * 2)
         self.weights = nn.Linear(width, HEADS * LEVELS * POINTS)
-        self.value, self.out = nn.Linear(width, width), nn.Linear(width, width)
-        for zero in (self.offsets.weight, *self.weights.parameters()):
-            nn.init.zeros_(zero)
+        self.value = nn.Linear(width, width)
+        self.out = nn.Linear(width, width)
+        for parameter in (self.offsets.weight, *self.weights.parameters()):
+            nn.init.zeros_(parameter)
         for layer in (self.value, self.out):
             nn.init.xavier_uniform_(layer.weight)
             nn.init.zeros_(layer.bias)
-        # Each head starts by looking 1 to 4 pixels away, in a direction of its own.
+        # At first, each head samples 1 to 4 pixels away, in a direction of its own.
         angles = torch.arange(HEADS) * 2 * math.pi / HEADS
         directions = F.normalize(torch.stack([angles.cos(), angles.sin()], 1), math.inf)
-        steps = directions[:, None, None] * torch.arange(1, POINTS + 1)[:, None]
-        self.offsets.bias = nn.Parameter(steps.expand(-1, LEVELS, -1, -1).flatten())
+        distances = torch.arange(1, POINTS + 1)
+        offsets = directions[:, None, None] * distances[:, None]  # heads × 1 × points × 2
+        self.offsets.bias = nn.Parameter(offsets.expand(-1, LEVELS, -1, -1).flatten())
 
-    def forward(self, queries: Tensor, values: Tensor, centres: Tensor, sizes: Sizes) -> Tensor:
-        def by_head(sequence: Tensor) -> Tensor:
-            return sequence.float().unflatten(2, (HEADS, -1)).transpose(1, 2).flatten(0, 1)
+    def forward(
+        self, queries: Tensor, values: Tensor, centres: Tensor, sizes: LevelSizes
+    ) -> Tensor:
+        """Return B × N × C, where N counts the pixels of all levels.
 
-        offsets = by_head(self.offsets(queries)).unflatten(2, (LEVELS, POINTS, 2))
-        weights = by_head(self.weights(queries)).softmax(2).unflatten(2, (LEVELS, POINTS))
-        levels = by_head(self.value(values)).split([math.prod(size) for size in sizes], 1)
-        read = []
-        for number, (level, size) in enumerate(zip(levels, sizes, strict=True)):
-            x, y = offsets[:, :, number].unbind(-1)
-            points = centres[:, None] + torch.stack([x / size[1], y / size[0]], -1)
-            # Points before queries, so that the sum below runs over whole rows.
-            grid = 2 * points.transpose(1, 2) - 1
-            sampled = F.grid_sample(as_maps(level, size).contiguous(), grid, align_corners=False)
-            read.append((sampled * weights[:, None, :, number].mT.contiguous()).sum(2))
-        merged = (read[0] + read[1] + read[2]).view(len(queries), -1, queries.shape[1])
-        result: Tensor = self.out(merged.transpose(1, 2))
-        return result
+        `queries` and `values` are B × N × C too, and `centres` holds the queries' positions: N × 2.
+        """
+        batch_size, query_count, _ = queries.shape
+        # From here on, the first dimension is B·heads.
+        offsets = _heads_to_batch(self.offsets(queries)).unflatten(2, (LEVELS, POINTS, 2))
+        weights = _heads_to_batch(self.weights(queries)).softmax(2).unflatten(2, (LEVELS, POINTS))
+        values = _heads_to_batch(self.value(values))
+        values_by_level = values.split([height * width for height, width in sizes], 1)
+
+        sampled = []
+        for level, (height, width) in enumerate(sizes):
+            x, y = offsets[:, :, level].unbind(-1)  # in pixels of this level
+            points = centres[:, None] + torch.stack([x / width, y / height], -1)
+            maps = sequence_to_maps(values_by_level[level], (height, width))
+            sampled.append(weighted_grid_sample(maps, points, weights[:, :, level]))
+        total = sum(sampled[1:], start=sampled[0])  # B·heads × C/heads × N
+        output: Tensor = self.out(total.view(batch_size, -1, query_count).transpose(1, 2))
+        return output
 
 
 class DeformableLayer(nn.Module):
+    """A post-norm transformer layer with deformable attention."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.attention = DeformableAttention(width)
@@ -68,65 +88,86 @@ class DeformableLayer(nn.Module):
         self.feed_forward = nn.Sequential(
             nn.Linear(width, hidden), nn.ReLU(inplace=True), nn.Linear(hidden, width)
         )
-        self.first_norm, self.second_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.first_norm = nn.LayerNorm(width)
+        self.second_norm = nn.LayerNorm(width)
 
-    def forward(self, pixels: Tensor, positions: Tensor, centres: Tensor, sizes: Sizes) -> Tensor:
-        read = self.attention(pixels + positions, pixels, centres, sizes)
-        pixels = self.first_norm(pixels + read)
-        result: Tensor = self.second_norm(pixels + self.feed_forward(pixels))
-        return result
-
-
-def _grouped(inputs: int, width: int, kernel: int = 1) -> nn.Sequential:
-    norm = nn.GroupNorm(math.gcd(MOST_GROUPS, width // 4), width)
-    return nn.Sequential(nn.Conv2d(inputs, width, kernel, padding=kernel // 2), norm)
+    def forward(
+        self, pixels: Tensor, positions: Tensor, centres: Tensor, sizes: LevelSizes
+    ) -> Tensor:
+        attended = self.attention(pixels + positions, pixels, centres, sizes)
+        pixels = self.first_norm(pixels + attended)
+        output: Tensor = self.second_norm(pixels + self.feed_forward(pixels))
+        return output
 
 
 class DeformableDecoder(nn.Module):
+    """Mask2Former's pixel decoder. Its coarse output is at stride 32."""
+
     def __init__(self, channels: list[int], width: int, layers: int) -> None:
         super().__init__()
-        self.project = nn.ModuleList(_grouped(inputs, width) for inputs in channels)
+        self.project = nn.ModuleList(_conv_group_norm(inputs, width) for inputs in channels)
         self.level_embeddings = nn.Parameter(torch.randn(LEVELS, width))
         self.layers = nn.ModuleList(DeformableLayer(width) for _ in range(layers))
-        self.merge = _grouped(width, width, 3)
+        self.merge = _conv_group_norm(width, width, 3)
 
     def forward(self, stages: list[Tensor]) -> tuple[Tensor, Tensor]:
-        fine, *levels = (project(maps) for project, maps in zip(self.project, stages, strict=True))
-        sizes: Sizes = [tuple(level.shape[2:]) for level in levels]
-        centres = [pixel_centres(size, fine.device) for size in sizes]
+        projected = [project(maps) for project, maps in zip(self.project, stages, strict=True)]
+        stride_4, *levels = projected
+        sizes: LevelSizes = [tuple(level.shape[2:]) for level in levels]
+        centres = [pixel_centres(size, stride_4.device) for size in sizes]
         positions = torch.cat(
             [
-                sine_positions(points, fine.shape[1]) + embedding
-                for points, embedding in zip(centres, self.level_embeddings, strict=True)
+                sine_position_encoding(level_centres, stride_4.shape[1]) + embedding
+                for level_centres, embedding in zip(centres, self.level_embeddings, strict=True)
             ]
         )
-        pixels = torch.cat([as_sequence(level) for level in levels], 1)
+
+        pixels = torch.cat([maps_to_sequence(level) for level in levels], 1)  # B × N × C
         for layer in self.layers:
             pixels = layer(pixels, positions, torch.cat(centres), sizes)
-        finest, _, coarsest = pixels.split([len(points) for points in centres], 1)
-        enlarged = resize(as_maps(finest, sizes[0]), fine.shape[2:])
-        return F.relu(self.merge(fine + enlarged)), as_maps(coarsest, sizes[-1])
+
+        stride_8, _, stride_32 = pixels.split([height * width for height, width in sizes], 1)
+        upsampled = resize(sequence_to_maps(stride_8, sizes[0]), stride_4.shape[2:])
+        fine = F.relu(self.merge(stride_4 + upsampled))
+        return fine, sequence_to_maps(stride_32, sizes[-1])
 
 
 class ConvolutionalDecoder(nn.Module):
-    """LAVT's: from the top down, enlarge, concatenate, and convolve twice."""
+    """LAVT's top-down decoder: upsample, concatenate, and convolve twice.
+
+    Its coarse output is at stride 16.
+    """
 
     def __init__(self, channels: list[int], width: int) -> None:
         super().__init__()
         self.norms = nn.ModuleList(nn.LayerNorm(inputs) for inputs in channels)
-        above = [channels[-1], width, width]
+        top_down_channels = [channels[-1], width, width]
+        skip_channels = reversed(channels[:-1])
         self.steps = nn.ModuleList(
-            nn.Sequential(conv_block(coarse + fine, width), conv_block(width, width))
-            for coarse, fine in zip(above, channels[-2::-1], strict=True)
+            nn.Sequential(conv_bn_relu(top_down + skip, width), conv_bn_relu(width, width))
+            for top_down, skip in zip(top_down_channels, skip_channels, strict=True)
         )
 
     def forward(self, stages: list[Tensor]) -> tuple[Tensor, Tensor]:
-        *finer, maps = (
-            as_maps(norm(as_sequence(stage)), stage.shape[2:])
+        normalised = [
+            sequence_to_maps(norm(maps_to_sequence(stage)), stage.shape[2:])
             for norm, stage in zip(self.norms, stages, strict=True)
-        )
+        ]
+        *skips, maps = normalised
         outputs = []
-        for step, fine in zip(self.steps, reversed(finer), strict=True):
-            maps = step(torch.cat([resize(maps, fine.shape[2:]), fine], 1))
+        for step, skip in zip(self.steps, reversed(skips), strict=True):
+            upsampled = resize(maps, skip.shape[2:])
+            maps = step(torch.cat([upsampled, skip], 1))
             outputs.append(maps)
-        return maps, outputs[0]  # its coarsest output is at stride 16
+        return outputs[-1], outputs[0]
+
+
+def _heads_to_batch(sequence: Tensor) -> Tensor:
+    """Reshape B × N × C to B·heads × N × C/heads, in float32."""
+    return sequence.float().unflatten(2, (HEADS, -1)).transpose(1, 2).flatten(0, 1)
+
+
+def _conv_group_norm(inputs: int, width: int, kernel: int = 1) -> nn.Sequential:
+    convolution = nn.Conv2d(inputs, width, kernel, padding=kernel // 2)
+    groups = math.gcd(MAX_NORM_GROUPS, width // 4)
+    return nn.Sequential(convolution, nn.GroupNorm(groups, width))

@@ -1,8 +1,4 @@
-"""Blocks that bring words into one stage of the image encoder.
-
-Each has two steps. `read` depends on the text alone, and runs once per prompt. `forward` takes the
-stage's pixels and what was read, and gives the message m and the tokens that the pixels saw.
-"""
+"""Fusion blocks, which bring the words of a prompt into one stage of the image encoder."""
 
 from abc import ABC, abstractmethod
 
@@ -10,28 +6,159 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .blueprint import Norm, Tokens
-from .layers import Attention, as_maps, as_sequence, instance_norm, unit_linear
-from .network import Parts
+from .config import NormKind, TokenKind
+from .layers import CrossAttention, instance_norm, lecun_linear, maps_to_sequence, sequence_to_maps
+from .network import Features
 
 BLANK_TOKENS = 10
 
 
 class FusionBlock(nn.Module, ABC):
-    @abstractmethod
-    def read(self, words: Tensor, real: Tensor) -> Parts:
-        """`tokens` and, if some of them are padding, `real`; and whatever else `forward` needs."""
+    """A block that runs in two steps, so that the work on the text is done once per prompt."""
 
     @abstractmethod
-    def forward(self, pixels: Tensor, text: Parts) -> tuple[Tensor, Tensor]: ...
+    def encode_text(self, words: Tensor, word_mask: Tensor) -> Features:
+        """Compute all that `forward` needs from the word features (B × L × C) alone.
+
+        If the tokens that `forward` returns can be padding, the result has a `token_mask`.
+        """
+
+    @abstractmethod
+    def forward(self, pixels: Tensor, text: Features) -> tuple[Tensor, Tensor]:
+        """Return the message, which is shaped like `pixels` (B × N × C), and the attended tokens.
+
+        The message is what the text adds to the pixels' features.
+        """
 
 
-def _learned_tokens(count: int, width: int) -> nn.Parameter:
-    return nn.Parameter(torch.randn(1, count, width))
+class MMFB(FusionBlock):
+    """RoSIS's multi-modal fusion block.
+
+    Learned tokens summarise the words, and the pixels attend to those tokens. In the ablations the
+    pixels attend to the words directly, and the learned tokens summarise the pixels (`spatial`) or
+    are left out (`none`).
+    """
+
+    def __init__(
+        self, width: int, word_width: int, token_kind: TokenKind, token_count: int, norm: NormKind
+    ) -> None:
+        super().__init__()
+        self.token_kind = token_kind
+        self.pixels = lecun_linear(width, width)
+        self.words = lecun_linear(word_width, width)
+        if token_kind != "none":
+            self.queries = _learned_tokens(token_count, width)
+            self.gather = CrossAttention(width)  # the learned tokens attend to what they summarise
+        if token_kind == "language":
+            self.token_norm = _norm_layer(norm, width)
+        if token_kind == "spatial":
+            self.scatter = CrossAttention(width)  # the pixels attend to their summary
+        self.attention = CrossAttention(width)
+        self.out = nn.Sequential(_norm_layer(norm, width), nn.Linear(width, width))
+
+    def encode_text(self, words: Tensor, word_mask: Tensor) -> Features:
+        tokens = self.words(words)
+        if self.token_kind == "language":
+            queries = _expand_to_batch(self.queries, len(tokens))
+            tokens = self.token_norm(self.gather(queries, tokens, word_mask))
+            text = {"tokens": tokens}
+        else:
+            text = {"tokens": tokens, "token_mask": word_mask}
+        return text | {"keys": self.attention.key(tokens), "values": self.attention.value(tokens)}
+
+    def forward(self, pixels: Tensor, text: Features) -> tuple[Tensor, Tensor]:
+        pixels = self.pixels(pixels)
+        if self.token_kind == "spatial":
+            summary = self.gather(_expand_to_batch(self.queries, len(pixels)), pixels)
+            pixels = self.scatter(pixels, summary)
+        queries = self.attention.query(pixels)
+        token_mask = text.get("token_mask")
+        attended = self.attention.attend(queries, text["keys"], text["values"], token_mask)
+        return self.out(attended), text["tokens"]
 
 
-def _for_each(tokens: Tensor, batch: Tensor) -> Tensor:
-    return tokens.expand(len(batch), -1, -1)
+class PWAM(FusionBlock):
+    """LAVT's pixel-word attention: one head, whose output scales the pixels' own features."""
+
+    def __init__(self, width: int, word_width: int) -> None:
+        super().__init__()
+        self.attention = CrossAttention(width, heads=1)
+        self.attention.key = lecun_linear(word_width, width)
+        self.attention.value = lecun_linear(word_width, width)
+        self.pixels = nn.Linear(width, width)
+        self.out = nn.Linear(width, width)
+
+    def encode_text(self, words: Tensor, word_mask: Tensor) -> Features:
+        return {
+            "keys": self.attention.key(words),
+            "values": self.attention.value(words),
+            "token_mask": word_mask,
+        }
+
+    def forward(self, pixels: Tensor, text: Features) -> tuple[Tensor, Tensor]:
+        keys, values = text["keys"], text["values"]
+        queries = instance_norm(self.attention.query(pixels)).to(keys.dtype)
+        attended = self.attention.attend(queries, keys, values, text["token_mask"])
+        product = F.gelu(self.pixels(pixels)) * instance_norm(attended)
+        return F.gelu(self.out(product)), values
+
+
+class VLTF(FusionBlock):
+    """RefSegformer's fusion block.
+
+    The pixels attend to memory tokens, which summarise the words, and to blank tokens, which do
+    not depend on the text.
+    """
+
+    def __init__(self, width: int, word_width: int, token_count: int, words_attend: bool) -> None:
+        super().__init__()
+        self.pixels = lecun_linear(width, width)
+        self.words = lecun_linear(word_width, width)
+        self.ground = CrossAttention(width) if words_attend else None  # words attend to the pixels
+        self.memory = _learned_tokens(token_count, width)
+        self.gather = CrossAttention(width)  # the memory tokens attend to the words
+        self.blank = _learned_tokens(BLANK_TOKENS, width)
+        self.attention = CrossAttention(width)
+        self.out = nn.Linear(width, width)
+        self.norm = nn.BatchNorm2d(width)
+        nn.init.zeros_(self.norm.weight)  # so the message starts at zero
+
+    def encode_text(self, words: Tensor, word_mask: Tensor) -> Features:
+        words = self.words(words)
+        if self.ground is None:
+            return {"tokens": self._memory_and_blank_tokens(words, word_mask)}
+        return {"words": words, "word_mask": word_mask}
+
+    def forward(self, pixels: Tensor, text: Features) -> tuple[Tensor, Tensor]:
+        pixels = self.pixels(pixels)
+        if self.ground is None:
+            tokens = text["tokens"]
+        else:
+            words, word_mask = text["words"], text["word_mask"]
+            words = words + instance_norm(self.ground(words, pixels), word_mask)
+            tokens = self._memory_and_blank_tokens(words, word_mask)
+        attended = self.attention(pixels, tokens)
+        message = self.out(instance_norm(attended))
+        message = self.norm(sequence_to_maps(message, (-1, 1)))  # B × C × N × 1
+        return maps_to_sequence(message), tokens
+
+    def _memory_and_blank_tokens(self, words: Tensor, word_mask: Tensor) -> Tensor:
+        queries = _expand_to_batch(self.memory, len(words))
+        memory = instance_norm(self.gather(queries, words, word_mask))
+        return torch.cat([memory, _expand_to_batch(self.blank, len(words))], 1)
+
+
+class SelectiveGate(nn.Module):
+    """The selective gate block, for a message m: m ⊙ tanh(W₂ ReLU(W₁ m))."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.first = nn.Linear(width, width, bias=False)
+        self.second = nn.Linear(width, width, bias=False)
+
+    def forward(self, message: Tensor) -> Tensor:
+        hidden = F.relu(self.first(message))
+        return message * torch.tanh(self.second(hidden))
 
 
 class _InstanceNorm(nn.Module):
@@ -39,104 +166,13 @@ class _InstanceNorm(nn.Module):
         return instance_norm(sequence)
 
 
-def _norm(kind: Norm, width: int) -> nn.Module:
+def _norm_layer(kind: NormKind, width: int) -> nn.Module:
     return nn.LayerNorm(width) if kind == "layer" else _InstanceNorm()
 
 
-class MMFB(FusionBlock):
-    """RoSIS's multi-modal fusion block: learned tokens sum up the words, and pixels read them."""
-
-    def __init__(
-        self, width: int, word_width: int, tokens: Tokens, token_count: int, norm: Norm
-    ) -> None:
-        super().__init__()
-        self.kind = tokens
-        self.pixels, self.words = unit_linear(width, width), unit_linear(word_width, width)
-        if tokens != "none":
-            self.queries, self.gather = _learned_tokens(token_count, width), Attention(width)
-        if tokens == "language":
-            self.token_norm = _norm(norm, width)
-        if tokens == "spatial":
-            self.scatter = Attention(width)
-        self.attention = Attention(width)
-        self.out = nn.Sequential(_norm(norm, width), nn.Linear(width, width))
-
-    def read(self, words: Tensor, real: Tensor) -> Parts:
-        tokens, text = self.words(words), {"real": real}
-        if self.kind == "language":
-            tokens = self.token_norm(self.gather(_for_each(self.queries, tokens), tokens, real))
-            text = {}
-        keys, values = self.attention.key(tokens), self.attention.value(tokens)
-        return text | {"tokens": tokens, "keys": keys, "values": values}
-
-    def forward(self, pixels: Tensor, text: Parts) -> tuple[Tensor, Tensor]:
-        pixels = self.pixels(pixels)
-        if self.kind == "spatial":
-            pixels = self.scatter(pixels, self.gather(_for_each(self.queries, pixels), pixels))
-        queries = self.attention.query(pixels)
-        heard = self.attention.attend(queries, text["keys"], text["values"], text.get("real"))
-        return self.out(heard), text["tokens"]
+def _learned_tokens(count: int, width: int) -> nn.Parameter:
+    return nn.Parameter(torch.randn(1, count, width))
 
 
-class PWAM(FusionBlock):
-    """LAVT's pixel-word attention: one head, whose result scales the pixels' own features."""
-
-    def __init__(self, width: int, word_width: int) -> None:
-        super().__init__()
-        self.attention = Attention(width, heads=1)
-        self.attention.key = unit_linear(word_width, width)
-        self.attention.value = unit_linear(word_width, width)
-        self.pixels, self.out = nn.Linear(width, width), nn.Linear(width, width)
-
-    def read(self, words: Tensor, real: Tensor) -> Parts:
-        keys, values = self.attention.key(words), self.attention.value(words)
-        return {"keys": keys, "tokens": values, "real": real}
-
-    def forward(self, pixels: Tensor, text: Parts) -> tuple[Tensor, Tensor]:
-        queries = instance_norm(self.attention.query(pixels)).to(text["keys"].dtype)
-        heard = self.attention.attend(queries, text["keys"], text["tokens"], text["real"])
-        message = F.gelu(self.out(F.gelu(self.pixels(pixels)) * instance_norm(heard)))
-        return message, text["tokens"]
-
-
-class VLTF(FusionBlock):
-    """RefSegformer's fusion: pixels read memory tokens, or blank ones that hold no language."""
-
-    def __init__(self, width: int, word_width: int, token_count: int, words_attend: bool) -> None:
-        super().__init__()
-        self.pixels, self.words = unit_linear(width, width), unit_linear(word_width, width)
-        self.ground = Attention(width) if words_attend else None
-        self.memory, self.gather = _learned_tokens(token_count, width), Attention(width)
-        self.blank, self.attention = _learned_tokens(BLANK_TOKENS, width), Attention(width)
-        self.out, self.norm = nn.Linear(width, width), nn.BatchNorm2d(width)
-        nn.init.zeros_(self.norm.weight)
-
-    def _tokens(self, words: Tensor, real: Tensor) -> Tensor:
-        memory = instance_norm(self.gather(_for_each(self.memory, words), words, real))
-        return torch.cat([memory, _for_each(self.blank, words)], 1)
-
-    def read(self, words: Tensor, real: Tensor) -> Parts:
-        if self.ground is None:
-            return {"tokens": self._tokens(self.words(words), real)}
-        return {"words": self.words(words), "real_words": real}
-
-    def forward(self, pixels: Tensor, text: Parts) -> tuple[Tensor, Tensor]:
-        pixels = self.pixels(pixels)
-        if self.ground is None:
-            tokens = text["tokens"]
-        else:
-            words, real = text["words"], text["real_words"]
-            tokens = self._tokens(words + instance_norm(self.ground(words, pixels), real), real)
-        message = self.out(instance_norm(self.attention(pixels, tokens)))
-        return as_sequence(self.norm(as_maps(message, (-1, 1)))), tokens
-
-
-class Gate(nn.Module):
-    """The selective gate block: m ⊙ tanh(W₂ ReLU(W₁ m))."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.first, self.second = (nn.Linear(width, width, bias=False) for _ in range(2))
-
-    def forward(self, message: Tensor) -> Tensor:
-        return message * torch.tanh(self.second(F.relu(self.first(message))))
+def _expand_to_batch(tokens: Tensor, batch_size: int) -> Tensor:
+    return tokens.expand(batch_size, -1, -1)

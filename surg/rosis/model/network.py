@@ -1,56 +1,68 @@
-"""What all text-prompted networks share: three steps, so that texts and frames are encoded once."""
+"""The base class of the text-prompted networks, and their output."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from .blueprint import NetworkConfig
+from .config import NetworkConfig
 
-Parts = dict[str, Tensor]  # each with a row per text, frame or pair
+Features = dict[str, Tensor]  # each tensor has a row per text, per frame or per pair
 
-CERTAIN = 30.0  # the existence logit of a network that cannot say "absent"
+ALWAYS_PRESENT_LOGIT = 30.0  # the existence logit of a network that has no existence head
 
 
 class PromptOutput(NamedTuple):
-    """Logits for (frame, prompt) pairs, over any leading axes."""
+    """The logits of (frame, prompt) pairs. All three fields have the same leading dimensions."""
 
-    mask: Tensor  # … × height/4 × width/4: foreground against background
-    existence: Tensor
-    trust: Tensor  # the prompt's weight when its mask is mixed with others; 0 unless learned
+    mask: Tensor  # … × H/4 × W/4: foreground against background
+    existence: Tensor  # whether the prompted class is in the frame
+    mixing: Tensor  # the mask's weight among the prompts of its class; 0 unless it is learned
 
-    def each(self, change: Callable[[Tensor], Tensor]) -> "PromptOutput":
-        return PromptOutput(*map(change, self))
-
-
-def select(parts: Parts, rows: Tensor | slice) -> Parts:
-    return {name: part[rows] for name, part in parts.items()}
+    def map(self, function: Callable[[Tensor], Tensor]) -> "PromptOutput":
+        """Apply a function to each field."""
+        return PromptOutput(function(self.mask), function(self.existence), function(self.mixing))
 
 
-class Network(nn.Module, ABC):
-    blueprint: NetworkConfig
+def concatenate_outputs(outputs: Iterable[PromptOutput], dim: int = 0) -> PromptOutput:
+    by_field = zip(*outputs, strict=True)
+    return PromptOutput(*(torch.cat(tensors, dim) for tensors in by_field))
+
+
+class PromptedNetwork(nn.Module, ABC):
+    """A network that runs in three steps, so that each text and each frame is encoded once."""
+
+    config: NetworkConfig
     image_encoder: Any
     text_encoder: Any
 
     @abstractmethod
-    def read(self, tokens: Tensor, real: Tensor) -> Parts:
-        """All that depends on the text alone. `real` is false for padding."""
+    def encode_text(self, token_ids: Tensor, token_mask: Tensor) -> Features:
+        """Compute all that depends on the text alone.
+
+        Both arguments are texts × L, and `token_mask` is false for padding.
+        """
 
     @abstractmethod
-    def look(self, images: Tensor) -> Parts:
-        """All that depends on the frame alone. Frames are uint8, batch × height × width × RGB."""
+    def encode_images(self, images: Tensor) -> Features:
+        """Compute all that depends on the frame alone. `images` is uint8, B × H × W × 3."""
 
     @abstractmethod
-    def answer(self, seen: Parts, text: Parts) -> PromptOutput:
-        """Row i of `seen` is asked row i of `text`."""
+    def decode(self, image_features: Features, text_features: Features) -> PromptOutput:
+        """Return the logits of each pair: row i of the image features with row i of the text's."""
 
-    def forward(self, images: Tensor, tokens: Tensor, real: Tensor) -> PromptOutput:
-        """Each frame with its own prompts: `tokens` and `real` are frames × prompts × length."""
-        frames, prompts, _ = tokens.shape
-        seen = {
-            name: part[:, None].expand(-1, prompts, *part.shape[1:]).flatten(0, 1)
-            for name, part in self.look(images).items()
+    def forward(self, images: Tensor, token_ids: Tensor, token_mask: Tensor) -> PromptOutput:
+        """Return the logits of each frame for its own prompts: B × prompts × ….
+
+        `token_ids` and `token_mask` are B × prompts × L.
+        """
+        frame_count, prompt_count, _ = token_ids.shape
+        image_features = {
+            name: tensor[:, None].expand(-1, prompt_count, *tensor.shape[1:]).flatten(0, 1)
+            for name, tensor in self.encode_images(images).items()
         }
-        answer = self.answer(seen, self.read(tokens.flatten(0, 1), real.flatten(0, 1)))
-        return answer.each(lambda part: part.float().unflatten(0, (frames, prompts)))
+        text_features = self.encode_text(token_ids.flatten(0, 1), token_mask.flatten(0, 1))
+        output = self.decode(image_features, text_features)
+        return output.map(lambda logits: logits.float().unflatten(0, (frame_count, prompt_count)))

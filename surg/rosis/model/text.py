@@ -1,4 +1,4 @@
-"""From prompts to tokens. Nothing is ever cut off or dropped."""
+"""Tokenising prompts. A prompt that is too long or unreadable is an error, and is never cut."""
 
 from collections.abc import Sequence
 
@@ -6,39 +6,49 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
-MOST_TOKENS = 64
-MOST_CHARACTERS_SHOWN = 60
-UNKNOWN = "[UNK]"
+MAX_TOKENS = 64
+MAX_CHARACTERS_IN_MESSAGE = 60
+UNKNOWN_TOKEN = "[UNK]"
 
 
 class PromptError(ValueError):
-    """A prompt that the model cannot read. The message says how to mend it."""
+    """A prompt that the model cannot read. The message says how to fix it."""
 
 
-def token_ids(tokenizer: Tokenizer, text: str) -> list[int]:
+def tokenise(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Return the token ids of a prompt.
+
+    Raises:
+        PromptError: It is empty, too long or not UTF-8, or it has an unknown token.
+    """
     if not any(character.isalnum() for character in text):
         raise PromptError("The prompt is empty. Name an instrument, such as 'the hook'.")
+    # Python decodes invalid bytes in a command line as surrogates.
     if any(0xD800 <= ord(character) <= 0xDFFF for character in text):
         raise PromptError("The prompt has bytes that are not UTF-8 text. Type it again.")
+
     encoding = tokenizer.encode(text)
-    shown = text[:MOST_CHARACTERS_SHOWN] + "…" * (len(text) > MOST_CHARACTERS_SHOWN)
-    if len(encoding) > MOST_TOKENS:
+    excerpt = text[:MAX_CHARACTERS_IN_MESSAGE]
+    if excerpt != text:
+        excerpt += "…"
+    if len(encoding) > MAX_TOKENS:
         raise PromptError(
-            f"The prompt '{shown}' has {len(encoding)} tokens, and the limit is {MOST_TOKENS}. "
+            f"The prompt '{excerpt}' has {len(encoding)} tokens, and the limit is {MAX_TOKENS}. "
             "Shorten it."
         )
-    if UNKNOWN in encoding.tokens:
-        start, stop = encoding.offsets[encoding.tokens.index(UNKNOWN)]
+    if UNKNOWN_TOKEN in encoding.tokens:
+        start, stop = encoding.offsets[encoding.tokens.index(UNKNOWN_TOKEN)]
         raise PromptError(
-            f"The text encoder cannot read '{text[start:stop]}' in the prompt '{shown}'. "
+            f"The text encoder cannot read '{text[start:stop]}' in the prompt '{excerpt}'. "
             "Reword it in English."
         )
     return list(encoding.ids)
 
 
-def tokenise(tokenizer: Tokenizer, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
-    """Texts × length: the tokens, and which of them are real rather than padding."""
-    rows = [torch.tensor(token_ids(tokenizer, text)) for text in texts]
-    tokens = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+def tokenise_batch(tokenizer: Tokenizer, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
+    """Return the padded token ids, and a mask that is false for padding. Both are texts × L."""
+    rows = [torch.tensor(tokenise(tokenizer, text)) for text in texts]
+    token_ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
     lengths = torch.tensor([len(row) for row in rows])
-    return tokens, torch.arange(tokens.shape[1]) < lengths[:, None]
+    token_mask = torch.arange(token_ids.shape[1]) < lengths[:, None]
+    return token_ids, token_mask

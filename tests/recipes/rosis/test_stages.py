@@ -1,4 +1,4 @@
-"""The stages together: what is reused, what is reported, and what a packaged model answers."""
+"""Tests of the whole recipe: stage reuse, metrics, and packaged models."""
 
 import ast
 from pathlib import Path
@@ -15,24 +15,25 @@ from surg.metrics.counts import COUNTS_FILE
 from surg.metrics.frame_iou import frame_metrics
 from surg.pipeline.runner import Runner
 from surg.rosis import model
-from surg.rosis.model.prompter import Prompter
-from surg.rosis.scoring import annotations, score
+from surg.rosis.model.predictor import PromptPredictor
+from surg.rosis.scoring import load_annotations, score_predictions
 from tests.rosis.bars import make_bars, recipe_with
 
-PREDICT = ["predict-name", "predict-description", "predict-location"]
-LEARNING = {"train.lr": 2e-3, "train.text_lr_scale": 0.3, "train.max_updates": 250}
-LEARNING |= {"train.batch_size": 6}
+PREDICT_STAGES = ["predict-name", "predict-description", "predict-location"]
+LONG_TRAINING = {"train.lr": 2e-3, "train.text_lr_scale": 0.3, "train.max_updates": 250}
+LONG_TRAINING |= {"train.batch_size": 6}
 
 
-def test_inference_settings_reuse_the_model_and_its_answers(run, monkeypatch, tmp_path):
-    assert run().computed == ["data", "train", *PREDICT, "combine", "evaluate"]
-    assert run({"predict.name": "A {name}"}).computed[:2] == PREDICT[:2]  # the odd tool has no more
+def test_inference_settings_reuse_the_model_and_its_outputs(run, monkeypatch, tmp_path):
+    assert run().computed == ["data", "train", *PREDICT_STAGES, "combine", "evaluate"]
+    # The odd tool has no description, so its description prompt is its name prompt.
+    assert run({"predict.name": "A {name}"}).computed[:2] == PREDICT_STAGES[:2]
     (file := tmp_path / "mine.yaml").write_text("classes: {hook: Green}")
-    assert run({"predict.file": str(file)}).reused[:4] == ["data", "train", *PREDICT[::2]]
+    assert run({"predict.file": str(file)}).reused[:4] == ["data", "train", *PREDICT_STAGES[::2]]
     assert "train" in run({"prompts.file": str(file)}).computed
     assert run({"prompts.file": str(file.rename(tmp_path / "moved.yaml"))}).computed == []
 
-    monkeypatch.setattr(Prompter, "ask", lambda *_: pytest.fail("a network ran"))
+    monkeypatch.setattr(PromptPredictor, "predict_pairs", lambda *_: pytest.fail("a network ran"))
     for change in (
         {"combine.threshold": 0.1},
         {"combine.location_threshold": 0.9},
@@ -40,9 +41,9 @@ def test_inference_settings_reuse_the_model_and_its_answers(run, monkeypatch, tm
         {"combine.refine": False},
         {"combine.kinds": ["description"]},
     ):
-        walk = run(change)
-        assert walk.computed in (["combine"], ["combine", "evaluate"])
-        assert walk.entries["combine"].path("decisions.safetensors").stat().st_size < 1000
+        result = run(change)
+        assert result.computed in (["combine"], ["combine", "evaluate"])
+        assert result.entries["combine"].path("decisions.safetensors").stat().st_size < 1000
 
 
 def test_settings_without_effect_change_no_key(bars):
@@ -61,7 +62,7 @@ def test_a_recomputed_model_equals_the_cached_one(run, tmp_path, monkeypatch):
     first = run().entries
     monkeypatch.setenv("SURG_HOME", str(tmp_path / "other"))
     second = Runner().run(recipe_with().plan(make_bars(), "float32")).entries
-    assert [entry.digest for entry in first.values()] == [e.digest for e in second.values()]
+    assert [entry.digest for entry in first.values()] == [entry.digest for entry in second.values()]
 
 
 @pytest.mark.parametrize(
@@ -86,36 +87,37 @@ def test_mistakes_stop_the_planning(bars, values, message):
         recipe_with(values).plan(bars, "float32")
 
 
-def test_oracle_and_existence_figures(bars, tmp_path):
-    """A model that finds every class, and paints all bars as the first."""
+def test_oracle_and_existence_metrics(bars, tmp_path):
+    """Score a model that finds every class, and labels every bar as the first class."""
     decode_dataset(bars, (64, 128), None, tmp_path / "frames")
     frames = Frames(tmp_path / "frames")
     rows = frames.rows("val")
     rows = rows[~frames.present[rows, 1] & frames.present[rows, 1:].any(1)]
     masks = torch.from_numpy(frames.masks(rows))
-    assessed = [
+    annotations = load_annotations(bars, rows)
+    predictions = [
         (torch.stack([0.9 * (mask > 0), 0.8 * (mask == 2), 0.8 * (mask == 3)]), torch.ones(3) > 0)
         for mask in masks
     ]
     settings = {"class_ids": [1, 2, 3], "threshold": 0.5, "rules": "isinet"}
-    metrics = score(assessed, annotations(bars, rows), frames, rows, **settings).metrics
+    metrics = score_predictions(predictions, annotations, frames, rows, **settings).metrics
     assert (metrics["challenge_iou"], metrics["oracle/challenge_iou"]) == (0, 100)
     assert metrics["absent_area"] == pytest.approx(100 * float((masks > 0).float().mean()))
     assert metrics["existence_precision"] == pytest.approx(100 * frames.present[rows, 1:].mean())
     assert metrics["existence_recall"] == 100
 
 
-def packaged(recipe, entries, dataset, folder):
+def package_and_load(recipe, entries, dataset, folder):
     folder.mkdir()
     recipe.package(entries, dataset, folder)
     return load_segmenter(folder, torch.device("cpu"))
 
 
 def test_a_trained_model_uses_its_text(tmp_path):
-    """One training, seen through the cache, the packaged model, free text and another dataset."""
-    bars = make_bars(held_out=24)
+    """Train once, and check the metrics, another dataset, the packaged model and free text."""
+    bars = make_bars(val_frames=24)
     make_bars("other", ("stapler", "grasper", "HOOK"))
-    recipe = recipe_with(LEARNING | {"evaluate.cross_data": "other"})
+    recipe = recipe_with(LONG_TRAINING | {"evaluate.cross_data": "other"})
     entries = Runner().run(recipe.plan(bars, "float32")).entries
     metrics = recipe.metrics(entries)
     assert metrics["val/isi_iou"] > 70
@@ -132,23 +134,24 @@ def test_a_trained_model_uses_its_text(tmp_path):
     assert "cross/val/class_iou/stapler" in metrics
     assert "cross-shared/val/class_iou/stapler" not in metrics
 
-    segmenter = packaged(recipe, entries, bars, tmp_path / "bundle")
+    segmenter = package_and_load(recipe, entries, bars, tmp_path / "bundle")
     rescored, _counts = recipe.score_packaged(segmenter, entries, bars, "val")
     assert rescored == pytest.approx(entries["evaluate"].metrics, abs=0.05)
 
     rows = [row for row, split in enumerate(bars.splits()) if split == "val"]
     truths = np.stack([bars.mask(row) for row in rows])
     images = [np.asarray(bars.image(row)) for row in rows]
-    right = []
+    correct = []
     for class_id, prompt in enumerate(["the hook", "the grasper", "the odd tool"], 1):
-        for truth, finding in zip(truths, segmenter.find(images, prompt), strict=True):
+        for truth, result in zip(truths, segmenter.find(images, prompt), strict=True):
             named = truth == class_id
             if named.any():  # most of these frames hold another bar, which must stay out
-                right.append((finding.mask & named).sum() > 0.6 * (finding.mask | named).sum())
+                iou = (result.mask & named).sum() / (result.mask | named).sum()
+                correct.append(iou > 0.6)
             else:
-                right.append(not finding.present and finding.existence < 0.5)
-                assert finding.present or not finding.mask.any()
-    assert np.mean(right) > 0.9
+                correct.append(not result.present and result.existence < 0.5)
+                assert result.present or not result.mask.any()
+    assert np.mean(correct) > 0.9
 
 
 @pytest.mark.parametrize("family", ["lavt", "tpsis"])
@@ -157,7 +160,7 @@ def test_models_without_an_existence_head_find_every_class(bars, run, tmp_path, 
     entries, recipe = run(values).entries, recipe_with(values)
     assert "predict-location" not in entries
     assert entries["evaluate"].metrics["val/existence_recall"] == 100
-    segmenter = packaged(recipe, entries, bars, tmp_path / "bundle")
+    segmenter = package_and_load(recipe, entries, bars, tmp_path / "bundle")
     rescored, _counts = recipe.score_packaged(segmenter, entries, bars, "val")
     assert rescored == pytest.approx(entries["evaluate"].metrics, abs=0.05)
     assert segmenter.find([np.zeros((9, 7, 3), np.uint8)], "hook")[0].existence is None
@@ -170,12 +173,14 @@ def test_cross_evaluation_needs_a_shared_class(bars):
 
 
 def test_cross_evaluation_refuses_frames_that_were_trained_on(bars):
-    make_bars("resplit", trained=40)  # its validation frames are our last eight training frames
+    make_bars(
+        "resplit", train_frames=40
+    )  # its validation frames are our last eight training frames
     with pytest.raises(UserError, match="would train on 7 frames that 'resplit' holds out"):
         recipe_with({"evaluate.cross_data": "resplit"}).plan(bars, "float32")
 
 
-def test_cross_evaluation_asks_no_two_classes_alike(bars, tmp_path):
+def test_cross_evaluation_refuses_two_classes_with_one_prompt(bars, tmp_path):
     make_bars("other", ("HOOK", "stapler"))
     (file := tmp_path / "mine.yaml").write_text("classes: {stapler: {name: hook}}")
     values = {"evaluate.cross_data": "other", "predict.file": str(file)}
@@ -185,7 +190,7 @@ def test_cross_evaluation_asks_no_two_classes_alike(bars, tmp_path):
 
 def test_the_inference_code_imports_nothing_of_surg():
     for path in Path(model.__file__).parent.glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        for node in ast.result(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 assert "surg" not in ast.unparse(node), path
                 assert getattr(node, "level", 0) <= 1, path

@@ -1,4 +1,4 @@
-"""The prompt sweep on Ray, through to a promoted model that answers free text."""
+"""A test of the prompt sweep on Ray, through to a promoted model that takes free text."""
 
 import json
 
@@ -12,27 +12,28 @@ from surg.search.define import space_file
 from tests.rosis.bars import TINY
 from tests.support import surg_json
 
-ANSWERS = {"predict-name", "predict-description", "predict-location"}
+PREDICT_STAGES = {"predict-name", "predict-description", "predict-location"}
 
 
-def in_process(*words):
-    result = CliRunner().invoke(app, [*map(str, words), "--json"], catch_exceptions=False)
+def in_process(*arguments):
+    """Run a surg command in this process, and return its JSON output."""
+    result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
     return json.loads(result.stdout)
 
 
 def test_a_retrained_trial_is_promoted_and_answers_a_prompt(bars, tmp_path):
-    listed = [
+    configurations = [
         {"train.kinds": ["name", "location"]},
         {"predict.name": "The {name} in the picture"},
         {"combine.threshold": 0.3},
     ]
-    space = read_yaml(space_file("prompt")) | {"set": TINY, "configurations": listed}
+    space = read_yaml(space_file("prompt")) | {"set": TINY, "configurations": configurations}
     (file := tmp_path / "prompt.yaml").write_text(yaml.safe_dump(space, sort_keys=False))
     options = ["--data", "bars", "--preset", "demo", "--name", "words", "--concurrency", 1]
     trials = surg_json("sweep", file, *options, "--trials", 4)["trials"]
     assert [trial["state"] for trial in trials] == ["COMPLETE"] * 4
     baseline, retrained, reworded, combined = (set(trial["computed"]) for trial in trials)
-    assert baseline == {"data", "train", *ANSWERS, "combine", "evaluate"}
+    assert baseline == {"data", "train", *PREDICT_STAGES, "combine", "evaluate"}
     assert retrained == baseline - {"data", "predict-description"}
     assert reworded == baseline - {"data", "train", "predict-location"}
     assert combined - {"evaluate"} == {"combine"}

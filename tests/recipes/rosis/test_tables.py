@@ -1,4 +1,4 @@
-"""The prompt sweep's space and the paper's tables, up to the point where Ray would start."""
+"""Tests of the prompt sweep's search space and the paper's tables, without starting Ray."""
 
 from types import SimpleNamespace
 
@@ -22,15 +22,15 @@ PAPER = read_paper(paper_file("rosis"))
 
 
 def test_the_sweeps_baseline_is_the_recipe_itself(bars):
-    own = {"prompts.name": "A {name}"}
-    definition = define_sweep(read_space(space_file("prompt")), "bars", "demo", TINY | own)
+    overrides = {"prompts.name": "A {name}"}
+    definition = define_sweep(read_space(space_file("prompt")), "bars", "demo", TINY | overrides)
     baseline = build_recipe("rosis", definition.values | definition.space.baseline)
-    assert baseline.plan(bars, "float32") == recipe_with(own).plan(bars, "float32")
+    assert baseline.plan(bars, "float32") == recipe_with(overrides).plan(bars, "float32")
     assert "oracle" not in definition.space.objective.metric
 
 
 @pytest.mark.parametrize(("table", "trainings"), [("1", 4), ("5", 3), ("6", 6)])
-def test_rows_differ_and_share_what_they_can(bars, table, trainings):
+def test_rows_have_different_plans_but_share_trainings(bars, table, trainings):
     grid = fit_table(PAPER, PAPER.tables[table], "bars", "demo", TINY)
     plans = {
         row: build_recipe("rosis", grid.definition.values | values).plan(bars, "float32")
@@ -53,15 +53,17 @@ def test_only_endovis_2018_is_rebalanced(bars):
     assert [grid.definition.values["train.balance"] for grid in grids] == [1, 0, 1, 0]
 
 
-def test_baselines_take_their_own_schedules_under_the_users_values(bars):
+def test_baselines_have_their_own_schedules_which_the_user_can_override(bars):
     untrained = {f"model.{name}": "random" for name in ("weights", "bert", "clip")}
     grid = fit_table(PAPER, PAPER.tables["1"], "bars", "paper", untrained | {"train.epochs": 1})
-    values = {row: grid.definition.values | own for (row, *_), own in grid.cells.items()}
+    values = {
+        row: grid.definition.values | overrides for (row, *_), overrides in grid.cells.items()
+    }
     assert [values[row]["train.lr"] for row in ("LAVT", "TP-SIS", "RoSIS")] == [5e-5, 1e-4, 3e-5]
-    assert {own["train.epochs"] for own in values.values()} == {1}
+    assert {overrides["train.epochs"] for overrides in values.values()} == {1}
 
 
-def test_figures_are_means_over_the_folds(bars, tmp_path):
+def test_scores_are_means_over_the_folds(bars, tmp_path):
     assert len(fit_table(PAPER, PAPER.tables["2"], "bars", "demo", TINY).skipped) == 4
     lines = ["image,mask,video"]
     for row in range(24):
