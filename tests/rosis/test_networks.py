@@ -134,9 +134,8 @@ def test_encoder_norms_and_position_biases_do_not_decay(build):
 def test_the_paper_preset_has_the_published_shapes():
     recipe = recipe_with(preset="paper")
     with torch.device("meta"):
-        network = build_network(
-            recipe.model.network_config(recipe.data.size)
-        )  # BERT-base by default
+        config = recipe.model.network_config(recipe.data.size)  # BERT-base by default
+        network = build_network(config)
         decoder_maps = []
         network.decoder.register_forward_hook(
             lambda _, inputs, outputs: decoder_maps.extend([*inputs[0], *outputs])

@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
+from benchmarks.rosis_compare import text_metrics
 from surg.data.store.frames import Frames, decode_dataset
 from surg.errors import UserError
 from surg.inference.loader import load_segmenter
@@ -166,6 +167,13 @@ def test_models_without_an_existence_head_find_every_class(bars, run, tmp_path, 
     assert segmenter.find([np.zeros((9, 7, 3), np.uint8)], "hook")[0].existence is None
 
 
+@pytest.mark.parametrize("family", ["rosis", "tpsis"])
+def test_the_benchmark_measures_models_with_or_without_a_background_prompt(run, family):
+    metrics = text_metrics(run({"model.family": family}).entries, "val")
+    assert metrics["val/text/two_instrument_frames"] == 5
+    assert np.isfinite(list(metrics.values())).all()
+
+
 def test_cross_evaluation_needs_a_shared_class(bars):
     make_bars("other", ("stapler",))
     with pytest.raises(UserError, match="shares no class name"):
@@ -173,9 +181,8 @@ def test_cross_evaluation_needs_a_shared_class(bars):
 
 
 def test_cross_evaluation_refuses_frames_that_were_trained_on(bars):
-    make_bars(
-        "resplit", train_frames=40
-    )  # its validation frames are our last eight training frames
+    # Its validation frames are our last eight training frames.
+    make_bars("resplit", train_frames=40)
     with pytest.raises(UserError, match="would train on 7 frames that 'resplit' holds out"):
         recipe_with({"evaluate.cross_data": "resplit"}).plan(bars, "float32")
 
@@ -190,7 +197,7 @@ def test_cross_evaluation_refuses_two_classes_with_one_prompt(bars, tmp_path):
 
 def test_the_inference_code_imports_nothing_of_surg():
     for path in Path(model.__file__).parent.glob("*.py"):
-        for node in ast.result(ast.parse(path.read_text("utf-8"))):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 assert "surg" not in ast.unparse(node), path
                 assert getattr(node, "level", 0) <= 1, path
