@@ -64,7 +64,7 @@ class PromptBench:
 
         for image in self.images:
             image_features = predictor.encode_images(image[None])
-            output = predictor.predict_all(image_features, first_pass_text)
+            output = predictor.predict_all_pairs(image_features, first_pass_text)
             first_pass = output.map(lambda logits: logits[0].unflatten(0, (len(names), -1)))
             second_pass = partial(predict_locations, image_features) if planner.refine else None
             decisions = decide_classes(first_pass, second_pass, planner.rule, size)

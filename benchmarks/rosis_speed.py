@@ -113,7 +113,7 @@ def time_prompting(options):
     def batched():
         image_features = predictor.encode_images(images)
         text_features = predictor.encode_text(texts)
-        return predictor.predict_all(image_features, text_features).mask.flatten(0, 1)
+        return predictor.predict_all_pairs(image_features, text_features).mask.flatten(0, 1)
 
     seconds, masks = best_times(
         {

@@ -43,7 +43,7 @@ def predict_split(
     for start in range(0, len(rows), predictor.batch_size):
         batch = rows[start : start + predictor.batch_size]
         image_features = predictor.encode_images(torch.from_numpy(frames.images(batch)))
-        outputs.append(predictor.predict_all(image_features, text_features))
+        outputs.append(predictor.predict_all_pairs(image_features, text_features))
         report(start + len(batch), len(rows))
     class_count = len(prompts.rows)
     return concatenate_outputs(outputs).map(lambda logits: logits.unflatten(1, (class_count, -1)))

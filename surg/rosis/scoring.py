@@ -164,7 +164,7 @@ def validation_score(
     for row in rows[::step]:
         batch = np.array([row])
         image_features = predictor.encode_images(torch.from_numpy(frames.images(batch)))
-        output = predictor.predict_all(image_features, text_features)  # 1 × classes
+        output = predictor.predict_all_pairs(image_features, text_features)  # 1 × classes
         first_pass = output.map(lambda logits: logits.transpose(0, 1))  # classes × 1
         decisions = decide_classes(first_pass, None, rule, frames.size)
         class_maps = combine_passes(first_pass, decisions, frames.size).class_maps

@@ -68,7 +68,9 @@ def test_training_batched_inference_and_reloading(build, variant, tmp_path):
 
     # Shared features, batching and padding give the same outputs as one forward pass per pair.
     images = batch["images"][:3]
-    batched = predictor.predict_all(predictor.encode_images(images), predictor.encode_text(TEXTS))
+    batched = predictor.predict_all_pairs(
+        predictor.encode_images(images), predictor.encode_text(TEXTS)
+    )
     assert batched.mask.shape == (3, 3, 8, 16)
     for frame, prompt in [(0, 0), (2, 1), (1, 2)]:
         tokens, token_mask = tokenise_batch(predictor.tokenizer, [TEXTS[prompt]])
@@ -84,7 +86,7 @@ def test_training_batched_inference_and_reloading(build, variant, tmp_path):
     loaded = PromptPredictor.load(
         tmp_path / NETWORK_FILE, tmp_path / TOKENIZER_FILE, torch.device("cpu")
     )
-    reloaded = loaded.predict_all(loaded.encode_images(images), loaded.encode_text(TEXTS))
+    reloaded = loaded.predict_all_pairs(loaded.encode_images(images), loaded.encode_text(TEXTS))
     assert all(map(torch.equal, reloaded, batched))
 
 

@@ -118,7 +118,7 @@ class PromptPredictor:
             raise FloatingPointError("The model's output is not a number.")
         return output.map(lambda logits: logits.cpu().unflatten(0, frames.shape))
 
-    def predict_all(self, image_features: Features, text_features: Features) -> PromptOutput:
+    def predict_all_pairs(self, image_features: Features, text_features: Features) -> PromptOutput:
         """Return the outputs of every frame with every prompt: frames × prompts × …."""
         frames = torch.arange(_row_count(image_features))
         prompts = torch.arange(_row_count(text_features))

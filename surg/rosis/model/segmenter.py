@@ -66,7 +66,7 @@ class PromptedSegmenter:
     def predict_frame(self, image: Pixels) -> FramePrediction:
         """Run both passes for every class. The class maps have the network's size."""
         image_features = self._encode_image(image)
-        output = self.predictor.predict_all(image_features, self._first_pass_text)
+        output = self.predictor.predict_all_pairs(image_features, self._first_pass_text)
         first_pass = output.map(lambda logits: logits[0].unflatten(0, (len(self.class_ids), -1)))
         second_pass = partial(self._second_pass, image_features) if self._location_text else None
         decisions = decide_classes(first_pass, second_pass, self.rule, self.size)
@@ -84,7 +84,7 @@ class PromptedSegmenter:
         threshold = FREE_TEXT_THRESHOLD if prompts_background else self.rule.mask_threshold
         results = []
         for image in images:
-            output = self.predictor.predict_all(self._encode_image(image), text_features)
+            output = self.predictor.predict_all_pairs(self._encode_image(image), text_features)
             existence = float(output.existence.sigmoid())
             accepted = existence >= self.rule.threshold
             class_maps = average_prompts(output, self.size) * accepted
