@@ -75,33 +75,33 @@ def wait(device):
     return time.perf_counter()
 
 
-def time_ours(train, learner, schedule, session, updates):
+def time_ours(train, learner, schedule, context, updates):
     marks, resident = [], []
 
     def report(label, done, total):
-        marks.append((done, wait(session.device)))
+        marks.append((done, wait(context.device)))
         resident.append(psutil.Process().memory_info().rss)
 
     exact = schedule.model_copy(update={"min_updates": updates, "max_updates": updates})
-    curves = train(learner, exact, replace(session, report=report)).curves
+    curves = train(learner, exact, replace(context, report=report)).curves
     (first, began), (last, ended) = next(m for m in marks if m[0] >= WARM_UP), marks[-1]
     loss = np.mean([loss for _, loss in curves["loss"]])
     return (ended - began) / (last - first), loss, max(resident) / 1e9
 
 
 class Batches:
-    def __init__(self, learner, schedule, session, updates):
-        self.draw, self.updates = (learner, schedule, session), updates
+    def __init__(self, learner, schedule, context, updates):
+        self.draw, self.updates = (learner, schedule, context), updates
 
     def __len__(self):
         return self.updates
 
     def __getitem__(self, update):
-        return loop._draw_batch(*self.draw, update)
+        return loop._sample_batch(*self.draw, update)
 
 
-def time_plain(learner, schedule, session, updates, folder):
-    device, on_gpu = session.device, session.device.type == "cuda"
+def time_plain(learner, schedule, context, updates, folder):
+    device, on_gpu = context.device, context.device.type == "cuda"
     groups = [
         {
             "params": weights,
@@ -120,7 +120,7 @@ def time_plain(learner, schedule, session, updates, folder):
         )
 
     readers = {"images": read("jpg", resize_image), "masks": read("png", resize_mask)}
-    batches = Batches(learner, schedule, replace(session, device=torch.device("cpu")), updates)
+    batches = Batches(learner, schedule, replace(context, device=torch.device("cpu")), updates)
     # On a CPU, more loaders would only take cores from the training.
     loaders = min(12, os.cpu_count() - 1) if on_gpu else 1
     loader = DataLoader(batches, None, num_workers=loaders, pin_memory=on_gpu, prefetch_factor=4)
@@ -131,7 +131,7 @@ def time_plain(learner, schedule, session, updates, folder):
             if update == WARM_UP:
                 began = wait(device)
             for group in optimizer.param_groups:
-                group["lr"] = schedule.rate(update, updates) * group["scale"]
+                group["lr"] = schedule.learning_rate(update, updates) * group["scale"]
             optimizer.zero_grad()
             moved = {name: value.to(device, non_blocking=True) for name, value in batch.items()}
             (loss := sum(learner.losses(moved).values())).backward()
@@ -146,14 +146,14 @@ def compare(name, preset, dataset, folder, updates):
     _, written = resolve_recipe(pipeline, preset=preset, default_preset="", overrides=values)
     precision, train, row = best_precision(default_device()), loop._train, {"trainer": name}
 
-    def intercept(learner, schedule, session):
-        if not f"{type(learner).__name__} {session.label}".startswith(wanted):
-            return train(learner, schedule, session)
-        session, start = replace(session, checkpoint=None), copy.deepcopy(learner.state_dict())
-        ours, row["loss"], row["peak_gb"] = time_ours(train, learner, schedule, session, updates)
+    def intercept(learner, schedule, context):
+        if not f"{type(learner).__name__} {context.label}".startswith(wanted):
+            return train(learner, schedule, context)
+        context, start = replace(context, checkpoint=None), copy.deepcopy(learner.state_dict())
+        ours, row["loss"], row["peak_gb"] = time_ours(train, learner, schedule, context, updates)
         learner.load_state_dict(start)
         learner.zero_grad()
-        plain, row["plain_loss"] = time_plain(learner, schedule, session, updates, folder)
+        plain, row["plain_loss"] = time_plain(learner, schedule, context, updates, folder)
         rates = {"frames_per_s": schedule.batch_size / ours, "plain": schedule.batch_size / plain}
         row.update(rates, ratio=plain / ours, batch=schedule.batch_size)
         raise TimedError

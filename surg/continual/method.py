@@ -1,4 +1,7 @@
-"""What an incremental method may decide. The loop, the data and the optimiser are shared."""
+"""`Method`, the base class of incremental methods. docs/methods.md explains how to write one.
+
+A method supplies losses and hooks. The loop, the data and the optimiser are shared.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -20,86 +23,95 @@ from surg.training.learner import TrainingContext
 
 @dataclass(frozen=True, kw_only=True)
 class StepContext:
-    """All that the protocol lets a method see at one step."""
+    """The models and the data that a method may use at one step."""
 
     step: Step
     student: DeepLab  # the previous model, with random classifier rows for the new classes
     teacher: DeepLab | None  # the previous model, frozen; None at the base step
     carried: Weights  # what `carry` returned at the previous step
-    frame_count: int
-    # Frame numbers below `frame_count` → uint8 images and int64 labels, on the device.
+    frame_count: int  # of the step's training frames
+    # Takes indices below `frame_count`, and returns uint8 images and int64 labels on the device.
     read: Callable[[NDArray[np.int64]], tuple[Tensor, Tensor]]
-    unlabelled: NDArray[np.bool_]  # frames × channels: new classes that its source leaves out
+    # Frames × channels: true for a new class that the frame's source does not label.
+    unlabelled: NDArray[np.bool_]
     schedule: StepSchedule
-    session: TrainingContext
+    training: TrainingContext
 
     @property
-    def new_share(self) -> float:
-        """The new classes' share of the student's channels."""
+    def new_fraction(self) -> float:
+        """Return the fraction of the student's channels that are new classes."""
         return len(self.step.new) / len(self.step.channels)
 
     def survey(self, model: DeepLab) -> Iterator[tuple[Output, Tensor]]:
-        """A model's output, without gradients, and the labels, over the step's training frames."""
+        """Run a model on all the step's training frames, and yield each batch's output and labels.
+
+        The frames are not augmented, and the outputs have no gradients.
+        """
         for start in range(0, self.frame_count, self.schedule.batch_size):
             stop = min(start + self.schedule.batch_size, self.frame_count)
             images, labels = self.read(np.arange(start, stop))
-            with torch.no_grad(), autocast(self.session.device, self.session.precision):
+            with torch.no_grad(), autocast(self.training.device, self.training.precision):
                 output = model(images)
             yield output, labels
-            self.session.report(f"{self.session.label}: survey", stop, self.frame_count)
+            self.training.report(f"{self.training.label}: statistics", stop, self.frame_count)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingPlan:
-    """The steps that a method takes, and how it trains the first. Equal base steps are shared."""
+    """A method's steps, and how the base step is trained. Equal base steps share one stage."""
 
     steps: list[Step]
     base_schedule: StepSchedule
     base_method: str
-    base_options: dict[str, Any] = field(default_factory=dict)  # those that bear on the base step
+    base_options: dict[str, Any] = field(default_factory=dict)  # the options of `base_method`
 
 
 class Method(nn.Module):
-    """One instance trains one step. Buffers that it registers survive an interruption."""
+    """An incremental method. Each step gets a new instance, and only `losses` is required.
+
+    Buffers and parameters that it registers are checkpointed, and the parameters are trained.
+    """
 
     class Config(Settings):
         """The method's own options, set as `incremental.options.<name>`."""
 
-    version: ClassVar[int] = 1  # part of the stage key: raise it when behaviour changes
+    # Part of the stage's key. Raise it when a release of surg changes the method's results.
+    version: ClassVar[int] = 1
     # The method that trains the base step. Methods that name the same one share that stage.
     base_method: ClassVar[str] = "ft"
     needs_teacher: ClassVar[bool] = True  # whether `losses` reads the teacher's output
-    replayable: ClassVar[bool] = True  # False if `losses` reads values on the host
+    replayable: ClassVar[bool] = True  # whether an update can be replayed as a CUDA graph
 
     config: Any
 
     def __init__(self, config: Settings, lesson: StepContext) -> None:
         super().__init__()
-        self.config, self.lesson = config, lesson
+        self.config = config
+        self.lesson = lesson  # plug-ins depend on this name, and on `course`
 
     @classmethod
     def course(cls, config: Any, steps: list[Step], base_schedule: StepSchedule) -> TrainingPlan:
-        """What the planner makes of the task's steps and the recipe's `base` section."""
+        """Return the training plan for the task's steps and the recipe's `base` section."""
         return TrainingPlan(steps=steps, base_schedule=base_schedule, base_method=cls.base_method)
 
     def prepare(self) -> None:
-        """Initialise the student, or measure the teacher, before the first update."""
+        """Initialise the student, or compute statistics of the teacher, before the first update."""
 
     def inputs(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Change a batch, on the device, before teacher and student see it."""
+        """Return the batch that the teacher and the student will see. It is on the device."""
         return images, labels
 
     def losses(self, student: Output, teacher: Output | None, labels: Tensor) -> dict[str, Tensor]:
-        """Named, weighted terms. Labels are channel numbers, with old classes as background."""
+        """Return weighted scalar losses, by name. In `labels`, old classes are background."""
         raise TypeError(f"{type(self).__name__} must define `losses`")
 
     def after_backward(self) -> None:
         """Read or edit the student's gradients before the optimiser steps."""
 
     def finish(self) -> DeepLab:
-        """The model that is saved, scored and made the next teacher."""
+        """Return the model that is saved, scored and used as the next teacher."""
         return self.lesson.student
 
     def carry(self) -> Weights:
-        """State for the next step."""
+        """Return the tensors that the next step gets as `lesson.carried`."""
         return {}

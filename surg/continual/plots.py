@@ -1,4 +1,4 @@
-"""The pictures of the `diagnose` stage. A class has the colour that it has in overlays."""
+"""Draws the plots of the `diagnose` stage. Each class has the same colour as in overlays."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,10 +18,10 @@ if TYPE_CHECKING:  # matplotlib takes most of a second to load, and most trials 
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-LONGEST_NAME = 28
+MAX_LABEL_LENGTH = 28
 MARKERS = "osD^vP"  # colours alone do not tell eighteen classes apart
 STYLE: dict[Any, Any] = {
-    "text.usetex": False,  # names are text, whatever a matplotlibrc says
+    "text.usetex": False,  # class names are plain text, whatever a matplotlibrc says
     "text.parse_math": False,
     "font.size": 9,
     "axes.spines.top": False,
@@ -31,37 +31,40 @@ STYLE: dict[Any, Any] = {
 
 @dataclass(frozen=True)
 class Classes:
-    """A model's channels: background, the base step's instruments, then the added ones."""
+    """The class of each of a model's channels: background, the base step's, then the added ones."""
 
     ids: Sequence[int]
     names: Sequence[str]
-    base_count: int
+    base_count: int  # of the base step's classes, without background
 
     @property
     def labels(self) -> list[str]:
+        """Return the names, with long ones shortened in the middle."""
         return [
-            name if len(name) <= LONGEST_NAME else f"{name[: LONGEST_NAME - 9]}…{name[-8:]}"
+            name if len(name) <= MAX_LABEL_LENGTH else f"{name[: MAX_LABEL_LENGTH - 9]}…{name[-8:]}"
             for name in self.names
         ]
 
     def style(self, channel: int) -> dict[str, Any]:
+        """Return matplotlib's colour and marker arguments for a channel."""
         colour = PALETTE[self.ids[channel]] / 255 * 0.85  # darkened, to show on white
         return {"color": colour, "marker": MARKERS[channel % len(MARKERS)]}
 
 
 @contextmanager
-def _figure(path: Path, width: float, height: float) -> Iterator["Figure"]:
+def _saved_figure(path: Path, width: float, height: float) -> Iterator["Figure"]:
+    """Yield a new figure of this size in inches, and then save it."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     with rc_context(STYLE), catch_warnings():
-        filterwarnings("ignore", "Glyph .* missing")  # the tables spell such names in full
+        filterwarnings("ignore", "Glyph .* missing")  # the CSV tables have such names in full
         figure = Figure((width, height), layout="constrained")
         yield figure
         figure.savefig(path, dpi=110)
 
 
-def _legend(figure: "Figure", classes: Classes, channels: Sequence[int]) -> None:
+def _add_legend(figure: "Figure", classes: Classes, channels: Sequence[int]) -> None:
     from matplotlib.lines import Line2D
 
     handles = [Line2D([], [], linestyle="", **classes.style(channel)) for channel in channels]
@@ -69,42 +72,48 @@ def _legend(figure: "Figure", classes: Classes, channels: Sequence[int]) -> None
     figure.legend(handles, labels, loc="outside right center", frameon=False)
 
 
-def _height(classes: Classes) -> float:
+def _figure_height(classes: Classes) -> float:
     return max(3.8, 1.4 + 0.27 * len(classes.ids))
 
 
-def _bare(axes: "Axes", title: str) -> None:
+def _style_scatter_axes(axes: "Axes", title: str) -> None:
     axes.set(title=title, xticks=[], yticks=[])
     axes.spines[:].set(visible=True, color="0.8")
 
 
 def draw_head_bias(
-    path: Path, classes: Classes, figures: Mapping[str, Mapping[str, Points]]
+    path: Path, classes: Classes, quantities: Mapping[str, Mapping[str, Points]]
 ) -> None:
-    """`figures` maps a quantity, then a head's name, to a value for each class."""
-    places = np.arange(len(classes.ids))
-    with _figure(path, 10, _height(classes)) as figure:
-        panels = figure.subplots(1, len(figures), sharey=True)
-        for axes, (quantity, heads) in zip(panels, figures.items(), strict=True):
+    """Draw a bar chart of each quantity of the classifier, such as its bias.
+
+    `quantities[quantity][head name]` has a value for each class.
+    """
+    positions = np.arange(len(classes.ids))
+    with _saved_figure(path, 10, _figure_height(classes)) as figure:
+        panels = figure.subplots(1, len(quantities), sharey=True)
+        for axes, (quantity, heads) in zip(panels, quantities.items(), strict=True):
             thickness = 0.8 / len(heads)
             colours = ["0.7", "tab:blue"][-len(heads) :]
             for number, (head, values) in enumerate(heads.items()):
                 offset = (number - (len(heads) - 1) / 2) * thickness
-                axes.barh(places + offset, values, thickness, color=colours[number], label=head)
+                axes.barh(positions + offset, values, thickness, color=colours[number], label=head)
             axes.axvline(0, color="black", linewidth=0.6)
-            if 1 + classes.base_count < len(places):
+            if 1 + classes.base_count < len(positions):  # a line between old and new classes
                 axes.axhline(classes.base_count + 0.5, color="0.4", linestyle=":")
             axes.set_title(quantity)
             axes.locator_params("x", nbins=4)
-        panels[0].set_yticks(places, classes.labels)
+        panels[0].set_yticks(positions, classes.labels)
         panels[0].invert_yaxis()
-        shown = panels[0].get_legend_handles_labels()
-        figure.legend(*shown, loc="outside lower center", ncols=2, frameon=False)
+        handles, labels = panels[0].get_legend_handles_labels()
+        figure.legend(handles, labels, loc="outside lower center", ncols=2, frameon=False)
 
 
 def draw_weight_tsne(path: Path, classes: Classes, heads: Points) -> None:
-    """`heads` is heads × classes × 2, the scored head last."""
-    with _figure(path, 2.5 + _height(classes), _height(classes)) as figure:
+    """Draw a t-SNE of the classifier's rows, with a line from each one's first head to its last.
+
+    `heads` is heads × classes × 2, with the scored head last.
+    """
+    with _saved_figure(path, 2.5 + _figure_height(classes), _figure_height(classes)) as figure:
         axes = figure.subplots()
         for channel, track in enumerate(heads.transpose(1, 0, 2)):
             style = classes.style(channel)
@@ -112,55 +121,66 @@ def draw_weight_tsne(path: Path, classes: Classes, heads: Points) -> None:
             axes.plot(*track[0], markersize=11, markerfacecolor="none", **style)
             axes.plot(*track[-1], markersize=7 if len(heads) > 1 else 11, **style)
         hint = " (hollow: before rebalancing)" if len(heads) > 1 else ""
-        _bare(axes, f"t-SNE of classifier weights{hint}")
-        _legend(figure, classes, range(len(classes.ids)))
+        _style_scatter_axes(axes, f"t-SNE of classifier weights{hint}")
+        _add_legend(figure, classes, range(len(classes.ids)))
 
 
 def draw_feature_tsne(
     path: Path, classes: Classes, channels: NDArray[np.int64], panels: Mapping[str, Points]
 ) -> None:
-    """`panels` maps a title to points, whose classes are in `channels`."""
-    shown = np.unique(channels).tolist()
-    with _figure(path, 2 + _height(classes) * len(panels), _height(classes) + 0.4) as figure:
+    """Draw t-SNEs of instrument features side by side.
+
+    `panels` maps a title to points × 2, and `channels` has each point's class.
+    """
+    present = np.unique(channels).tolist()
+    with _saved_figure(
+        path, 2 + _figure_height(classes) * len(panels), _figure_height(classes) + 0.4
+    ) as figure:
         row = figure.subplots(1, len(panels), squeeze=False)[0]
         for axes, (title, points) in zip(row, panels.items(), strict=True):
-            for channel in shown:
+            for channel in present:
                 axes.scatter(*points[channels == channel].T, s=16, **classes.style(channel))
-            _bare(axes, title)
+            _style_scatter_axes(axes, title)
         figure.suptitle("t-SNE of instrument features")
-        _legend(figure, classes, shown)
+        _add_legend(figure, classes, present)
 
 
-def _heat_map(axes: "Axes", values: Points, **scale: Any) -> None:
+def _draw_heat_map(axes: "Axes", values: Points, **scale: Any) -> None:
+    """Draw a matrix, with each cell's value written in it. `scale` goes to `imshow`."""
     image = axes.imshow(values, aspect="auto", **scale)
     for (row, column), value in np.ndenumerate(values):
         if not np.isnan(value):
-            dark = np.mean(image.to_rgba(np.array(value))[:3]) < 0.45
-            colour = "white" if dark else "black"
+            brightness = np.mean(image.to_rgba(np.array(value))[:3])
+            colour = "white" if brightness < 0.45 else "black"
             axes.text(column, row, str(round(value)), ha="center", va="center", color=colour)
     axes.spines[:].set_visible(False)
 
 
 def draw_confusion(path: Path, classes: Classes, confusion: Counts) -> None:
+    """Draw a confusion matrix (truth × prediction), with each row in per cent."""
     totals = confusion.sum(1, keepdims=True)
-    shares = np.where(totals > 0, 100 * confusion / np.maximum(totals, 1), np.nan)
-    places, side = range(len(classes.ids)), 3 + 0.36 * len(classes.ids)
-    with _figure(path, side + 0.6, side) as figure:
+    percentages = np.where(totals > 0, 100 * confusion / np.maximum(totals, 1), np.nan)
+    positions = range(len(classes.ids))
+    side = 3 + 0.36 * len(classes.ids)
+    with _saved_figure(path, side + 0.6, side) as figure:
         axes = figure.subplots()
-        _heat_map(axes, shares, cmap="Blues", vmin=0, vmax=100)
-        axes.set_xticks(places, classes.labels, rotation=45, ha="right", rotation_mode="anchor")
-        axes.set_yticks(places, classes.labels)
+        _draw_heat_map(axes, percentages, cmap="Blues", vmin=0, vmax=100)
+        axes.set_xticks(positions, classes.labels, rotation=45, ha="right", rotation_mode="anchor")
+        axes.set_yticks(positions, classes.labels)
         axes.set(title="Share of each true class's pixels (%)", xlabel="predicted", ylabel="true")
 
 
 def draw_forgetting(
     path: Path, classes: Classes, steps: Sequence[str], scores: Points, lost: Points
 ) -> None:
-    """`scores` and `lost` are steps × instruments."""
-    with _figure(path, 5 + 1.1 * len(steps), _height(classes)) as figure:
+    """Draw each class's IoU after each step, and the points that it has lost since it was learned.
+
+    `scores` and `lost` are steps × instruments.
+    """
+    with _saved_figure(path, 5 + 1.1 * len(steps), _figure_height(classes)) as figure:
         left, right = figure.subplots(1, 2, sharey=True)
-        _heat_map(left, scores.T, cmap="Blues", vmin=0, vmax=100)
-        _heat_map(right, lost.T, cmap="RdBu_r", vmin=-100, vmax=100)
+        _draw_heat_map(left, scores.T, cmap="Blues", vmin=0, vmax=100)
+        _draw_heat_map(right, lost.T, cmap="RdBu_r", vmin=-100, vmax=100)
         for axes, title in ((left, "IoU (%)"), (right, "Points lost since first learned")):
             axes.set_xticks(range(len(steps)), steps, rotation=30, ha="right")
             axes.set_title(title)

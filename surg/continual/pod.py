@@ -1,4 +1,7 @@
-"""Pooled-output distillation: the maps that it compares, and how it pools and weighs them."""
+"""Pooled output distillation (POD): the feature maps that it compares, and how it pools them.
+
+Maps are batch × channels × height × width.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
@@ -12,11 +15,11 @@ from surg.models.deeplab import Backbone, Output
 from surg.models.find_layers import find_final_activations
 from surg.settings import Settings
 
-# Where a grid is cut along each side, as shares of that side.
-Cuts = Sequence[float]
-WHOLE: Cuts = ()
-HALVES: Cuts = (0.5,)
-QUARTERS: Cuts = (0.25, 0.5, 0.75)
+# A grid of cells, given by where it cuts each side of a map, as fractions of that side.
+GridCuts = Sequence[float]
+WHOLE: GridCuts = ()
+HALVES: GridCuts = (0.5,)
+QUARTERS: GridCuts = (0.25, 0.5, 0.75)
 
 
 class PodSettings(Settings):
@@ -25,85 +28,97 @@ class PodSettings(Settings):
     last_map: float = Field(0.0005, ge=0)
     """Weight of the last distilled map."""
 
-    def weighted_mean(
-        self, distance: Callable[[Tensor], Tensor], gaps: list[Tensor], new_share: float
+    def pod_loss(
+        self, distance: Callable[[Tensor], Tensor], differences: list[Tensor], new_fraction: float
     ) -> Tensor:
-        """Over maps. It grows as the new classes' share of the channels shrinks."""
-        weights = [self.features] * (len(gaps) - 1) + [self.last_map]
-        terms = [weight * distance(gap) for weight, gap in zip(weights, gaps, strict=True)]
-        return torch.stack(terms).mean().div(new_share**0.5)
+        """Return the mean of the maps' weighted distances, divided by √`new_fraction`.
+
+        So distillation gets stronger as the old classes come to outnumber the new ones.
+        """
+        weights = [self.features] * (len(differences) - 1) + [self.last_map]
+        terms = [
+            weight * distance(difference)
+            for weight, difference in zip(weights, differences, strict=True)
+        ]
+        return torch.stack(terms).mean().div(new_fraction**0.5)
 
 
-def _band_widths(side: int, cuts: Cuts) -> list[int]:
-    edges = sorted({0, side, *(round(cut * side) for cut in cuts)})  # a small map has fewer bands
+def _band_widths(side: int, cuts: GridCuts) -> list[int]:
+    # On a small map, cuts can coincide, which leaves fewer bands.
+    edges = sorted({0, side, *(round(cut * side) for cut in cuts)})
     return [stop - start for start, stop in pairwise(edges)]
 
 
-def strips(maps: Tensor, grids: Iterable[Cuts]) -> Tensor:
-    """Batch × values: the row means and the column means of every cell of every grid."""
-    means = [
-        band.mean(axis).flatten(1)
-        for cuts in grids
-        for axis in (2, 3)
-        for band in maps.split(_band_widths(maps.shape[axis], cuts), axis)
-    ]
+def strip_pool(maps: Tensor, grids: Iterable[GridCuts]) -> Tensor:
+    """Return the row means and the column means of every cell of every grid (batch × values)."""
+    means = []
+    for cuts in grids:
+        for axis in (2, 3):
+            bands = maps.split(_band_widths(maps.shape[axis], cuts), axis)
+            means += [band.mean(axis).flatten(1) for band in bands]
     return torch.cat(means, 1)
 
 
-def mean_length(gap: Tensor) -> Tensor:
-    """Each sample's L2 norm, averaged over the batch."""
-    lengths: Tensor = torch.linalg.vector_norm(gap, dim=tuple(range(1, gap.dim())))
-    return lengths.mean()
+def mean_l2_norm(values: Tensor) -> Tensor:
+    """Return each sample's L2 norm, averaged over the batch."""
+    norms: Tensor = torch.linalg.vector_norm(values, dim=tuple(range(1, values.dim())))
+    return norms.mean()
 
 
-def squared_gaps(student: list[Tensor], teacher: list[Tensor]) -> list[Tensor]:
-    """Differences of squared maps. Pooling is linear, so it can follow the subtraction.
+def differences_of_squares(student: list[Tensor], teacher: list[Tensor]) -> list[Tensor]:
+    """Return student² - teacher² for each map. Pooling is linear, so it can come afterwards.
 
-    The last maps are logits, of which the student's new channels are summed into background.
+    The last maps are logits, of which the student's new channels are added to background.
     """
-    logits, old_count = student[-1], teacher[-1].shape[1]
+    logits = student[-1]
+    old_count = teacher[-1].shape[1]
     background = logits[:, :1] + logits[:, old_count:].sum(1, keepdim=True)
-    merged = [*student[:-1], torch.cat([background, logits[:, 1:old_count]], 1)]
-    pairs = zip(merged, teacher, strict=True)
-    return [ours.float().square() - theirs.float().square() for ours, theirs in pairs]
+    merged_logits = torch.cat([background, logits[:, 1:old_count]], 1)
+    return [
+        student_map.float().square() - teacher_map.float().square()
+        for student_map, teacher_map in zip([*student[:-1], merged_logits], teacher, strict=True)
+    ]
 
 
-class PreActivations:
-    """Listens to a backbone for its stage outputs as they are before their activation."""
+class PreActivationHooks:
+    """Records the output of each backbone stage as it is before the stage's final activation."""
 
     def __init__(self, backbone: Backbone) -> None:
-        self._layers = find_final_activations(backbone)
-        self._heard: dict[nn.Module, Tensor] = {}
+        self._activations = find_final_activations(backbone)
+        self._recorded: dict[nn.Module, Tensor] = {}
         self._hooks = [
-            layer.register_forward_pre_hook(self._hear) for layer in self._layers if layer
+            layer.register_forward_pre_hook(self._record) for layer in self._activations if layer
         ]
 
-    def _hear(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-        self._heard[layer] = inputs[0]
+    def _record(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+        self._recorded[layer] = inputs[0]
         return inputs[0].clone()  # the activation works in place
 
     def maps(self, output: Output) -> list[Tensor]:
-        """Of the latest pass: the four stages, the ASPP's output and the logits."""
-        pairs = zip(self._layers, output.stages, strict=True)
-        stages = [self._heard.pop(layer) if layer else stage for layer, stage in pairs]
+        """Return the latest forward pass's four stages, ASPP output and logits."""
+        stages = [
+            self._recorded.pop(layer) if layer else stage
+            for layer, stage in zip(self._activations, output.stages, strict=True)
+        ]
         return [*stages, output.context, output.coarse_logits]
 
-    def close(self) -> None:
+    def remove(self) -> None:
         for hook in self._hooks:
             hook.remove()
 
 
-class MapGaps:
-    """`squared_gaps` between a lesson's student and teacher."""
+class PodHooks:
+    """Records the maps that POD compares, in a step's student and teacher."""
 
-    def __init__(self, lesson: StepContext) -> None:
-        assert lesson.teacher is not None
-        self._student = PreActivations(lesson.student.backbone)
-        self._teacher = PreActivations(lesson.teacher.backbone)
+    def __init__(self, context: StepContext) -> None:
+        assert context.teacher is not None
+        self._student = PreActivationHooks(context.student.backbone)
+        self._teacher = PreActivationHooks(context.teacher.backbone)
 
-    def __call__(self, student: Output, teacher: Output) -> list[Tensor]:
-        return squared_gaps(self._student.maps(student), self._teacher.maps(teacher))
+    def differences(self, student: Output, teacher: Output) -> list[Tensor]:
+        """Return `differences_of_squares` for the two models' latest forward passes."""
+        return differences_of_squares(self._student.maps(student), self._teacher.maps(teacher))
 
-    def close(self) -> None:
-        self._student.close()
-        self._teacher.close()
+    def remove(self) -> None:
+        self._student.remove()
+        self._teacher.remove()

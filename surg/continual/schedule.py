@@ -1,4 +1,4 @@
-"""The schedules of a head's training, and of a whole step's."""
+"""The settings for training a head alone, and for training a whole model at one step."""
 
 from typing import Literal
 
@@ -9,19 +9,19 @@ from surg.training.schedule import Schedule
 
 class HeadSchedule(Schedule):
     classifier_lr_scale: float = Field(1.0, gt=0)
-    """The classifier's rate, relative to `lr`."""
+    """The classifier's learning rate, relative to `lr`."""
     freeze_norm: bool = False
-    """Keep batch-norm statistics as they are."""
+    """Freeze the batch norms' running statistics."""
 
 
 class StepSchedule(HeadSchedule):
     backbone_lr_scale: float = Field(1.0, ge=0)
-    """The backbone's rate, relative to `lr`."""
+    """The backbone's learning rate, relative to `lr`."""
     flip: bool = True
-    """Mirror half of the frames."""
+    """Flip half of the frames left to right."""
     warp: float = Field(0.0, ge=0, le=1)
-    """Zoom frames by up to this share, turn them by as many radians, and shift them a little."""
+    """Zoom frames by up to this fraction, rotate them by as many radians, and shift them."""
     sampling: Literal["uniform", "balanced"] = "uniform"
-    """`balanced` draws each of the step's classes equally often."""
+    """`balanced` samples each of the step's classes equally often."""
     keep: Literal["last", "best"] = "last"
     """`best` keeps the epoch with the highest validation mIoU over the classes so far."""

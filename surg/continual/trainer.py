@@ -1,7 +1,8 @@
-"""Training one step of the protocol, with any method."""
+"""Trains one incremental step, with any method."""
 
 import copy
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
@@ -16,21 +17,23 @@ from surg.continual.scoring import full_model_predictor, score_split
 from surg.data.store.frames import Frames
 from surg.engine.entry import Curves
 from surg.models.build import grow_classifier
-from surg.models.deeplab import DeepLab, upsample
+from surg.models.deeplab import DeepLab, upsample_logits
 from surg.models.weights import Weights
 from surg.settings import Settings
-from surg.training.augment import draw_warps, warp_frames
+from surg.training.augment import flip_frames, sample_warps, warp_frames
 from surg.training.learner import Batch, Learner, ParameterGroup, TrainingContext
 from surg.training.loop import fit
 
 
 def freeze_norm_statistics(module: nn.Module) -> None:
+    """Put the batch norms in evaluation mode. Their weights and biases still train."""
     for layer in module.modules():
         if isinstance(layer, nn.BatchNorm2d):
             layer.eval()
 
 
 def head_groups(head: nn.Module, schedule: HeadSchedule) -> list[ParameterGroup]:
+    """Return two groups of parameters, since the classifier has its own learning rate."""
     named = list(head.named_parameters())
     classifier = [weight for name, weight in named if name.startswith("classifier.")]
     decoder = [weight for name, weight in named if not name.startswith("classifier.")]
@@ -38,6 +41,12 @@ def head_groups(head: nn.Module, schedule: HeadSchedule) -> list[ParameterGroup]
 
 
 class StepLearner(Learner):
+    """The student, the teacher, the method and the training frames of one step.
+
+    `previous` is the previous step's model or, at the base step, the untrained one. It becomes the
+    student, so it is modified in place.
+    """
+
     def __init__(
         self,
         *,
@@ -48,36 +57,41 @@ class StepLearner(Learner):
         step: Step,
         frames: Frames,
         schedule: StepSchedule,
-        session: TrainingContext,
+        context: TrainingContext,
     ) -> None:
-        """At the base step, `previous` is the untrained model."""
         super().__init__()
-        self._step, self._frames, self._schedule, self._session = step, frames, schedule, session
+        self._step = step
+        self._frames = frames
+        self._schedule = schedule
+        self._device = context.device
         self._rows = step.training_rows(frames)
         self.sample_count = len(self._rows)
         self.keep_best = schedule.keep == "best"
         self.replayable = method.replayable
         if schedule.sampling == "balanced":
-            shown = frames.present[self._rows][:, step.new]
-            self.sample_weights = (shown / shown.sum(0)).mean(1)
+            present = frames.present[self._rows][:, step.new]  # frames × new classes
+            self.sample_weights = (present / present.sum(0)).mean(1)
+
+        videos = frames.video[self._rows]
+        self._unlabelled = frames.unlabelled[videos][:, step.channels]  # frames × channels
         # Old classes are background at this step anyway, and distillation must still see them.
-        self._unlabelled = frames.unlabelled[frames.video[self._rows]][:, step.channels]
         self._unlabelled[:, : step.old_channel_count] = False
-        self.student = previous.to(session.device)
+
+        self.student = previous.to(context.device)
         teacher = copy.deepcopy(previous).eval().requires_grad_(False) if step.old else None
         grow_classifier(self.student.head, len(step.channels))
-        lesson = StepContext(
+        step_context = StepContext(
             step=step,
             student=self.student,
             teacher=teacher,
-            carried={name: value.to(session.device) for name, value in carried.items()},
+            carried={name: value.to(context.device) for name, value in carried.items()},
             frame_count=self.sample_count,
             read=self._read_to_device,
             unlabelled=self._unlabelled,
             schedule=schedule,
-            session=session,
+            training=context,
         )
-        self.method = method(options, lesson)
+        self.method = method(options, step_context)
         self.method.prepare()
 
     def _read(self, indices: NDArray[np.int64]) -> tuple[Tensor, Tensor]:
@@ -87,36 +101,36 @@ class StepLearner(Learner):
 
     def _read_to_device(self, indices: NDArray[np.int64]) -> tuple[Tensor, Tensor]:
         images, labels = self._read(indices)
-        return images.to(self._session.device), labels.to(self._session.device).long()
+        return images.to(self._device), labels.to(self._device).long()
 
     def batch(self, indices: NDArray[np.int64], rng: np.random.Generator) -> Batch:
+        """Return frames with random augmentations, which `losses` applies on the device."""
         images, labels = self._read(indices)
-        mirrored = self._schedule.flip & (rng.random(len(indices)) < 0.5)
-        batch = {"images": images, "labels": labels, "mirrored": torch.from_numpy(mirrored)}
+        flipped = self._schedule.flip & (rng.random(len(indices)) < 0.5)
+        batch = {"images": images, "labels": labels, "flipped": torch.from_numpy(flipped)}
         if self._schedule.warp:
-            batch["warps"] = draw_warps(len(indices), self._frames.size, self._schedule.warp, rng)
+            batch["warps"] = sample_warps(len(indices), self._frames.size, self._schedule.warp, rng)
         if self._unlabelled.any():
             batch["unlabelled"] = torch.from_numpy(self._unlabelled[indices])
         return batch
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        mirrored = batch["mirrored"][:, None, None]
-        images = torch.where(mirrored[..., None], batch["images"].flip(2), batch["images"])
-        labels = torch.where(mirrored, batch["labels"].flip(2), batch["labels"]).long()
+        images, labels = flip_frames(batch["images"], batch["labels"], batch["flipped"])
         if "warps" in batch:
             images, labels = warp_frames(images, labels, batch["warps"])
-        images, labels = self.method.inputs(images, labels)
+        images, labels = self.method.inputs(images, labels.long())
+
         teacher = self.method.lesson.teacher
-        taught = teacher(images) if teacher is not None and self.method.needs_teacher else None
+        teacher_output = None
+        if teacher is not None and self.method.needs_teacher:
+            teacher_output = teacher(images)
         output = self.student(images)
         with torch.autocast(images.device.type, enabled=False):
             if "unlabelled" in batch:
-                # `coarse_logits` stay as they are, since some methods square them.
-                excused = merge_unlabelled_into_background(
-                    output.coarse_logits, batch["unlabelled"]
-                )
-                output.logits = upsample(excused.contiguous(), output.size)
-            return self.method.losses(output, taught, labels)
+                # `coarse_logits` stay unmasked, since some methods square them.
+                merged = merge_unlabelled_into_background(output.coarse_logits, batch["unlabelled"])
+                output.logits = upsample_logits(merged, output.size)
+            return self.method.losses(output, teacher_output, labels)
 
     def parameter_groups(self) -> list[ParameterGroup]:
         backbone = list(self.student.backbone.parameters())
@@ -129,25 +143,28 @@ class StepLearner(Learner):
     def after_backward(self) -> None:
         self.method.after_backward()
 
-    def train(self, mode: bool = True) -> "StepLearner":
+    def train(self, mode: bool = True) -> Self:
         super().train(mode)
         if self._schedule.freeze_norm:
             freeze_norm_statistics(self.student)
         return self
 
     def validate(self) -> float:
+        """Return the validation mIoU over the classes learned so far."""
         predict = full_model_predictor(self.student, self._frames)
-        return score_split(predict, self._frames, "val", self._step.channels, 0).metrics["val/miou"]
+        scores = score_split(predict, self._frames, "val", self._step.channels, base_count=0)
+        return scores.metrics["val/miou"]
 
 
 @dataclass(frozen=True)
-class Learned:
+class StepResult:
     model: DeepLab
-    carried: Weights
+    carried: Weights  # the method's tensors for the next step
     curves: Curves
 
 
-def train_step(learner: StepLearner) -> Learned:
-    lesson = learner.method.lesson
-    curves = fit(learner, lesson.schedule, lesson.session)
-    return Learned(learner.method.finish().eval(), learner.method.carry(), curves)
+def train_step(learner: StepLearner) -> StepResult:
+    step_context = learner.method.lesson
+    curves = fit(learner, step_context.schedule, step_context.training)
+    model = learner.method.finish().eval()
+    return StepResult(model, learner.method.carry(), curves)

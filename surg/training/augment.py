@@ -1,30 +1,54 @@
-"""Random zooms, turns and shifts of training frames."""
+"""Random flips, zooms, rotations and shifts of a batch, with different values for each frame.
+
+Images are uint8 (batch × height × width × 3), and labels are batch × height × width.
+"""
+
+# torchvision v2 draws one transform per batch; called per frame, it took 24 ms against our 18.
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-SHIFT_PER_STRENGTH = 0.6  # of the half-frame
+SHIFT_PER_STRENGTH = 0.6  # the largest shift at strength 1, as a fraction of half the frame
 
 
-def draw_warps(
+def flip_frames(images: Tensor, labels: Tensor, flipped: Tensor) -> tuple[Tensor, Tensor]:
+    """Flip left to right the frames for which `flipped` is true."""
+    flipped = flipped[:, None, None]
+    images = torch.where(flipped[..., None], images.flip(2), images)
+    labels = torch.where(flipped, labels.flip(2), labels)
+    return images, labels
+
+
+def sample_warps(
     count: int, size: tuple[int, int], strength: float, rng: np.random.Generator
 ) -> Tensor:
-    """Count × 2 × 3 matrices from output to input coordinates, which both span -1 to 1."""
+    """Return random affine matrices (count × 2 × 3) for frames of this height and width.
+
+    As `F.affine_grid` expects, they map output to input coordinates, which both span -1 to 1.
+    """
+    height, width = size
+    aspect = width / height
     zoom = (1 + strength) ** rng.uniform(-0.5, 1, count)
     angle = rng.uniform(-strength, strength, count)
-    cos, sin, aspect = np.cos(angle) / zoom, np.sin(angle) / zoom, size[1] / size[0]
-    x, y = rng.uniform(-strength, strength, (2, count)) * SHIFT_PER_STRENGTH
-    warps = np.stack([cos, -sin / aspect, x, sin * aspect, cos, y], 1)
-    return torch.from_numpy(warps).float().view(count, 2, 3)
+    shift_x, shift_y = rng.uniform(-strength, strength, (2, count)) * SHIFT_PER_STRENGTH
+    cos = np.cos(angle) / zoom
+    sin = np.sin(angle) / zoom
+    matrices = np.stack([cos, -sin / aspect, shift_x, sin * aspect, cos, shift_y], 1)
+    return torch.from_numpy(matrices).float().view(count, 2, 3)
 
 
 def warp_frames(images: Tensor, labels: Tensor, warps: Tensor) -> tuple[Tensor, Tensor]:
-    """What comes in from beyond the frame is black background, like an endoscope's border."""
+    """Apply one affine matrix to each frame and its labels.
+
+    Pixels from outside the frame become black background, like an endoscope's border.
+    """
     with torch.autocast(images.device.type, enabled=False):
-        planes = images.permute(0, 3, 1, 2).float()
-        grid = F.affine_grid(warps, list(planes.shape), align_corners=False)
-        planes = F.grid_sample(planes, grid, align_corners=False)
-        labels = F.grid_sample(labels[:, None].float(), grid, "nearest", align_corners=False)
-    return planes.permute(0, 2, 3, 1).round().byte().contiguous(), labels[:, 0].long()
+        images = images.permute(0, 3, 1, 2).float()  # batch × 3 × height × width
+        labels = labels[:, None].float()  # batch × 1 × height × width
+        grid = F.affine_grid(warps, list(images.shape), align_corners=False)
+        images = F.grid_sample(images, grid, align_corners=False)
+        labels = F.grid_sample(labels, grid, "nearest", align_corners=False)
+    images = images.permute(0, 2, 3, 1).round().byte().contiguous()
+    return images, labels[:, 0].long()

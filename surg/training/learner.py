@@ -1,4 +1,4 @@
-"""What the training loop asks of anything that it trains."""
+"""The interface between the training loop and the models that it trains."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -19,21 +19,23 @@ Batch = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class ParameterGroup:
+    """Parameters that share their optimiser settings."""
+
     parameters: list[nn.Parameter]
-    lr_scale: float = 1.0
+    lr_scale: float = 1.0  # times the schedule's learning rate
     weight_decay: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingContext:
-    """Where a training runs, as opposed to what it trains."""
+    """How a training is run: its seed, device, progress reports, checkpoint and pruner."""
 
     seed: int
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     precision: Precision = "float32"
-    label: str = "training"
+    label: str = "training"  # its name in progress reports and errors
     report: ReportProgress = ignore_progress
-    checkpoint: Path | None = None  # written now and then, and resumed from if it exists
+    checkpoint: Path | None = None  # written periodically, and resumed from if it exists
     checkpoint_saved: Callable[[], None] = lambda: None
     pruner: Pruner | None = None
 
@@ -42,19 +44,20 @@ class Learner(nn.Module, ABC):
     """A model with its data and loss. Its `state_dict` is all that a resumed training needs."""
 
     sample_count: int
-    sample_weights: NDArray[np.float64] | None = None  # probabilities; None shuffles evenly
-    # Whether `losses` and `after_backward` keep one shape and never read a value on the host,
-    # so that a GPU can replay them as a CUDA graph.
+    # Each sample's probability of being drawn. With None, samples come in shuffled epochs.
+    sample_weights: NDArray[np.float64] | None = None
+    # Whether a GPU can replay an update as a CUDA graph. For that, `losses` and `after_backward`
+    # must use fixed shapes, and never read a tensor's value on the host.
     replayable = True
     keep_best = False  # end with the epoch that `validate` scores highest, instead of the last
 
     @abstractmethod
     def batch(self, indices: NDArray[np.int64], rng: np.random.Generator) -> Batch:
-        """Tensors on any device, each with one row per index."""
+        """Return these samples as tensors on any device, each with one row per index."""
 
     @abstractmethod
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        """Weighted scalar terms; the loop minimises their sum, and records each."""
+        """Return weighted scalar losses. The loop minimises their sum, and logs each one."""
 
     def parameter_groups(self) -> list[ParameterGroup]:
         return [ParameterGroup(list(self.parameters()))]
@@ -63,5 +66,5 @@ class Learner(nn.Module, ABC):
         """Read or edit the gradients before the optimiser steps."""
 
     def validate(self) -> float | None:
-        """A score to maximise. A learner without one is neither pruned nor rolled back."""
+        """Return a score to maximise, or None. Pruning and `keep_best` need a score."""
         return None

@@ -1,4 +1,4 @@
-"""The one training loop."""
+"""The training loop. `fit` trains every model in surg."""
 
 import math
 import os
@@ -10,22 +10,22 @@ from torch import Tensor
 
 from surg.digests import derive_seed
 from surg.engine.entry import Curves
-from surg.training.checkpoint import History, load_checkpoint, save_checkpoint
+from surg.training.checkpoint import LoopState, load_checkpoint, save_checkpoint
 from surg.training.learner import Batch, Learner, TrainingContext
 from surg.training.ranks import (
     broadcast_object,
-    copy_leader_state,
+    broadcast_state,
     is_rank_zero,
     rank_mean,
-    shared_batch_norm,
+    sync_batch_norm,
 )
 from surg.training.schedule import Schedule, batch_indices
-from surg.training.stepper import Stepper
+from surg.training.updater import Updater
 
 CURVE_POINTS = 50
-MOST_UPDATES_PER_POINT = 100
+MAX_UPDATES_PER_POINT = 100
 SECONDS_BETWEEN_CHECKPOINTS = 60.0
-SHARE_SPENT_SAVING = 0.05  # a large model, or slow storage, lengthens that pause
+MAX_TIME_FRACTION_SAVING = 0.05
 CHECKPOINT_VARIABLE = "SURG_CHECKPOINT_SECONDS"
 
 
@@ -33,103 +33,131 @@ class DivergedError(FloatingPointError):
     """The loss is no longer a finite number."""
 
 
-def fit(learner: Learner, schedule: Schedule, session: TrainingContext) -> Curves:
-    """Train in place, and return the curves. An update's randomness depends on its number alone."""
-    learner.to(session.device)
-    copy_leader_state(learner)
-    with shared_batch_norm(learner):
-        history = _train(learner, schedule, session)
-    if history.best_weights:
-        learner.load_state_dict(history.best_weights)
+def fit(learner: Learner, schedule: Schedule, context: TrainingContext) -> Curves:
+    """Train the learner in place, and return its curves. It ends in evaluation mode.
+
+    An update's random draws depend only on the seed and the update's number, so a resumed training
+    gives the same result as an uninterrupted one.
+    """
+    learner.to(context.device)
+    broadcast_state(learner)
+    with sync_batch_norm(learner):
+        state = _train(learner, schedule, context)
+    if state.best_weights:
+        learner.load_state_dict(state.best_weights)
     learner.zero_grad()
     learner.eval()
-    return history.curves
+    return state.curves
 
 
-def _train(learner: Learner, schedule: Schedule, session: TrainingContext) -> History:
-    step = Stepper(learner, schedule, session)
-    history = History()
-    if session.checkpoint:
-        history = load_checkpoint(session.checkpoint, learner, step.optimizer)
-    chosen_pause = float(os.environ.get(CHECKPOINT_VARIABLE) or 0)
-    pause = chosen_pause or SECONDS_BETWEEN_CHECKPOINTS
-    updates = schedule.updates(learner.sample_count)
-    per_point = min(math.ceil(updates / CURVE_POINTS), MOST_UPDATES_PER_POINT)
-    # Epochs of a few updates would spend most of the time validating.
-    per_validation = math.ceil(updates / max(schedule.epochs, 1))
-    recent: list[Tensor] = []
-    saved_at = time.monotonic()
-    session.report(session.label, history.update, updates)
+def _train(learner: Learner, schedule: Schedule, context: TrainingContext) -> LoopState:
+    updater = Updater(learner, schedule, context)
+    state = LoopState()
+    if context.checkpoint:
+        state = load_checkpoint(context.checkpoint, learner, updater.optimizer)
+    checkpointer = _Checkpointer(learner, updater.optimizer, context)
+    update_count = schedule.update_count(learner.sample_count)
+    log_every = min(math.ceil(update_count / CURVE_POINTS), MAX_UPDATES_PER_POINT)
+    # Not once per pass over the samples: if those are few, validation would take most of the time.
+    validate_every = math.ceil(update_count / max(schedule.epochs, 1))
+    recent_losses: list[Tensor] = []  # since the last point of the curves
+
+    context.report(context.label, state.update, update_count)
     learner.train()
-    while history.update < updates:
-        batch = _draw_batch(learner, schedule, session, history.update)
-        losses = step(batch, schedule.rate(history.update, updates))
-        recent.append(torch.stack(list(losses.values())))
-        history.update += 1
-        last = history.update == updates
-        if learner.keep_best and (last or history.update % per_validation == 0):
-            _keep_if_best(learner, history)
-        pruner = session.pruner
-        if (
-            pruner
-            and pruner.due(history.update, updates)
-            and (score := _score(learner)) is not None
-        ):
-            pruner.check(history.update, updates, score)
-        if last or history.update % per_point == 0:
-            means = rank_mean(torch.stack(recent).mean(0)).tolist()  # the only wait for the device
-            _record(history, dict(zip(losses, means, strict=True)), session.label)
-            recent.clear()
-            if session.checkpoint and is_rank_zero() and time.monotonic() > saved_at + pause:
-                began = time.monotonic()
-                save_checkpoint(session.checkpoint, learner, step.optimizer, history)
-                session.checkpoint_saved()
-                saved_at = time.monotonic()
-                pause = chosen_pause or max(pause, (saved_at - began) / SHARE_SPENT_SAVING)
-            session.report(session.label, history.update, updates)
-    return history
+    while state.update < update_count:
+        batch = _sample_batch(learner, schedule, context, state.update)
+        learning_rate = schedule.learning_rate(state.update, update_count)
+        losses = updater.update(batch, learning_rate)
+        recent_losses.append(torch.stack(list(losses.values())))
+        state.update += 1
+        is_last = state.update == update_count
+
+        if learner.keep_best and (is_last or state.update % validate_every == 0):
+            _track_best(learner, state)
+        if context.pruner and context.pruner.due(state.update, update_count):
+            score = _validate(learner)
+            if score is not None:
+                context.pruner.check(state.update, update_count, score)
+        if is_last or state.update % log_every == 0:
+            mean_losses = rank_mean(torch.stack(recent_losses).mean(0))
+            values = mean_losses.tolist()  # the loop's only wait for the GPU
+            _log_losses(state, dict(zip(losses, values, strict=True)), context.label)
+            recent_losses.clear()
+            checkpointer.save_if_due(state)
+            context.report(context.label, state.update, update_count)
+    return state
 
 
-def _draw_batch(
-    learner: Learner, schedule: Schedule, session: TrainingContext, update: int
+class _Checkpointer:
+    """Saves a checkpoint once a minute, or less often if the model is large or storage is slow."""
+
+    def __init__(
+        self, learner: Learner, optimizer: torch.optim.Optimizer, context: TrainingContext
+    ) -> None:
+        self._learner = learner
+        self._optimizer = optimizer
+        self._context = context
+        self._fixed_interval = float(os.environ.get(CHECKPOINT_VARIABLE) or 0)
+        self._interval = self._fixed_interval or SECONDS_BETWEEN_CHECKPOINTS
+        self._saved_at = time.monotonic()
+
+    def save_if_due(self, state: LoopState) -> None:
+        path = self._context.checkpoint
+        started = time.monotonic()
+        if not path or not is_rank_zero() or started <= self._saved_at + self._interval:
+            return
+        save_checkpoint(path, self._learner, self._optimizer, state)
+        self._context.checkpoint_saved()
+        self._saved_at = time.monotonic()
+        if not self._fixed_interval:
+            seconds_saving = self._saved_at - started
+            self._interval = max(self._interval, seconds_saving / MAX_TIME_FRACTION_SAVING)
+
+
+def _sample_batch(
+    learner: Learner, schedule: Schedule, context: TrainingContext, update: int
 ) -> Batch:
-    seed = derive_seed(session.seed, update)
+    """Seed every random generator for this update, and return its batch."""
+    seed = derive_seed(context.seed, update)
     # `torch.manual_seed` would also record a stack trace for each backend not yet started.
     torch.default_generator.manual_seed(seed)
-    if session.device.type == "cuda":
+    if context.device.type == "cuda":
         torch.cuda.manual_seed(seed)
     rng = np.random.default_rng(seed)
     if learner.sample_weights is None:
-        indices = batch_indices(session.seed, update, schedule.batch_size, learner.sample_count)
+        indices = batch_indices(context.seed, update, schedule.batch_size, learner.sample_count)
     else:
         indices = rng.choice(learner.sample_count, schedule.batch_size, p=learner.sample_weights)
     return learner.batch(indices, rng)
 
 
-def _record(history: History, losses: dict[str, float], label: str) -> None:
+def _log_losses(state: LoopState, losses: dict[str, float], label: str) -> None:
+    """Add a point to each loss curve, or raise DivergedError if the total is not finite."""
     total = sum(losses.values())
     if not math.isfinite(total):
         raise DivergedError(
-            f"The loss of {label} became {total} by update {history.update}. Lower its rate."
+            f"The loss of {label} became {total} by update {state.update}. Lower its learning rate."
         )
     points = {"loss": total}
     if len(losses) > 1:
         points |= {f"loss/{name}": value for name, value in losses.items()}
     for name, value in points.items():
-        history.curves.setdefault(name, []).append((history.update, value))
+        state.curves.setdefault(name, []).append((state.update, value))
 
 
-def _score(learner: Learner) -> float | None:
+def _validate(learner: Learner) -> float | None:
+    """Return rank 0's validation score, so that every rank makes the same decision."""
     learner.eval()
     score = learner.validate()
     learner.train()
-    return broadcast_object(score)  # every rank must decide alike
+    return broadcast_object(score)
 
 
-def _keep_if_best(learner: Learner, history: History) -> None:
-    score = _score(learner)
+def _track_best(learner: Learner, state: LoopState) -> None:
+    """Validate, and copy the weights if their score is the best so far."""
+    score = _validate(learner)
     assert score is not None, "keep_best needs a validation score"
-    history.curves.setdefault("val_score", []).append((history.update, score))
-    if history.best_score is None or score > history.best_score:
-        history.best_score = score
-        history.best_weights = {name: value.clone() for name, value in learner.state_dict().items()}
+    state.curves.setdefault("val_score", []).append((state.update, score))
+    if state.best_score is None or score > state.best_score:
+        state.best_score = score
+        state.best_weights = {name: value.clone() for name, value in learner.state_dict().items()}

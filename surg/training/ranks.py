@@ -1,6 +1,6 @@
-"""Data-parallel training. Ranks share out each global batch, and get the update that one would.
+"""Data-parallel training. Ranks split each batch, and compute the update that one process would.
 
-Without a process group, everything here does nothing.
+Without a process group, every function here leaves its input as it is.
 """
 
 from collections.abc import Iterable, Iterator
@@ -16,7 +16,7 @@ from surg.errors import UserError
 
 
 class RankLostError(ConnectionError):
-    """Another rank has gone. The fault is not this one's, and the stage can be tried again."""
+    """Another rank has died. This one is not at fault, and the stage can be retried."""
 
 
 def world_size() -> int:
@@ -28,65 +28,77 @@ def is_rank_zero() -> bool:
 
 
 @contextmanager
-def _together() -> Iterator[None]:
+def _detect_lost_rank() -> Iterator[None]:
+    """Turn the failure of a collective operation into a RankLostError."""
     try:
         yield
-    except torch.OutOfMemoryError:
+    except torch.OutOfMemoryError:  # also a RuntimeError, but this rank's own
         raise
     except RuntimeError as error:
         raise RankLostError(str(error)) from error
 
 
 def broadcast_object[T](value: T) -> T:
+    """Return rank 0's value on every rank."""
     if world_size() == 1:
         return value
-    box = [value]
-    with _together():
-        dist.broadcast_object_list(box, 0)
-    return box[0]
+    objects = [value]
+    with _detect_lost_rank():
+        dist.broadcast_object_list(objects, 0)
+    return objects[0]
 
 
-def own_rows(batch: dict[str, Tensor]) -> dict[str, Tensor]:
-    if (ranks := world_size()) == 1:
+def broadcast_state(module: nn.Module) -> None:
+    """Copy rank 0's state dict to every rank, since GPUs can round initial weights differently."""
+    if world_size() == 1:
+        return
+    with _detect_lost_rank():
+        for tensor in module.state_dict().values():
+            contiguous = tensor.contiguous()
+            dist.broadcast(contiguous, 0)
+            tensor.copy_(contiguous)
+
+
+def shard_batch(batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return this rank's rows of a global batch."""
+    rank_count = world_size()
+    if rank_count == 1:
         return batch
-    if uneven := [len(tensor) for tensor in batch.values() if len(tensor) % ranks]:
-        raise UserError(
-            f"A batch of {uneven[0]} cannot be shared evenly by {ranks} workers. "
-            "Change batch_size or --workers."
-        )
-    return {name: tensor.chunk(ranks)[dist.get_rank()] for name, tensor in batch.items()}
+    for tensor in batch.values():
+        if len(tensor) % rank_count:
+            raise UserError(
+                f"A batch of {len(tensor)} cannot be shared evenly by {rank_count} workers. "
+                "Change batch_size or --workers."
+            )
+    return {name: tensor.chunk(rank_count)[dist.get_rank()] for name, tensor in batch.items()}
+
+
+def _at_least_float32(tensor: Tensor, *, copy: bool = False) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32), copy=copy)
 
 
 def rank_mean(value: Tensor) -> Tensor:
-    """The mean over ranks, without a gradient."""
+    """Return the mean of a tensor over all ranks. With several ranks, it has no gradient."""
     if world_size() == 1:
         return value
-    total = value.detach().to(torch.promote_types(value.dtype, torch.float32), copy=True)
-    with _together():
+    total = _at_least_float32(value.detach(), copy=True)
+    with _detect_lost_rank():
         dist.all_reduce(total)
     return total / world_size()
 
 
-def copy_leader_state(module: nn.Module) -> None:
-    """Ranks that prepared alike can still differ, by a GPU's rounding."""
-    if world_size() > 1:
-        with _together():
-            for tensor in module.state_dict().values():
-                dist.broadcast(dense := tensor.contiguous(), 0)
-                tensor.copy_(dense)
-
-
 def average_gradients(parameters: Iterable[Tensor]) -> None:
-    """Every rank must have gradients for the same parameters."""
+    """Average the gradients over all ranks, which must have them for the same parameters."""
     if world_size() == 1:
         return
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    means = rank_mean(torch.cat([gradient.flatten() for gradient in gradients]))
-    for gradient, mean in zip(gradients, means.split([g.numel() for g in gradients]), strict=True):
+    flat = torch.cat([gradient.flatten() for gradient in gradients])
+    means = rank_mean(flat).split([gradient.numel() for gradient in gradients])
+    for gradient, mean in zip(gradients, means, strict=True):
         gradient.copy_(mean.view(gradient.shape))
 
 
-class _SharedMean(torch.autograd.Function):
+class _DifferentiableRankMean(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, value: Tensor) -> Tensor:
         return rank_mean(value)
@@ -96,34 +108,42 @@ class _SharedMean(torch.autograd.Function):
         return rank_mean(gradient)
 
 
-def _shared_batch_norm(layer: nn.BatchNorm2d, maps: Tensor) -> Tensor:
+def _sync_batch_norm_forward(layer: nn.BatchNorm2d, maps: Tensor) -> Tensor:
+    """Do what the layer's `forward` does, with the statistics of all ranks' maps."""
     if not layer.training:
         return type(layer).forward(layer, maps)
-    exact = maps.to(torch.promote_types(maps.dtype, torch.float32))
-    mean = _SharedMean.apply(exact.mean((0, 2, 3), keepdim=True))
-    variance = _SharedMean.apply((exact - mean).square().mean((0, 2, 3), keepdim=True))
-    count = world_size() * maps.numel() // maps.shape[1]
     assert layer.running_mean is not None and layer.running_var is not None
     assert layer.num_batches_tracked is not None and layer.momentum is not None
+
+    values = _at_least_float32(maps)
+    local_mean = values.mean((0, 2, 3), keepdim=True)  # 1 × channels × 1 × 1
+    mean = _DifferentiableRankMean.apply(local_mean)
+    local_variance = (values - mean).square().mean((0, 2, 3), keepdim=True)
+    variance = _DifferentiableRankMean.apply(local_variance)
+
+    count = world_size() * maps.numel() // maps.shape[1]  # values per channel
+    unbiased_variance = variance.detach().flatten() * count / (count - 1)
     layer.running_mean.lerp_(mean.detach().flatten(), layer.momentum)
-    layer.running_var.lerp_(variance.detach().flatten() * count / (count - 1), layer.momentum)
+    layer.running_var.lerp_(unbiased_variance, layer.momentum)
     layer.num_batches_tracked += 1
+
     scale = layer.weight[:, None, None] * (variance + layer.eps).rsqrt()
-    normalised: Tensor = ((exact - mean) * scale + layer.bias[:, None, None]).to(maps.dtype)
+    normalised: Tensor = ((values - mean) * scale + layer.bias[:, None, None]).to(maps.dtype)
     if hasattr(layer, "act"):  # timm's batch norm with a built-in activation
         return layer.act(layer.drop(normalised))  # type: ignore[operator]
     return normalised
 
 
 @contextmanager
-def shared_batch_norm(module: nn.Module) -> Iterator[None]:
-    """Normalise over the global batch. torch's SyncBatchNorm has no CPU form."""
-    layers = [layer for layer in module.modules() if isinstance(layer, nn.BatchNorm2d)]
-    shared = layers if world_size() > 1 else []
-    for layer in shared:
-        layer.forward = partial(_shared_batch_norm, layer)  # type: ignore[method-assign]
+def sync_batch_norm(module: nn.Module) -> Iterator[None]:
+    """Make the module's batch norms use the global batch. torch's SyncBatchNorm needs a GPU."""
+    layers = []
+    if world_size() > 1:
+        layers = [layer for layer in module.modules() if isinstance(layer, nn.BatchNorm2d)]
+    for layer in layers:
+        layer.forward = partial(_sync_batch_norm_forward, layer)  # type: ignore[method-assign]
     try:
         yield
     finally:
-        for layer in shared:
+        for layer in layers:
             del layer.forward

@@ -1,4 +1,4 @@
-"""Means whose denominator depends on the batch."""
+"""A masked mean that works in CUDA graphs and in data-parallel training."""
 
 import torch
 from torch import Tensor
@@ -7,8 +7,11 @@ from surg.training.ranks import rank_mean, world_size
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    """The mean of the selected values, or 0 if there are none. It never waits for the device.
+    """Return the mean of the values where `mask` is true, or 0 if there are none.
 
-    Each rank divides by the ranks' mean count, so that their results average to the global mean.
+    It never waits for the GPU. Each rank divides by the mean count over all ranks, so that their
+    results average to the global mean.
     """
-    return torch.where(mask, values, 0).sum() / rank_mean(mask.sum()).clamp(min=1 / world_size())
+    total = torch.where(mask, values, 0).sum()
+    count = rank_mean(mask.sum())
+    return total / count.clamp(min=1 / world_size())

@@ -1,4 +1,4 @@
-"""How long and how fast a model trains, and in what order it sees its samples."""
+"""The settings of a training, its learning-rate schedule, and the order of its samples."""
 
 import math
 from functools import lru_cache
@@ -10,7 +10,7 @@ from pydantic import Field
 
 from surg.settings import Settings
 
-WARM_UP_SHARE = 0.15
+WARM_UP_FRACTION = 0.15
 POLYNOMIAL_POWER = 0.9
 
 
@@ -22,42 +22,52 @@ class Schedule(Settings):
     decay: Literal["one_cycle", "poly", "steps", "constant"] = "one_cycle"
     """Warm-up then cosine; polynomial with power 0.9; tenfold drops at `milestones`; or none."""
     milestones: tuple[float, ...] = (0.6, 0.8)
-    """Shares of the training after which `steps` drops the rate."""
+    """Fractions of the training after which `steps` drops the learning rate."""
     weight_decay: float = Field(1e-4, ge=0)
-    """Applied as the optimiser defines it."""
+    """Weight decay: decoupled with AdamW, and an L2 penalty with SGD."""
     batch_size: int = Field(8, ge=2, le=4096)
     """Samples per update, over all workers."""
     epochs: int = Field(10, ge=0)
     """Passes over the samples."""
     min_updates: int = Field(1, ge=1)
-    """A floor, since the epochs of a rare class are too short to learn it."""
+    """The fewest updates to train for. A rare class's epochs are too short to learn it."""
     max_updates: int | None = Field(None, ge=1)
-    """A ceiling, which wins over `epochs` and `min_updates`."""
+    """The most updates to train for. It overrides `epochs` and `min_updates`."""
 
-    def updates(self, sample_count: int) -> int:
-        wanted = max(math.ceil(self.epochs * sample_count / self.batch_size), self.min_updates)
-        return min(wanted, self.max_updates or wanted)
+    def update_count(self, sample_count: int) -> int:
+        """Return how many updates a training on this many samples takes."""
+        count = math.ceil(self.epochs * sample_count / self.batch_size)
+        count = max(count, self.min_updates)
+        return count if self.max_updates is None else min(count, self.max_updates)
 
-    def rate(self, update: int, updates: int) -> float:
-        done = update / updates
+    def learning_rate(self, update: int, update_count: int) -> float:
+        """Return the learning rate of an update, counted from 0."""
+        progress = update / update_count
         if self.decay == "poly":
-            return float(self.lr * (1 - done) ** POLYNOMIAL_POWER)
+            return float(self.lr * (1 - progress) ** POLYNOMIAL_POWER)
         if self.decay == "steps":
-            return self.lr * 0.1 ** sum(done >= milestone for milestone in self.milestones)
+            drop_count = sum(progress >= milestone for milestone in self.milestones)
+            return self.lr * 0.1**drop_count
         if self.decay == "constant":
             return self.lr
-        warm_up = min(1.0, (update + 1) / (WARM_UP_SHARE * updates))
-        cooled = max(0.0, done - WARM_UP_SHARE) / (1 - WARM_UP_SHARE)
-        return self.lr * warm_up * (1 + math.cos(math.pi * cooled)) / 2
+        warm_up = min(1.0, (update + 1) / (WARM_UP_FRACTION * update_count))
+        cosine_progress = max(0.0, progress - WARM_UP_FRACTION) / (1 - WARM_UP_FRACTION)
+        return self.lr * warm_up * (1 + math.cos(math.pi * cosine_progress)) / 2
 
 
 @lru_cache(maxsize=8)
-def _shuffled(seed: int, epoch: int, sample_count: int) -> NDArray[np.int64]:
+def _epoch_order(seed: int, epoch: int, sample_count: int) -> NDArray[np.int64]:
     return np.random.default_rng([seed, epoch, 1]).permutation(sample_count)
 
 
 def batch_indices(seed: int, update: int, batch_size: int, sample_count: int) -> NDArray[np.int64]:
-    """A full batch from an endless run of shuffled epochs. It needs no state to resume."""
-    positions = range(update * batch_size, (update + 1) * batch_size)
-    epochs_and_offsets = (divmod(position, sample_count) for position in positions)
-    return np.array([_shuffled(seed, epoch, sample_count)[at] for epoch, at in epochs_and_offsets])
+    """Return the indices of an update's samples.
+
+    Batches are cut from an endless sequence of shuffled epochs, so each is full, and resuming
+    needs no sampler state.
+    """
+    indices = []
+    for position in range(update * batch_size, (update + 1) * batch_size):
+        epoch, offset = divmod(position, sample_count)
+        indices.append(_epoch_order(seed, epoch, sample_count)[offset])
+    return np.array(indices)

@@ -1,7 +1,7 @@
 import pytest
 
 from surg.data.store.frames import Frames, decode_dataset
-from tests.continual.toys import SIZE, School, store_toy, toy_pixels
+from tests.continual.toys import SIZE, ToyTrainer, store_toy, toy_pixels
 
 
 @pytest.fixture(scope="session")
@@ -14,5 +14,5 @@ def frames(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def school(frames):
-    return School(frames)
+def trainer(frames):
+    return ToyTrainer(frames)

@@ -53,9 +53,9 @@ def test_the_registry_has_every_method_of_the_study():
     assert set(names.split()) <= set(method_names())
 
 
-def test_gradients_are_finite_on_degenerate_batches(school, plan):
+def test_gradients_are_finite_on_degenerate_batches(trainer, plan):
     for stages in (plan[:1], plan[:2]):
-        learner = school.learner(stages)
+        learner = trainer.learner(stages)
         newest = len(stages[-1].stage.step.channels) - 1
         for label in (newest, 0, IGNORE):
             batch = first_batch(learner)
@@ -64,10 +64,10 @@ def test_gradients_are_finite_on_degenerate_batches(school, plan):
 
 
 @pytest.mark.parametrize(("size", "precision"), [((33, 75), "float32"), ((70, 32), "bfloat16")])
-def test_any_shape_and_precision_trains(school, plan, size, precision):
-    learner = school.learner(plan[:2], precision=precision)
+def test_any_shape_and_precision_trains(trainer, plan, size, precision):
+    learner = trainer.learner(plan[:2], precision=precision)
     if "images" in learner.method.lesson.carried:
-        size = SIZE  # kept frames fit those of their own dataset alone
+        size = SIZE  # stored frames fit those of their own dataset alone
     batch = first_batch(learner)
     batch["images"] = random_images(*size)
     batch["labels"] = torch.zeros(2, *size, dtype=torch.uint8)
@@ -75,8 +75,8 @@ def test_any_shape_and_precision_trains(school, plan, size, precision):
     assert_finite(learner, backward(learner, batch, precision))
 
 
-def test_the_saved_model_is_plain_and_gives_identical_logits(school, plan, tmp_path):
-    model = school.learned(plan).model
+def test_the_saved_model_is_plain_and_gives_identical_logits(trainer, plan, tmp_path):
+    model = trainer.train(plan).model
     layers = [(name, type(layer)) for name, layer in model.named_modules()]
     assert layers == [(name, type(layer)) for name, layer in untrained(5).named_modules()]
     assert all(weight.requires_grad for weight in model.parameters())
@@ -88,9 +88,9 @@ def test_the_saved_model_is_plain_and_gives_identical_logits(school, plan, tmp_p
         assert torch.equal(reloaded(images).logits, model(images).logits)
 
 
-def test_no_two_methods_learn_the_same_weights(school):
+def test_no_two_methods_learn_the_same_weights(trainer):
     learned = {
-        name: weights_of(school.learned(toy_plan(*variant)).model)
+        name: weights_of(trainer.train(toy_plan(*variant)).model)
         for name, variant in VARIANTS.items()
     }
     pairs = itertools.combinations(learned, 2)
@@ -114,7 +114,7 @@ OTHER_VALUES = {
 
 
 @pytest.mark.parametrize(("name", "option"), list(numeric_options()))
-def test_each_term_and_option_changes_the_update(school, name, option):
+def test_each_term_and_option_changes_the_update(trainer, name, option):
     config = find_method(name)[0].Config
     beside, value = OTHER_VALUES.get((name, option), ({}, 0 if getattr(config(), option) else 1))
     try:
@@ -122,13 +122,13 @@ def test_each_term_and_option_changes_the_update(school, name, option):
     except ValidationError:
         value = 0.5
     usual, changed = (
-        weights_of(school.learned(toy_plan(name, options)[:2]).model)
+        weights_of(trainer.train(toy_plan(name, options)[:2]).model)
         for options in (beside, beside | {option: value})
     )
     assert not torch.allclose(usual, changed)
 
 
-def test_a_resumed_training_ends_where_an_unbroken_one_does(school, plan, tmp_path, monkeypatch):
+def test_a_resumed_training_ends_where_an_unbroken_one_does(trainer, plan, tmp_path, monkeypatch):
     monkeypatch.setenv(loop.CHECKPOINT_VARIABLE, "1e-9")
     checkpoint, seen = tmp_path / "checkpoint", []
 
@@ -140,9 +140,9 @@ def test_a_resumed_training_ends_where_an_unbroken_one_does(school, plan, tmp_pa
         seen.extend([done] * (label == "training"))
 
     with pytest.raises(KeyboardInterrupt):
-        train_step(school.learner(plan, checkpoint=checkpoint, report=interrupt))
-    resumed = train_step(school.learner(plan, checkpoint=checkpoint, report=watch))
-    unbroken = school.learned(plan)
+        train_step(trainer.learner(plan, checkpoint=checkpoint, report=interrupt))
+    resumed = train_step(trainer.learner(plan, checkpoint=checkpoint, report=watch))
+    unbroken = trainer.train(plan)
     assert seen == [2, 3]
     assert torch.equal(weights_of(resumed.model), weights_of(unbroken.model))
     torch.testing.assert_close(resumed.carried, unbroken.carried, rtol=0, atol=0)
@@ -168,8 +168,8 @@ class Recorder(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-def test_a_replayable_step_does_the_same_on_any_batch(school, plan):
-    learner = school.learner(plan[:2])
+def test_a_replayable_step_does_the_same_on_any_batch(trainer, plan):
+    learner = trainer.learner(plan[:2])
     if not learner.replayable:
         pytest.skip("the method asks to run eagerly")
     batches = [first_batch(learner), first_batch(learner)]

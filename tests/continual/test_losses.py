@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from scipy.special import expit, softmax
 from scipy.stats import entropy
 
-from surg.continual.methods.mbs import row_overlap
+from surg.continual.methods.mbs import orthogonality_loss
 from surg.continual.methods.plop import histogram_medians, pseudo_label_loss
-from surg.continual.pod import HALVES, QUARTERS, strips
+from surg.continual.pod import HALVES, QUARTERS, strip_pool
 from surg.models.deeplab import Output
 from tests.continual.toys import toy_plan, wave
 
@@ -42,10 +42,10 @@ P, Q = softmax(Z, -1), softmax(T, -1)
 
 
 @pytest.fixture
-def method(school, monkeypatch):
+def method(trainer, monkeypatch):
     # The fake outputs come from no backbone, so their stages are taken as they are.
     monkeypatch.setattr("surg.continual.pod.find_final_activations", lambda backbone: [None] * 4)
-    return lambda name: school.learner(toy_plan(name, task="2-2")).method
+    return lambda name: trainer.learner(toy_plan(name, task="2-2")).method
 
 
 def check(method, expected, labels=LABELS):
@@ -133,11 +133,11 @@ def test_mib_and_the_methods_on_it(method, name):
 def test_plop(method):
     plop, thresholds = method("plop"), [0.1, 0.15, 0.2]
     plop.thresholds.copy_(torch.tensor(thresholds))
-    doubt = entropy(Q, axis=-1) / (OLD * math.log(OLD) * math.log(ALL))
+    entropies = entropy(Q, axis=-1) / (OLD * math.log(OLD) * math.log(ALL))
     targets = LABELS.copy()
     for at in PIXELS:
         if LABELS[at] == 0:
-            targets[at] = Q[at].argmax() if doubt[at] < thresholds[Q[at].argmax()] else 255
+            targets[at] = Q[at].argmax() if entropies[at] < thresholds[Q[at].argmax()] else 255
     accepted = [np.mean(targets[image][LABELS[image] == 0] != 255) for image in range(2)]
     assert all(0.2 < share < 0.8 for share in accepted)
     terms = [-accepted[at[0]] * math.log(P[at][targets[at]]) for at in PIXELS if targets[at] != 255]
@@ -172,13 +172,13 @@ def test_rcil(method):
 def test_cat_sd(method):
     labels = LABELS.copy()
     labels[1, :3] = 2  # replayed
-    gap = (STUDENT.stages[3] - TEACHER.stages[3]).numpy()
+    difference = (STUDENT.stages[3] - TEACHER.stages[3]).numpy()
     grids = ([0, 7, 14], [0, 4, 7, 10, 14], [0, 3, 11, 14])
-    pooled = np.concatenate([cell_strips(gap, edges, edges) for edges in grids], 1)
+    pooled = np.concatenate([cell_strips(difference, edges, edges) for edges in grids], 1)
     expected = {
         "cross_entropy": cross_entropy(labels),
         "distillation": 100 * kd(lambda at: 3 if labels[at] == 2 else 4),
-        "features": 50 * (np.mean(gap**2) + np.mean(pooled**2)),
+        "features": 50 * (np.mean(difference**2) + np.mean(pooled**2)),
     }
     check(method("cat_sd"), expected, labels)
 
@@ -215,7 +215,7 @@ def test_mbs(method):
 
 def test_row_overlap_moves_only_the_new_rows():
     weight = wave((5, 8, 1, 1), 2.1).requires_grad_()
-    row_overlap(weight, 3).backward()
+    orthogonality_loss(weight, 3).backward()
     assert weight.grad.flatten(1).any(1).tolist() == [False] * 3 + [True] * 2
 
 
@@ -235,7 +235,7 @@ def test_histogram_medians_accumulate_counts():
 @pytest.mark.parametrize("size", [(7, 13), (13, 7), (2, 3), (1, 1)])
 def test_strips_leave_out_no_pixel(size):
     maps = torch.zeros(1, 1, *size, requires_grad=True)
-    pooled = strips(maps, (HALVES, QUARTERS))
+    pooled = strip_pool(maps, (HALVES, QUARTERS))
     pooled.sum().backward()
     assert pooled.isfinite().all()
     assert (maps.grad > 0).all()

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from scipy.stats import entropy
 from torch import nn
 
-from surg.continual.branches import Branching, TwoBranches
+from surg.continual.branches import BranchPair, ParallelBranches
 from surg.continual.exemplars import paste_exemplars
-from surg.continual.methods.nest import RowTuner, channel_importance
-from surg.continual.pod import PreActivations
+from surg.continual.methods.nest import RowTuner, feature_importance
+from surg.continual.pod import PreActivationHooks
 from surg.continual.trainer import train_step
 from surg.models.build import Architecture, new_model
 from surg.training.loop import fit
@@ -22,53 +22,53 @@ from tests.continual.toys import random_images, toy_plan, wave, weights_of
 FAMILIES = ["test_resnet", "test_efficientnet", "tf_mobilenetv3_small_minimal_100", "test_byobnet"]
 
 
-def everything(lesson):
-    return lesson.read(np.arange(lesson.frame_count))
+def all_frames(context):
+    return context.read(np.arange(context.frame_count))
 
 
 def train(learner):
-    fit(learner, learner.method.lesson.schedule, learner.method.lesson.session)
+    fit(learner, learner.method.lesson.schedule, learner.method.lesson.training)
 
 
-def test_mib_starts_by_sharing_the_backgrounds_probability(school):
-    lesson = school.learner(toy_plan("mib", task="2-2")).method.lesson
+def test_mib_starts_by_sharing_the_backgrounds_probability(trainer):
+    context = trainer.learner(toy_plan("mib", task="2-2")).method.lesson
     images = random_images(32, 48)
-    before = lesson.teacher(images).logits.softmax(1)
-    after = lesson.student.eval()(images).logits.softmax(1)
+    before = context.teacher(images).logits.softmax(1)
+    after = context.student.eval()(images).logits.softmax(1)
     torch.testing.assert_close(after[:, 1:3], before[:, 1:])
     torch.testing.assert_close(after[:, [0, 3, 4]], before[:, [0, 0, 0]] / 3)
 
 
-def test_mbs_starts_new_rows_as_background(school):
-    lesson = school.learner(toy_plan("mbs", task="2-2")).method.lesson
+def test_mbs_starts_new_rows_as_background(trainer):
+    context = trainer.learner(toy_plan("mbs", task="2-2")).method.lesson
     images = random_images(32, 48)
-    expected = lesson.teacher(images).logits[:, [0, 1, 2, 0, 0]]
-    torch.testing.assert_close(lesson.student.eval()(images).logits, expected)
+    expected = context.teacher(images).logits[:, [0, 1, 2, 0, 0]]
+    torch.testing.assert_close(context.student.eval()(images).logits, expected)
 
 
-def test_plop_thresholds_are_the_medians_over_background(school):
-    plop = school.learner(toy_plan("plop", base={"min_updates": 25})[:2]).method
-    images, labels = everything(plop.lesson)
+def test_plop_thresholds_are_the_medians_over_background(trainer):
+    plop = trainer.learner(toy_plan("plop", base={"min_updates": 25})[:2]).method
+    images, labels = all_frames(plop.lesson)
     taught = plop.lesson.teacher(images).logits.softmax(1).permute(0, 2, 3, 1)[labels == 0].numpy()
-    doubt = entropy(taught, axis=1) / (3 * math.log(3) * math.log(4))
-    guessed = [doubt[taught.argmax(1) == channel] for channel in range(3)]
+    entropies = entropy(taught, axis=1) / (3 * math.log(3) * math.log(4))
+    guessed = [entropies[taught.argmax(1) == channel] for channel in range(3)]
     medians = [np.median(values) if len(values) else 0.001 for values in guessed]
     assert sum(median > 0.03 for median in medians) >= 2
     assert plop.thresholds.tolist() == pytest.approx(medians, abs=0.01)  # a bin's width
 
 
-def test_pod_reads_stages_before_their_relu(school):
-    model = copy.deepcopy(school.learned(toy_plan("ft")[:1]).model)
+def test_pod_reads_stages_before_their_relu(trainer):
+    model = copy.deepcopy(trainer.train(toy_plan("ft")[:1]).model)
     images = random_images(32, 48)
     plain = model(images)
-    listener = PreActivations(model.backbone)
+    listener = PreActivationHooks(model.backbone)
     for heard, stage in zip(listener.maps(model(images)), plain.stages, strict=False):
         assert heard.min() < 0
         assert torch.equal(heard.relu(), stage)
 
 
-def test_ewc_follows_autograd_and_keeps_the_penalty_out_of_its_estimate(school):
-    learner = school.learner(toy_plan("ewc")[:2])
+def test_ewc_follows_autograd_and_keeps_the_penalty_out_of_its_estimate(trainer):
+    learner = trainer.learner(toy_plan("ewc")[:2])
     ewc, weights = learner.method, dict(learner.student.named_parameters())
     with torch.no_grad():
         for weight in weights.values():
@@ -91,15 +91,15 @@ def test_ewc_follows_autograd_and_keeps_the_penalty_out_of_its_estimate(school):
         torch.testing.assert_close(ewc.carry()[name], 0.9 * plain[name] ** 2 + 0.1 * before)
 
 
-def test_ewc_trains_the_base_step_as_ft_does(school):
-    ewc, ft = (school.learned(toy_plan(name)[:1]) for name in ("ewc", "ft"))
+def test_ewc_trains_the_base_step_as_ft_does(trainer):
+    ewc, ft = (trainer.train(toy_plan(name)[:1]) for name in ("ewc", "ft"))
     assert torch.equal(weights_of(ewc.model), weights_of(ft.model))
     assert all((fisher >= 0.99e-3).all() for fisher in ewc.carried.values())  # ones × 0.1³
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
-def test_ewf_freezes_old_rows_and_fuses_the_rest(school, optimizer):
-    learner = school.learner(toy_plan("ewf", optimizer=optimizer, weight_decay=0.1)[:2])
+def test_ewf_freezes_old_rows_and_fuses_the_rest(trainer, optimizer):
+    learner = trainer.learner(toy_plan("ewf", optimizer=optimizer, weight_decay=0.1)[:2])
     classifier, teacher = learner.student.head.classifier, learner.method.lesson.teacher
     start = [classifier.weight.clone(), classifier.bias.clone()]
     train(learner)
@@ -119,7 +119,7 @@ def test_ewf_freezes_old_rows_and_fuses_the_rest(school, optimizer):
 
 def test_branches_are_mixed_per_channel_in_three_equally_likely_ways():
     torch.manual_seed(0)
-    pair = TwoBranches(nn.Conv2d(1, 3000, 1), nn.BatchNorm2d(3000))
+    pair = BranchPair(nn.Conv2d(1, 3000, 1), nn.BatchNorm2d(3000))
     for branch, level in ((pair.first, 0), (pair.second, 1)):
         nn.init.zeros_(branch.norm.weight)
         nn.init.constant_(branch.norm.bias, level)
@@ -143,35 +143,35 @@ def test_branches_fold_exactly(backbone):
             layer.weight.uniform_(0.5, 1.5)
     model(images)
     plain = model.eval()(images).logits
-    branching = Branching(model)
+    branches = ParallelBranches(model)
     assert torch.equal(model.eval()(images).logits, plain)
-    assert any(isinstance(layer, TwoBranches) for layer in model.backbone.modules())
-    for values in branching.second_branches.state_dict().values():
+    assert any(isinstance(layer, BranchPair) for layer in model.backbone.modules())
+    for values in branches.second_branches.state_dict().values():
         if values.is_floating_point():
             values *= 1 + 0.1 * torch.rand_like(values)
     branched = model(images).logits
     assert not torch.allclose(branched, plain, atol=1e-2)
-    branching.fold(map(model, [images]))
-    assert not any(isinstance(layer, TwoBranches) for layer in model.modules())
+    branches.fold(map(model, [images]))
+    assert not any(isinstance(layer, BranchPair) for layer in model.modules())
     torch.testing.assert_close(model(images).logits, branched, rtol=1e-3, atol=1e-3)
 
 
 @torch.no_grad()
-def test_a_folded_norm_can_go_on_training(school):
+def test_a_folded_norm_can_go_on_training(trainer):
     """Rebalancing trains the head's norms, which must then not undo the fold."""
-    learner = school.learner(toy_plan("rcil", base={"batch_size": 8})[:1])
+    learner = trainer.learner(toy_plan("rcil", base={"batch_size": 8})[:1])
     model = learner.method.finish()
-    coarse = model.backbone(everything(learner.method.lesson)[0])[-1]
+    coarse = model.backbone(all_frames(learner.method.lesson)[0])[-1]
     for block in model.head.branches:
         stored = block.eval()(coarse)
         torch.testing.assert_close(block.train()(coarse), stored, rtol=0.02, atol=1e-3)
 
 
 @torch.no_grad()
-def test_rcil_freezes_the_fold_and_resumes_its_second_branch(school):
+def test_rcil_freezes_the_fold_and_resumes_its_second_branch(trainer):
     plan = toy_plan("rcil")[:2]
     with torch.enable_grad():
-        base, learner = school.learned(plan[:1]), school.learner(plan)
+        base, learner = trainer.train(plan[:1]), trainer.learner(plan)
         torch.testing.assert_close(learner.method.carry(), base.carried, rtol=0, atol=0)
         train(learner)
     block, before = learner.student.head.branches[1], base.model.head.branches[1]
@@ -181,15 +181,15 @@ def test_rcil_freezes_the_fold_and_resumes_its_second_branch(school):
     assert not any(map(torch.equal, learner.method.carry().values(), base.carried.values()))
 
 
-def test_nest_importance_is_the_mean_vote_over_a_classs_pixels(school):
-    lesson = school.learner(toy_plan("ft", task="2-2")).method.lesson
-    images, labels = everything(lesson)
-    output, rows = lesson.teacher(images), lesson.teacher.head.classifier.weight.flatten(1)
+def test_nest_importance_is_the_mean_vote_over_a_classs_pixels(trainer):
+    context = trainer.learner(toy_plan("ft", task="2-2")).method.lesson
+    images, labels = all_frames(context)
+    output, rows = context.teacher(images), context.teacher.head.classifier.weight.flatten(1)
     features, taught = (
         F.interpolate(maps, scale_factor=4).permute(0, 2, 3, 1)
         for maps in (output.features, output.coarse_logits.softmax(1))
     )
-    importance = channel_importance(lesson)
+    importance = feature_importance(context)
     assert importance.any()
     for new, old in np.ndindex(2, 3):
         shown = labels == 3 + new
@@ -197,15 +197,15 @@ def test_nest_importance_is_the_mean_vote_over_a_classs_pixels(school):
         torch.testing.assert_close(importance[new, old], votes.mean(0))
 
 
-def test_nest_installs_combined_rows_at_the_old_scale(school):
-    lesson = school.learner(toy_plan("mib", task="2-2")).method.lesson
+def test_nest_installs_combined_rows_at_the_old_scale(trainer):
+    context = trainer.learner(toy_plan("mib", task="2-2")).method.lesson
     weight, bias = (
-        tensor.detach().numpy() for tensor in lesson.student.head.classifier.parameters()
+        tensor.detach().numpy() for tensor in context.student.head.classifier.parameters()
     )
     old, importance = weight[:3, :, 0, 0].copy(), wave((2, 3, 8), 0.9).abs().float()
-    tuner = RowTuner(lesson, importance)
+    tuner = RowTuner(context, importance)
     tuner.background_scale.data *= 3
-    tuner.install()
+    tuner.copy_to_student()
     mixes = importance.sum(2).softmax(1).numpy()
     new = [sum(mixes[c, j] * importance[c, j].numpy() * old[j] for j in range(3)) for c in (0, 1)]
     scale = np.linalg.norm(old, axis=1).mean() / np.linalg.norm(new, axis=1).mean()
@@ -213,32 +213,32 @@ def test_nest_installs_combined_rows_at_the_old_scale(school):
     assert np.linalg.norm(bias[3:]) == pytest.approx(np.linalg.norm(bias[:3]))
 
 
-def test_nest_tunes_the_rows_alone_and_lowers_their_loss(school):
-    lesson = school.learner(
+def test_nest_tunes_the_rows_alone_and_lowers_their_loss(trainer):
+    context = trainer.learner(
         toy_plan("mib", task="2-2", min_updates=15, classifier_lr_scale=10)
     ).method.lesson
-    before = weights_of(lesson.teacher), weights_of(lesson.student)
-    tuner = RowTuner(lesson, channel_importance(lesson))
-    batch = tuner.batch(np.arange(lesson.frame_count), None)
+    before = weights_of(context.teacher), weights_of(context.student)
+    tuner = RowTuner(context, feature_importance(context))
+    batch = tuner.batch(np.arange(context.frame_count), None)
     start = tuner.losses(batch)["cross_entropy"]
-    fit(tuner, lesson.schedule, lesson.session)
+    fit(tuner, context.schedule, context.training)
     assert tuner.losses(batch)["cross_entropy"] < 0.95 * start
-    assert all(map(torch.equal, before, (weights_of(lesson.teacher), weights_of(lesson.student))))
+    assert all(map(torch.equal, before, (weights_of(context.teacher), weights_of(context.student))))
 
 
-def test_nest_copes_with_a_class_without_any_positive_evidence(school):
-    lesson = school.learner(toy_plan("mib", task="2-2")).method.lesson
-    RowTuner(lesson, torch.zeros(2, 3, 8)).install()
-    assert weights_of(lesson.student).isfinite().all()
+def test_nest_copes_with_a_class_without_any_positive_evidence(trainer):
+    context = trainer.learner(toy_plan("mib", task="2-2")).method.lesson
+    RowTuner(context, torch.zeros(2, 3, 8)).copy_to_student()
+    assert weights_of(context.student).isfinite().all()
 
 
-def test_replay_keeps_instruments_alone_and_pastes_them_behind_labels(school):
-    kept = train_step(school.learner(toy_plan("cat_sd", {"replay": 2})[:2])).carried
-    assert sorted(kept["labels"].amax((1, 2)).tolist()) == [1, 1, 2, 2, 3, 3]
-    assert torch.equal(kept["images"].any(3).bool(), kept["labels"] > 0)
+def test_replay_keeps_instruments_alone_and_pastes_them_behind_labels(trainer):
+    stored = train_step(trainer.learner(toy_plan("cat_sd", {"replay": 2})[:2])).carried
+    assert sorted(stored["labels"].amax((1, 2)).tolist()) == [1, 1, 2, 2, 3, 3]
+    assert torch.equal(stored["images"].any(3).bool(), stored["labels"] > 0)
     images, labels = random_images(32, 48), torch.zeros(2, 32, 48, dtype=torch.long)
     labels[:, ::2] = 4
-    one = {name: values[:1] for name, values in kept.items()}
+    one = {name: values[:1] for name, values in stored.items()}
     new_images, new_labels = paste_exemplars(one, images, labels)
     covered = new_labels[1] != labels[1]
     assert covered.any()

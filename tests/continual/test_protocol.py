@@ -13,7 +13,7 @@ from surg.continual.protocol import Step, plan_steps
 from surg.continual.trainer import train_step
 from surg.data.store.dataset import IGNORE
 from surg.errors import UserError
-from tests.continual.toys import CLASSES, School, toy_plan, weights_of
+from tests.continual.toys import CLASSES, ToyTrainer, toy_plan, weights_of
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=60)
@@ -46,8 +46,8 @@ def test_the_default_task_learns_half_and_then_one_by_one():
         ("1-2", None, "data.task: 1-2 does not fit the 4 instrument classes"),
         ("5-1", None, "data.task: 5-1 does not fit"),
         ("1-1", ["hook", "hok"], "data.class_order: 'hok' .* Did you mean 'hook'"),
-        ("1-1", ["hook", "background"], "data.class_order: 'background' is no instrument"),
-        ("1-1", ["hook", "Hook"], "data.class_order: hook stands twice"),
+        ("1-1", ["hook", "background"], "data.class_order: 'background' is not an instrument"),
+        ("1-1", ["hook", "Hook"], "data.class_order lists hook more than once"),
     ],
 )
 def test_mistakes_name_the_key(task, order, message):
@@ -74,7 +74,7 @@ def test_balanced_sampling_gives_a_rare_class_its_share(frames):
     frames = copy.copy(frames)
     frames.present = np.zeros_like(frames.present)
     frames.present[:7, 1] = frames.present[7, 2] = True
-    learner = School(frames).learner(toy_plan("ft", base={"sampling": "balanced"})[:1])
+    learner = ToyTrainer(frames).learner(toy_plan("ft", base={"sampling": "balanced"})[:1])
     assert learner.sample_weights == pytest.approx([1 / 14] * 7 + [1 / 2])
 
 
@@ -99,12 +99,12 @@ def censored(frames, step):
 @pytest.mark.parametrize(
     ("method", "options"), [*((name, {}) for name in method_names()), ("cat_sd", {"replay": 2})]
 )
-def test_training_sees_no_other_label_and_no_other_frame(school, monkeypatch, method, options):
+def test_training_sees_no_other_label_and_no_other_frame(trainer, monkeypatch, method, options):
     plan = toy_plan(method, options)
     for stages in (plan[:1], plan[:2]):
-        usual = school.learned(stages)
+        usual = trainer.train(stages)
         with monkeypatch.context() as patch:
-            patch.setattr(school, "frames", censored(school.frames, stages[-1].stage.step))
-            blind = train_step(school.learner(stages))
+            patch.setattr(trainer, "frames", censored(trainer.frames, stages[-1].stage.step))
+            blind = train_step(trainer.learner(stages))
         assert torch.equal(weights_of(blind.model), weights_of(usual.model))
         torch.testing.assert_close(blind.carried, usual.carried, rtol=0, atol=0)

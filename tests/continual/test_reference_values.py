@@ -12,8 +12,8 @@ from surg.continual.losses import (
     unbiased_distillation,
 )
 from surg.continual.methods.lwf_mc import summed_binary_cross_entropy
-from surg.continual.methods.plop import local_pod, uncertainty
-from surg.continual.pod import PodSettings, squared_gaps
+from surg.continual.methods.plop import local_pod, scaled_entropy
+from surg.continual.pod import PodSettings, differences_of_squares
 from surg.training.reductions import masked_mean
 from tests.continual.toys import wave
 
@@ -24,7 +24,7 @@ LABELS = torch.tensor([0, 0, 3, 0, 4, 255, 0] * 19)[:128].view(2, 8, 8)
 def test_losses_match_the_official_code(dtype):
     logits, taught = wave((2, 5, 8, 8), 0.7).to(dtype), wave((2, 3, 8, 8), 1.3).to(dtype)
     features, before = wave((2, 4, 8, 8), 0.3).to(dtype), wave((2, 4, 8, 8), 1.9).to(dtype)
-    valid, gaps = LABELS != 255, squared_gaps([features, logits], [before, taught])
+    valid, differences = LABELS != 255, differences_of_squares([features, logits], [before, taught])
     unbiased = unbiased_cross_entropy(logits, LABELS, 3)
     binary = summed_binary_cross_entropy(logits, one_hot(LABELS, 5))
     ours_and_theirs = {
@@ -33,8 +33,8 @@ def test_losses_match_the_official_code(dtype):
         "KD": (distillation(logits, taught), 0.567617),
         "UNKD": (unbiased_distillation(logits, taught), 0.600705),
         "BCE": (masked_mean(binary, valid), 4.563718),
-        "uncertainty": (uncertainty(taught, 5).mean(), 0.139914),
-        "Local POD": (PodSettings().weighted_mean(local_pod, gaps, 2 / 5), 0.220621),
+        "uncertainty": (scaled_entropy(taught, 5).mean(), 0.139914),
+        "Local POD": (PodSettings().pod_loss(local_pod, differences, 2 / 5), 0.220621),
     }
     for name, (ours, theirs) in ours_and_theirs.items():
         assert math.isclose(ours, theirs, abs_tol=1e-5), name

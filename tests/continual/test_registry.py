@@ -12,7 +12,7 @@ from surg.continual.methods import find_method, method_names
 from surg.errors import UserError
 from tests.continual.toys import run_toy, toy_plan
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "methods.md").read_text("utf-8")
+DOCS = (Path(__file__).parents[2] / "docs" / "methods.md").read_text("utf-8")
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def test_the_manuals_example_is_built_found_and_run(site, tmp_path):
     source = tmp_path / "source"
     source.mkdir()
     for name, language in (("surg_anchor.py", "python"), ("pyproject.toml", "toml")):
-        (source / name).write_text(re.search(f"```{language}\n(.*?)```", MANUAL, re.S)[1])
+        (source / name).write_text(re.search(f"```{language}\n(.*?)```", DOCS, re.S)[1])
     build = "from setuptools import build_meta; build_meta.build_wheel('.')"
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
     with zipfile.ZipFile(next(source.glob("*.whl"))) as wheel:
@@ -47,13 +47,13 @@ def test_the_manuals_example_is_built_found_and_run(site, tmp_path):
 @pytest.mark.parametrize(
     ("target", "message"),
     [("not_installed:Mine", "cannot be loaded"), ("json:Mine", "cannot be loaded"),
-     ("json:loads", "no subclass of Method")],
+     ("json:loads", "not a subclass of Method")],
 )  # fmt: skip
 def test_a_broken_entry_point_is_named(site, target, message):
-    facts = site / "mine-1.dist-info"
-    facts.mkdir()
-    (facts / "METADATA").write_text("Name: mine\nVersion: 1\n")
-    (facts / "entry_points.txt").write_text(f"[surg.methods]\nmine = {target}\n")
+    metadata = site / "mine-1.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Name: mine\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text(f"[surg.methods]\nmine = {target}\n")
     with pytest.raises(UserError, match=f"incremental.method: 'mine' .*{target}.*{message}"):
         find_method("mine")
 
@@ -76,7 +76,7 @@ def test_mistakes_name_the_key(method, options, message):
 def test_the_manual_gives_every_option_with_its_default():
     documented = {
         (name, option): default
-        for names, option, default in re.findall(r"^\| (`.*`) \| `(\w+)` \| (\S+) ", MANUAL, re.M)
+        for names, option, default in re.findall(r"^\| (`.*`) \| `(\w+)` \| (\S+) ", DOCS, re.M)
         for name in re.findall(r"\w+", names)
     }
     assert documented == {

@@ -13,7 +13,7 @@ from surg.continual.scoring import score_split
 from tests.continual.toys import toy_plan, wave
 
 
-def leaving_out(frames, videos, class_id):
+def with_unlabelled_class(frames, videos, class_id):
     frames = copy.copy(frames)
     frames.unlabelled = frames.unlabelled.copy()
     frames.unlabelled[videos, class_id] = True
@@ -33,45 +33,45 @@ def test_an_unlabelled_classs_probability_goes_to_background():
 
 def test_predicting_an_unlabelled_class_on_background_costs_nothing():
     logits, labels = torch.tensor([0.0, 30, 0]).view(1, 3, 1, 1), torch.zeros(1, 1, 1).long()
-    excused = merge_unlabelled_into_background(logits, torch.tensor([[False, True, False]]))
+    merged = merge_unlabelled_into_background(logits, torch.tensor([[False, True, False]]))
     assert cross_entropy(logits, labels) == pytest.approx(30)
-    assert cross_entropy(excused, labels) == pytest.approx(0, abs=1e-6)
+    assert cross_entropy(merged, labels) == pytest.approx(0, abs=1e-6)
 
 
 @pytest.mark.parametrize("method", method_names())
-def test_excusing_changes_every_methods_loss_but_not_its_scale(school, monkeypatch, method):
+def test_excusing_changes_every_methods_loss_but_not_its_scale(trainer, monkeypatch, method):
     def total_loss():
-        learner = school.learner(toy_plan(method, task="2-2")).eval()
+        learner = trainer.learner(toy_plan(method, task="2-2")).eval()
         batch = learner.batch(np.arange(2), np.random.default_rng(0))
         batch["labels"][batch["labels"] == 4] = 0
         return sum(learner.losses(batch).values()).item()
 
     usual = total_loss()
-    monkeypatch.setattr(school, "frames", leaving_out(school.frames, slice(None), 4))
-    excused = total_loss()
-    assert excused != usual
-    assert excused < 2 * usual
+    monkeypatch.setattr(trainer, "frames", with_unlabelled_class(trainer.frames, slice(None), 4))
+    merged = total_loss()
+    assert merged != usual
+    assert merged < 2 * usual
 
 
-def test_nests_tuning_does_not_punish_an_unlabelled_class(school, monkeypatch):
+def test_nests_tuning_does_not_punish_an_unlabelled_class(trainer, monkeypatch):
     def loss_on_background():
-        lesson = school.learner(toy_plan("mib", task="2-2")).method.lesson
-        tuner = RowTuner(lesson, torch.ones(2, 3, 8))
+        context = trainer.learner(toy_plan("mib", task="2-2")).method.lesson
+        tuner = RowTuner(context, torch.ones(2, 3, 8))
         tuner.new_bias.data = torch.tensor([-50.0, 50.0])
         batch = tuner.batch(np.arange(2), None)
         batch["labels"].zero_()
         return tuner.losses(batch)["cross_entropy"].item()
 
     assert loss_on_background() > 30
-    monkeypatch.setattr(school, "frames", leaving_out(school.frames, slice(None), 4))
+    monkeypatch.setattr(trainer, "frames", with_unlabelled_class(trainer.frames, slice(None), 4))
     assert loss_on_background() == pytest.approx(0, abs=1e-5)
 
 
-def test_old_classes_are_not_excused_since_distillation_must_see_them(school, monkeypatch):
+def test_old_classes_are_not_excused_since_distillation_must_see_them(trainer, monkeypatch):
     plan = toy_plan("mib")[:2]
-    school.learned(plan[:1])
-    monkeypatch.setattr(school, "frames", leaving_out(school.frames, slice(None), 1))
-    assert "unlabelled" not in school.learner(plan).batch(np.arange(2), np.random.default_rng(0))
+    trainer.train(plan[:1])
+    monkeypatch.setattr(trainer, "frames", with_unlabelled_class(trainer.frames, slice(None), 1))
+    assert "unlabelled" not in trainer.learner(plan).batch(np.arange(2), np.random.default_rng(0))
 
 
 def predicting(frames, channel_of_class):
@@ -97,8 +97,8 @@ def test_an_unlabelled_class_is_neither_right_nor_wrong_in_that_video(frames):
         return score_split(all_clippers, frames, "val", range(5), 2)
 
     assert scored(frames).metrics["val/iou/clipper"] == 50
-    assert scored(leaving_out(frames, second, 1)).metrics["val/iou/clipper"] == 50
-    excused = scored(leaving_out(frames, first, 3))
-    assert excused.metrics["val/iou/clipper"] == 100
-    assert excused.confusion[0, 1].tolist() == [12 * 16, 0, 0, 0, 0]  # the grasper is still missed
-    assert excused.confusion.sum() == scored(frames).confusion.sum()
+    assert scored(with_unlabelled_class(frames, second, 1)).metrics["val/iou/clipper"] == 50
+    merged = scored(with_unlabelled_class(frames, first, 3))
+    assert merged.metrics["val/iou/clipper"] == 100
+    assert merged.confusion[0, 1].tolist() == [12 * 16, 0, 0, 0, 0]  # the grasper is still missed
+    assert merged.confusion.sum() == scored(frames).confusion.sum()

@@ -13,7 +13,7 @@ from PIL import Image
 from surg.continual.methods import find_method
 from surg.continual.protocol import plan_steps
 from surg.continual.schedule import StepSchedule
-from surg.continual.trainer import Learned, StepLearner, train_step
+from surg.continual.trainer import StepLearner, StepResult, train_step
 from surg.data.store.catalog import LabelledFrame, write_dataset
 from surg.data.store.dataset import IGNORE
 from surg.data.store.frames import Frames
@@ -84,7 +84,7 @@ def toy_plan(method, options=None, task="2-1", base=None, **schedule):
 
 
 @dataclass
-class School:
+class ToyTrainer:
     """Trains the stages of a plan in memory, and each run of equal stages once."""
 
     frames: Frames
@@ -92,10 +92,10 @@ class School:
     def __post_init__(self):
         self._learned = {}
 
-    def learner(self, plan, **session) -> StepLearner:
+    def learner(self, plan, **context) -> StepLearner:
         """Of the plan's last stage, after the earlier ones."""
         stage = plan[-1].stage
-        before = self.learned(plan[:-1]) if plan[:-1] else None
+        before = self.train(plan[:-1]) if plan[:-1] else None
         previous: DeepLab = before.model if before else untrained(len(stage.step.channels))
         method, _ = find_method(stage.method)
         torch.manual_seed(stage.seed)
@@ -107,10 +107,10 @@ class School:
             step=stage.step,
             frames=self.frames,
             schedule=stage.schedule,
-            session=replace(TrainingContext(seed=stage.seed), **session),
+            context=replace(TrainingContext(seed=stage.seed), **context),
         )
 
-    def learned(self, plan) -> Learned:
+    def learned(self, plan) -> StepResult:
         key = tuple(node.stage.model_dump_json() for node in plan)
         if key not in self._learned:
             self._learned[key] = train_step(self.learner(plan))

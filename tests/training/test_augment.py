@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from surg.training.augment import draw_warps, warp_frames
+from surg.training.augment import sample_warps, warp_frames
 
 
 def marked_frames():
@@ -12,7 +12,7 @@ def marked_frames():
 
 def test_labels_move_with_their_pixels():
     images, labels = marked_frames()
-    warps = draw_warps(16, (32, 48), 0.3, np.random.default_rng(0))
+    warps = sample_warps(16, (32, 48), 0.3, np.random.default_rng(0))
     moved_images, moved = warp_frames(images, labels, warps)
     assert moved.unique().tolist() == [0, 4]
     assert (moved != labels).flatten(1).any(1).all()
@@ -20,5 +20,5 @@ def test_labels_move_with_their_pixels():
 
 
 def test_no_strength_changes_nothing():
-    warps = draw_warps(16, (32, 48), 0, np.random.default_rng(0))
+    warps = sample_warps(16, (32, 48), 0, np.random.default_rng(0))
     torch.testing.assert_close(warp_frames(*marked_frames(), warps), marked_frames())

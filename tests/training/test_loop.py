@@ -71,10 +71,10 @@ def test_a_resumed_training_ends_with_the_same_weights(tmp_path, monkeypatch, op
         content[damaged] ^= 1  # in the header, or in a tensor
         path.write_bytes(content)
     reports = []
-    session = TrainingContext(
+    context = TrainingContext(
         seed=1, checkpoint=path, report=lambda _, done, total: reports.append(done)
     )
-    assert fit(resumed := Regression(), schedule, session) == curves
+    assert fit(resumed := Regression(), schedule, context) == curves
     assert reports[0] == (0 if damaged else 7)
     assert same_weights(resumed.state_dict(), whole.state_dict())
 

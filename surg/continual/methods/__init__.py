@@ -1,5 +1,6 @@
-"""Incremental methods. A module here is a method of the same name, whose class is its `METHOD`.
+"""Incremental methods, and the look-up of a method by its name.
 
+Each module here is one method. The module's name is the method's, and its `METHOD` is the class.
 Other packages add methods through the `surg.methods` entry-point group.
 """
 
@@ -13,33 +14,35 @@ from surg.errors import UserError, suggest
 ENTRY_POINT_GROUP = "surg.methods"
 
 
-def _built_in() -> list[str]:
-    return [each.name for each in pkgutil.iter_modules(__path__) if not each.name.startswith("_")]
+def _built_in_names() -> list[str]:
+    modules = pkgutil.iter_modules(__path__)
+    return [module.name for module in modules if not module.name.startswith("_")]
 
 
 def method_names() -> list[str]:
-    return sorted({*_built_in(), *metadata.entry_points(group=ENTRY_POINT_GROUP).names})
+    """Return the names of the built-in methods and of the installed plug-ins."""
+    return sorted({*_built_in_names(), *metadata.entry_points(group=ENTRY_POINT_GROUP).names})
 
 
-def _load(entry: metadata.EntryPoint) -> type[Method]:
-    where = f"incremental.method: '{entry.name}' stands for {entry.value}, which"
+def _load_plug_in(entry: metadata.EntryPoint) -> type[Method]:
+    where = f"incremental.method: '{entry.name}' points to {entry.value}, which"
     try:
         method = entry.load()
     except (ImportError, AttributeError) as error:
         raise UserError(f"{where} cannot be loaded ({error}). Reinstall its package.") from error
     if not (isinstance(method, type) and issubclass(method, Method)):
-        raise UserError(f"{where} is no subclass of Method. Point the entry point at the class.")
+        raise UserError(f"{where} is not a subclass of Method. Name the class in the entry point.")
     return method
 
 
 @cache
 def find_method(name: str) -> tuple[type[Method], str]:
-    """The method's class, and the version that its stages' keys carry."""
-    if name in _built_in():
+    """Return the method's class, and the version that goes in its stages' keys."""
+    if name in _built_in_names():
         method: type[Method] = import_module(f"{__name__}.{name}").METHOD
         return method, str(method.version)
     for entry in metadata.entry_points(group=ENTRY_POINT_GROUP, name=name):
-        method = _load(entry)
+        method = _load_plug_in(entry)
         package = f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.value
         return method, f"{method.version} of {package}"
     raise UserError(f"incremental.method: '{name}' is unknown. {suggest(name, method_names())}")

@@ -9,14 +9,14 @@ from torch import Tensor
 from surg.continual.exemplars import collect_exemplars, paste_exemplars
 from surg.continual.losses import cross_entropy, distillation
 from surg.continual.method import Method, TrainingPlan
-from surg.continual.pod import HALVES, QUARTERS, Cuts, strips
+from surg.continual.pod import HALVES, QUARTERS, GridCuts, strip_pool
 from surg.continual.protocol import Step
 from surg.continual.schedule import StepSchedule
 from surg.models.deeplab import Output
 from surg.models.weights import Weights
 from surg.settings import Settings
 
-SHIFTED: Cuts = (3 / 14, 11 / 14)  # published for 14×14 maps
+SHIFTED: GridCuts = (3 / 14, 11 / 14)  # published for 14×14 maps
 
 
 class CatSD(Method):
@@ -26,20 +26,21 @@ class CatSD(Method):
         features: float = Field(50.0, ge=0)
         """Weight of the mean squared errors of the last backbone map and of its strips."""
         temperature: float = Field(4.0, gt=0)
-        """Divides both models' logits, except at pixels labelled with an old class."""
+        """Temperature of the distillation, except at pixels labelled with an old class."""
         old_temperature: float = Field(3.0, gt=0)
-        """Divides them at those pixels, which only replay brings."""
+        """Temperature at pixels labelled with an old class, which only replay produces."""
         replay: int = Field(0, ge=0, le=1000)
-        """Instruments kept per class, to be pasted over the frames of later steps."""
+        """Exemplars stored per class, to be pasted into the frames of later steps."""
 
     config: Config
 
     @classmethod
     def course(cls, config: Config, steps: list[Step], base_schedule: StepSchedule) -> TrainingPlan:
-        course = super().course(config, steps, base_schedule)
+        plan = super().course(config, steps, base_schedule)
         if not config.replay:
-            return course
-        return replace(course, base_method="cat_sd", base_options={"replay": config.replay})
+            return plan
+        # The base step must store exemplars too, so it cannot be shared with other methods.
+        return replace(plan, base_method="cat_sd", base_options={"replay": config.replay})
 
     def inputs(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         if not self.lesson.carried:
@@ -51,14 +52,15 @@ class CatSD(Method):
         if teacher is None:
             return losses
         config = self.config
-        old = (labels > 0) & (labels < self.lesson.step.old_channel_count)
-        temperature = torch.where(old[:, None], config.old_temperature, config.temperature)
-        distilled = distillation(student.logits / temperature, teacher.logits / temperature)
-        gap = student.stages[-1].float() - teacher.stages[-1].float()
-        drift = gap.square().mean() + strips(gap, (HALVES, QUARTERS, SHIFTED)).square().mean()
+        is_old = (labels > 0) & (labels < self.lesson.step.old_channel_count)
+        temperature = torch.where(is_old[:, None], config.old_temperature, config.temperature)
+        logit_loss = distillation(student.logits / temperature, teacher.logits / temperature)
+        difference = student.stages[-1].float() - teacher.stages[-1].float()
+        map_loss = difference.square().mean()
+        strip_loss = strip_pool(difference, (HALVES, QUARTERS, SHIFTED)).square().mean()
         return losses | {
-            "distillation": config.distillation * distilled,
-            "features": config.features * drift,
+            "distillation": config.distillation * logit_loss,
+            "features": config.features * (map_loss + strip_loss),
         }
 
     def carry(self) -> Weights:

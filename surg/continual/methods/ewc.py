@@ -15,17 +15,17 @@ from surg.models.weights import Weights
 from surg.settings import Settings
 
 
-def min_max(values: Tensor) -> Tensor:
-    """Scaled to [0, 1]; all 0 if they are equal."""
+def _min_max_scale(values: Tensor) -> Tensor:
+    """Return the values scaled to [0, 1], or zeros if they are all equal."""
     shifted = values - values.min()
     return shifted / shifted.max().clamp(min=torch.finfo(values.dtype).tiny)
 
 
-def _extended(old: Tensor, weight: Tensor, fill: float) -> Tensor:
-    """Shaped like `weight`, with `fill` in the classifier's new rows."""
-    values = torch.full_like(weight, fill)
-    values[: len(old)] = old
-    return values
+def _pad_rows(values: Tensor, like: Tensor, fill: float) -> Tensor:
+    """Return the values in the shape of `like`, with `fill` in the classifier's new rows."""
+    padded = torch.full_like(like, fill)
+    padded[: len(values)] = values
+    return padded
 
 
 class EWC(Method):
@@ -33,7 +33,7 @@ class EWC(Method):
         penalty: float = Field(500.0, ge=0)
         """Weight of the Fisher-weighted squared distance from the previous model."""
         fisher_rate: float = Field(0.9, gt=0, le=1)
-        """Share of the latest squared gradient in the running Fisher estimate."""
+        """Weight of the latest squared gradient in the running Fisher estimate."""
 
     base_method = "ewc"  # the estimate starts at the base step
     needs_teacher = False
@@ -41,46 +41,51 @@ class EWC(Method):
 
     @classmethod
     def course(cls, config: Config, steps: list[Step], base_schedule: StepSchedule) -> TrainingPlan:
-        course = super().course(config, steps, base_schedule)
-        return replace(course, base_options={"fisher_rate": config.fisher_rate})
+        plan = super().course(config, steps, base_schedule)
+        return replace(plan, base_options={"fisher_rate": config.fisher_rate})
 
     def prepare(self) -> None:
         self._weights: dict[str, Tensor] = dict(self.lesson.student.named_parameters())
-        self._anchors: list[Tensor] = []
+        # Both lists have a tensor per weight, and stay empty at the base step.
+        self._previous_weights: list[Tensor] = []
         self._importance: list[Tensor] = []
-        self.fisher = nn.Module()
-        for number, (name, weight) in enumerate(self._weights.items()):
+        self.fisher = nn.Module()  # holds the running estimate as buffers, for checkpoints
+        for index, (name, weight) in enumerate(self._weights.items()):
             fisher = torch.ones_like(weight)
             if self.lesson.teacher is not None:
-                previous = self.lesson.carried[name]
-                fisher = _extended(previous, weight, 1)
-                self._importance.append(_extended(min_max(previous), weight, 0))
-                self._anchors.append(weight.detach().clone())
-            self.fisher.register_buffer(str(number), fisher)
+                previous_fisher = self.lesson.carried[name]
+                fisher = _pad_rows(previous_fisher, weight, fill=1)
+                self._importance.append(_pad_rows(_min_max_scale(previous_fisher), weight, fill=0))
+                self._previous_weights.append(weight.detach().clone())
+            self.fisher.register_buffer(str(index), fisher)
 
     def losses(self, student: Output, teacher: Output | None, labels: Tensor) -> dict[str, Tensor]:
         losses = {"cross_entropy": cross_entropy(student.logits, labels)}
-        if self._anchors:
-            # The estimate must not see the penalty's gradient, so `after_backward` adds that.
+        if self._previous_weights:
+            # The penalty's gradient must stay out of the Fisher estimate, so `after_backward`
+            # adds it by hand.
             with torch.no_grad():
-                drift = torch._foreach_sub(list(self._weights.values()), self._anchors)
-                self._pull = torch._foreach_mul(drift, self._importance)
-                sums = torch._foreach_norm(torch._foreach_mul(self._pull, drift), 1)
+                changes = torch._foreach_sub(list(self._weights.values()), self._previous_weights)
+                self._weighted_changes = torch._foreach_mul(changes, self._importance)
+                weighted_squares = torch._foreach_mul(self._weighted_changes, changes)
+                sums = torch._foreach_norm(weighted_squares, 1)
             losses["penalty"] = self.config.penalty * torch.stack(sums).sum()
         return losses
 
     @torch.no_grad()
     def after_backward(self) -> None:
+        """Update the Fisher estimate, and then add the penalty's gradient."""
         gradients = [
             torch.zeros_like(weight) if weight.grad is None else weight.grad
             for weight in self._weights.values()
         ]
         squares = torch._foreach_mul(gradients, gradients)
         torch._foreach_lerp_(list(self.fisher.buffers()), squares, self.config.fisher_rate)
-        if self._anchors:
-            torch._foreach_add_(gradients, self._pull, alpha=2 * self.config.penalty)
+        if self._previous_weights:
+            torch._foreach_add_(gradients, self._weighted_changes, alpha=2 * self.config.penalty)
 
     def carry(self) -> Weights:
+        """Return the Fisher estimate, by parameter name."""
         return dict(zip(self._weights, self.fisher.buffers(), strict=True))
 
 

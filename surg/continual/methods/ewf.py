@@ -1,4 +1,4 @@
-"""EWF (Xiao et al. 2023): after each step, move only part of the way from the previous weights."""
+"""EWF (Xiao et al. 2023): after each step, interpolate between the old and the new weights."""
 
 import math
 
@@ -7,14 +7,17 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from surg.continual.methods._layered import Layered
+from surg.continual.methods._wrapper import WrapperMethod
 from surg.models.deeplab import DeepLab
 
-CLASSIFIER_TENSORS = ("weight", "bias")
+CLASSIFIER_PARAMETERS = ("weight", "bias")
 
 
 class FrozenRows(nn.Module):
-    """Pins a tensor's first rows. Zeroing their gradient would leave them to weight decay."""
+    """A parametrisation that freezes a tensor's first rows.
+
+    Zeroing their gradient would not do, since weight decay would still change them.
+    """
 
     rows: Tensor
 
@@ -28,35 +31,41 @@ class FrozenRows(nn.Module):
 
 @torch.no_grad()
 def fuse_endpoints(trained: nn.Module, previous: nn.Module, share: float) -> None:
-    """Keep `share` of the change in weights and norm statistics. Rows that are new stay."""
-    now = trained.state_dict()
+    """Keep only `share` of the change from `previous` to `trained`, in place.
+
+    This covers weights and batch-norm statistics. The classifier's new rows stay as trained.
+    """
+    trained_state = trained.state_dict()
     for name, before in previous.state_dict().items():
         if before.is_floating_point():
-            shared = now[name][: len(before)]
-            shared.copy_(before.lerp(shared, share))
+            after = trained_state[name][: len(before)]
+            after.copy_(before.lerp(after, share))
 
 
-class EWF(Layered):
-    class Config(Layered.Config):
+class EWF(WrapperMethod):
+    class Config(WrapperMethod.Config):
         share: float | None = Field(None, ge=0, le=1)
-        """How much of the step's change is kept. By default √(new classes / all channels)."""
+        """The fraction of the step's change to keep. By default √(new classes / all channels)."""
 
-    version = Layered.version + 1
+    version = WrapperMethod.version + 1
     config: Config
 
     def prepare(self) -> None:
+        """Freeze the classifier's old rows."""
         super().prepare()
         classifier = self.lesson.student.head.classifier
-        for name in CLASSIFIER_TENSORS:
+        for name in CLASSIFIER_PARAMETERS:
             rows = getattr(classifier, name)[: self.lesson.step.old_channel_count]
             parametrize.register_parametrization(classifier, name, FrozenRows(rows))
 
     def finish(self) -> DeepLab:
         assert self.lesson.teacher is not None
         model = super().finish()
-        for name in CLASSIFIER_TENSORS:
+        for name in CLASSIFIER_PARAMETERS:
             parametrize.remove_parametrizations(model.head.classifier, name)
-        share = math.sqrt(self.lesson.new_share) if self.config.share is None else self.config.share
+        share = self.config.share
+        if share is None:
+            share = math.sqrt(self.lesson.new_fraction)
         fuse_endpoints(model, self.lesson.teacher, share)
         return model
 

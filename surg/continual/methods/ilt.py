@@ -1,4 +1,4 @@
-"""ILT (Michieli and Zanuttigh 2019): LwF, and the backbone's last map stays near the teacher's."""
+"""ILT (Michieli and Zanuttigh 2019): LwF, plus distillation of the backbone's last map."""
 
 import torch.nn.functional as F
 from pydantic import Field
@@ -17,8 +17,9 @@ class ILT(LwF):
 
     def losses(self, student: Output, teacher: Output | None, labels: Tensor) -> dict[str, Tensor]:
         assert teacher is not None
-        drift = F.mse_loss(student.stages[-1].float(), teacher.stages[-1].float())
-        return super().losses(student, teacher, labels) | {"features": self.config.features * drift}
+        feature_loss = F.mse_loss(student.stages[-1].float(), teacher.stages[-1].float())
+        losses = super().losses(student, teacher, labels)
+        return losses | {"features": self.config.features * feature_loss}
 
 
 METHOD = ILT

@@ -1,4 +1,4 @@
-"""LwF (Li and Hoiem 2016): keep the teacher's softmax over the old channels."""
+"""LwF (Li and Hoiem 2016): distil the teacher's softmax over the old channels."""
 
 from pydantic import Field
 from torch import Tensor

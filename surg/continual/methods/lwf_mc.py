@@ -13,9 +13,10 @@ from surg.training.reductions import masked_mean
 
 
 def summed_binary_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    """Per pixel, summed over the channels that `targets` has."""
-    own = logits[:, : targets.shape[1]]
-    return F.binary_cross_entropy_with_logits(own, targets.to(own.dtype), reduction="none").sum(1)
+    """Return each pixel's binary cross-entropy, summed over the channels that `targets` has."""
+    logits = logits[:, : targets.shape[1]]
+    targets = targets.to(logits.dtype)
+    return F.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(1)
 
 
 class LwFMC(Method):
@@ -28,11 +29,11 @@ class LwFMC(Method):
 
     def losses(self, student: Output, teacher: Output | None, labels: Tensor) -> dict[str, Tensor]:
         logits = student.logits
-        labelled = summed_binary_cross_entropy(logits, one_hot(labels, logits.shape[1]))
-        losses = {"binary_cross_entropy": masked_mean(labelled, labels != IGNORE)}
+        per_pixel = summed_binary_cross_entropy(logits, one_hot(labels, logits.shape[1]))
+        losses = {"binary_cross_entropy": masked_mean(per_pixel, labels != IGNORE)}
         if teacher is not None:
-            distilled = summed_binary_cross_entropy(logits, teacher.logits.sigmoid()).mean()
-            losses["distillation"] = self.config.distillation * distilled
+            logit_loss = summed_binary_cross_entropy(logits, teacher.logits.sigmoid()).mean()
+            losses["distillation"] = self.config.distillation * logit_loss
         return losses
 
 

@@ -1,4 +1,8 @@
-"""MBS (Park et al. 2024) for DeepLab: features stand for patches, classifier rows for tokens."""
+"""MBS (Park et al. 2024): selective pseudo-labels, label-guided distillation and orthogonality.
+
+The paper uses a transformer. Here, the decoder's features replace its patch embeddings, and the
+classifier's rows replace its class tokens.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -13,71 +17,94 @@ from surg.settings import Settings
 from surg.training.reductions import masked_mean
 
 
-def selective_labels(labels: Tensor, taught: Tensor, confidence: float, floor: float) -> Tensor:
-    """Background becomes a sure old instrument, or is ignored if the teacher doubts it."""
-    best, guesses = taught[:, 1:].max(1)
-    otherwise = torch.where(taught[:, 0] < floor, IGNORE, 0)
-    return torch.where(labels == 0, torch.where(best >= confidence, guesses + 1, otherwise), labels)
+def selective_pseudo_labels(
+    labels: Tensor, teacher_probabilities: Tensor, confidence: float, background_floor: float
+) -> Tensor:
+    """Return the labels, with the teacher's pseudo-labels on background pixels.
+
+    Such a pixel takes an old class whose probability reaches `confidence`. Otherwise it is ignored
+    if the probability of background is below `background_floor`.
+    """
+    best_probability, best_class = teacher_probabilities[:, 1:].max(1)
+    fallback = torch.where(teacher_probabilities[:, 0] < background_floor, IGNORE, 0)
+    pseudo_labels = torch.where(best_probability >= confidence, best_class + 1, fallback)
+    return torch.where(labels == 0, pseudo_labels, labels)
 
 
-def adaptive_feature_loss(student: Tensor, teacher: Tensor, weights: Tensor) -> Tensor:
-    """The weighted mean squared error, over the features whose pixel has any weight."""
-    weights = F.interpolate(weights[:, None], student.shape[2:], mode="nearest-exact")[:, 0]
-    errors = (student.float() - teacher.float()).square().mean(1)
+def adaptive_feature_loss(student: Tensor, teacher: Tensor, pixel_weights: Tensor) -> Tensor:
+    """Return the features' weighted squared error, averaged over the places with any weight."""
+    weights = F.interpolate(pixel_weights[:, None], student.shape[2:], mode="nearest-exact")[:, 0]
+    errors = (student.float() - teacher.float()).square().mean(1)  # batch × height × width
     return masked_mean(weights * errors, weights > 0)
 
 
-def label_guided_distillation(logits: Tensor, taught: Tensor, labels: Tensor) -> Tensor:
-    """On a new class's pixels, the teacher's background probability goes to that class."""
-    new = one_hot(labels, logits.shape[1])[:, taught.shape[1] :]
-    background = taught[:, :1]
-    targets = [background * ~new.any(1, keepdim=True), taught[:, 1:], background * new]
-    return -(torch.cat(targets, 1) * logits.log_softmax(1)).mean()
+def label_guided_distillation(
+    logits: Tensor, teacher_probabilities: Tensor, labels: Tensor
+) -> Tensor:
+    """Return the cross-entropy with the teacher's probabilities, corrected by the labels.
+
+    On a pixel of a new class, the teacher's probability of background goes to that class.
+    """
+    old_count = teacher_probabilities.shape[1]
+    new_masks = one_hot(labels, logits.shape[1])[:, old_count:]
+    is_new = new_masks.any(1, keepdim=True)
+    background = teacher_probabilities[:, :1]
+    old = teacher_probabilities[:, 1:]
+    targets = torch.cat([background * ~is_new, old, background * new_masks], 1)
+    return -(targets * logits.log_softmax(1)).mean()
 
 
-def row_overlap(weight: Tensor, old_count: int) -> Tensor:
-    """The mean |cosine| between each new classifier row and every other row, which is detached."""
-    rows = F.normalize(weight.flatten(1), dim=1)
-    itself = torch.eye(len(rows), dtype=torch.bool, device=rows.device)[old_count:]
-    cosines = (rows[old_count:] @ rows.detach().T).masked_fill(itself, 0)
+def orthogonality_loss(weight: Tensor, old_count: int) -> Tensor:
+    """Return the mean |cosine| between each new classifier row and every other row.
+
+    The other row is detached, so only new rows get a gradient.
+    """
+    rows = F.normalize(weight.flatten(1), dim=1)  # channels × features
+    same_row = torch.eye(len(rows), dtype=torch.bool, device=rows.device)[old_count:]
+    cosines = (rows[old_count:] @ rows.detach().T).masked_fill(same_row, 0)  # new × channels
     return cosines.abs().sum(1).mean() / (len(rows) - 1)
 
 
 class MBS(Method):
     class Config(Settings):
         confidence: float = Field(0.7, gt=0, le=1)
-        """The teacher's probability from which background takes an old instrument's label."""
+        """The teacher's probability at which a background pixel takes an old class's label."""
         background_floor: float = Field(0.5, ge=0, le=1)
-        """Other background is ignored if the teacher's probability for it is lower."""
+        """Other background pixels are ignored if the teacher's background probability is lower."""
         features: float = Field(1.0, ge=0)
-        """Weight of the distillation of the features that the classifier reads."""
+        """Weight of the distillation of the classifier's input features."""
         distillation: float = Field(25.0, ge=0)
         """Weight of the label-guided distillation, which is a mean over all channels."""
         orthogonality: float = Field(1.0, ge=0)
-        """Weight of the new rows' overlap with the others, times the new classes' share."""
+        """Weight of the orthogonality loss, which is also scaled by the fraction of new classes."""
 
     config: Config
 
     @torch.no_grad()
     def prepare(self) -> None:
-        for tensor in self.lesson.student.head.classifier.parameters():
-            tensor[self.lesson.step.old_channel_count :] = tensor[0]
+        """Start each new class with background's classifier weights and bias."""
+        old_count = self.lesson.step.old_channel_count
+        for parameter in self.lesson.student.head.classifier.parameters():
+            parameter[old_count:] = parameter[0]
 
     def losses(self, student: Output, teacher: Output | None, labels: Tensor) -> dict[str, Tensor]:
         assert teacher is not None
-        config, lesson = self.config, self.lesson
-        taught = teacher.logits.softmax(1)
-        targets = selective_labels(labels, taught, config.confidence, config.background_floor)
-        old_count = lesson.step.old_channel_count
-        weights = torch.where(targets == 0, taught[:, 0], targets < old_count)
-        drift = adaptive_feature_loss(student.features, teacher.features, weights)
-        distilled = label_guided_distillation(student.logits, taught, labels)
-        overlap = row_overlap(lesson.student.head.classifier.weight, old_count)
+        config = self.config
+        old_count = self.lesson.step.old_channel_count
+        probabilities = teacher.logits.softmax(1)
+        targets = selective_pseudo_labels(
+            labels, probabilities, config.confidence, config.background_floor
+        )
+        # Background counts by its probability, old classes fully, and other pixels not at all.
+        pixel_weights = torch.where(targets == 0, probabilities[:, 0], targets < old_count)
+        feature_loss = adaptive_feature_loss(student.features, teacher.features, pixel_weights)
+        logit_loss = label_guided_distillation(student.logits, probabilities, labels)
+        row_loss = orthogonality_loss(self.lesson.student.head.classifier.weight, old_count)
         return {
             "cross_entropy": cross_entropy(student.logits, targets),
-            "features": config.features * drift,
-            "distillation": config.distillation * distilled,
-            "orthogonality": config.orthogonality * lesson.new_share * overlap,
+            "features": config.features * feature_loss,
+            "distillation": config.distillation * logit_loss,
+            "orthogonality": config.orthogonality * self.lesson.new_fraction * row_loss,
         }
 
 

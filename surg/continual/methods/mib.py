@@ -1,4 +1,7 @@
-"""MiB (Cermelli et al. 2020): background stands for old classes now, and for new ones before."""
+"""MiB (Cermelli et al. 2020): losses that allow for the changing meaning of background.
+
+In a step's labels, background includes the old classes. For the teacher, it includes the new ones.
+"""
 
 import math
 
@@ -13,10 +16,11 @@ from surg.settings import Settings
 
 
 @torch.no_grad()
-def share_background(classifier: nn.Conv2d, old_count: int) -> None:
-    """Split the background's probability evenly between it and the new classes."""
+def init_from_background(classifier: nn.Conv2d, old_count: int) -> None:
+    """Initialise the new rows so that they and background split its probability evenly."""
     assert classifier.bias is not None
-    bias = classifier.bias[0] - math.log(classifier.out_channels - old_count + 1)
+    new_count = classifier.out_channels - old_count
+    bias = classifier.bias[0] - math.log(new_count + 1)
     classifier.weight[old_count:] = classifier.weight[0]
     classifier.bias[old_count:] = bias
     classifier.bias[0] = bias
@@ -30,15 +34,16 @@ class MiB(Method):
     config: Config
 
     def prepare(self) -> None:
-        share_background(self.lesson.student.head.classifier, self.lesson.step.old_channel_count)
+        classifier = self.lesson.student.head.classifier
+        init_from_background(classifier, self.lesson.step.old_channel_count)
 
     def losses(self, student: Output, teacher: Output | None, labels: Tensor) -> dict[str, Tensor]:
         assert teacher is not None
         old_count = self.lesson.step.old_channel_count
-        distilled = unbiased_distillation(student.logits, teacher.logits)
+        logit_loss = unbiased_distillation(student.logits, teacher.logits)
         return {
             "cross_entropy": unbiased_cross_entropy(student.logits, labels, old_count),
-            "distillation": self.config.distillation * distilled,
+            "distillation": self.config.distillation * logit_loss,
         }
 
 

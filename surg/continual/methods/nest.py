@@ -11,52 +11,61 @@ from torch import Tensor, nn
 
 from surg.continual.losses import merge_unlabelled_into_background, one_hot, unbiased_cross_entropy
 from surg.continual.method import StepContext
-from surg.continual.methods._layered import Layered
+from surg.continual.methods._wrapper import WrapperMethod
 from surg.digests import derive_seed
-from surg.models.deeplab import upsample
+from surg.models.deeplab import upsample_logits
 from surg.training.learner import Batch, Learner, ParameterGroup
 from surg.training.loop import fit
 
-TINY = 1e-12
+EPSILON = 1e-12
 
 
-def channel_importance(lesson: StepContext) -> Tensor:
-    """New classes × old rows × channels: how often a channel speaks for a row on a new class."""
-    assert lesson.teacher is not None
-    rows, new_count = lesson.teacher.head.classifier.weight.flatten(1), len(lesson.step.new)
-    sums, areas = rows.new_zeros(new_count, *rows.shape), rows.new_zeros(new_count)
-    for output, labels in lesson.survey(lesson.teacher):
-        new = one_hot(labels, len(lesson.step.channels))[:, -new_count:]
-        # Each feature counts by the share of its cell in the class, so thin classes are not lost.
-        cover = F.interpolate(new.float(), output.features.shape[2:], mode="area")
-        votes = cover[:, :, None] * output.coarse_logits.softmax(1)[:, None]
-        sums += torch.einsum("bnohw,bchw->noc", votes, (output.features > 0).float())
-        areas += cover.sum((0, 2, 3))
-    # Features follow a ReLU, so a product with a weight is positive only where both are.
-    return sums * (rows > 0) / areas.clamp(min=TINY)[:, None, None]
+def feature_importance(context: StepContext) -> Tensor:
+    """Return NeST's initial importance matrices (new classes × old rows × features).
+
+    Each value is how often, on the pixels of a new class, a feature adds to an old row's logit.
+    Pixels count by the teacher's probability for that row.
+    """
+    assert context.teacher is not None
+    old_rows = context.teacher.head.classifier.weight.flatten(1)  # old rows × features
+    new_count = len(context.step.new)
+    sums = old_rows.new_zeros(new_count, *old_rows.shape)
+    areas = old_rows.new_zeros(new_count)
+    for output, labels in context.survey(context.teacher):
+        new_masks = one_hot(labels, len(context.step.channels))[:, -new_count:]
+        # Shrinking the masks by area, and not by sampling, keeps thin instruments.
+        coverage = F.interpolate(new_masks.float(), output.features.shape[2:], mode="area")
+        probabilities = output.coarse_logits.softmax(1)
+        weights = coverage[:, :, None] * probabilities[:, None]  # batch × new × old × h × w
+        active = (output.features > 0).float()  # batch × features × h × w
+        sums += torch.einsum("bnohw,bfhw->nof", weights, active)
+        areas += coverage.sum((0, 2, 3))
+    # Features follow a ReLU, so their product with a weight is positive only where both are.
+    return sums * (old_rows > 0) / areas.clamp(min=EPSILON)[:, None, None]
 
 
-def _rescaled(values: Tensor, size: Tensor, wanted: Tensor) -> Tensor:
-    return values * wanted / size.clamp(min=TINY)
+def _rescale(values: Tensor, norm: Tensor, target_norm: Tensor) -> Tensor:
+    return values * target_norm / norm.clamp(min=EPSILON)
 
 
 class RowTuner(Learner):
-    """Learns the new rows as combinations of the old ones, on the frozen teacher's features."""
+    """Learns the new classifier rows as combinations of the old ones, on the teacher's features."""
 
-    def __init__(self, lesson: StepContext, importance: Tensor) -> None:
+    def __init__(self, context: StepContext, importance: Tensor) -> None:
         super().__init__()
-        self._lesson, self.sample_count = lesson, lesson.frame_count
-        self._old_count = lesson.step.old_channel_count
-        weight, bias = (tensor.detach() for tensor in self._classifier())
-        self._old_rows = weight[: self._old_count].flatten(1).clone()
+        self.sample_count = context.frame_count
+        self._context = context
+        self._old_count = context.step.old_channel_count
+        weight, bias = (parameter.detach() for parameter in self._classifier_parameters())
+        self._old_rows = weight[: self._old_count].flatten(1).clone()  # old rows × features
         self._old_bias = bias[: self._old_count].clone()
-        self.importance = nn.Parameter(importance)
+        self.importance = nn.Parameter(importance)  # new classes × old rows × features
         self.projection = nn.Parameter(importance.sum(2, keepdim=True).softmax(1))
         self.new_bias = nn.Parameter(bias[self._old_count :].clone())
         self.background_scale = nn.Parameter(torch.ones_like(self._old_rows[:1]))
 
-    def _classifier(self) -> tuple[Tensor, Tensor]:
-        classifier = self._lesson.student.head.classifier
+    def _classifier_parameters(self) -> tuple[Tensor, Tensor]:
+        classifier = self._context.student.head.classifier
         assert classifier.bias is not None
         return classifier.weight, classifier.bias
 
@@ -67,57 +76,62 @@ class RowTuner(Learner):
         return (self.projection * self.importance * self._old_rows).sum(1)
 
     def batch(self, indices: NDArray[np.int64], rng: np.random.Generator) -> Batch:
-        images, labels = self._lesson.read(indices)
-        unlabelled = torch.from_numpy(self._lesson.unlabelled[indices])
+        images, labels = self._context.read(indices)
+        unlabelled = torch.from_numpy(self._context.unlabelled[indices])
         return {"images": images, "labels": labels, "unlabelled": unlabelled}
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        assert self._lesson.teacher is not None
-        output = self._lesson.teacher(batch["images"])
+        assert self._context.teacher is not None
+        output = self._context.teacher(batch["images"])
         with torch.autocast(output.features.device.type, enabled=False):
             rows = torch.cat([self._background_row(), self._old_rows[1:], self._new_rows()])
             bias = torch.cat([self._old_bias, self.new_bias])
-            coarse = F.conv2d(output.features.float(), rows[..., None, None], bias)
-            logits = upsample(
-                merge_unlabelled_into_background(coarse, batch["unlabelled"]).contiguous(),
-                output.size,
-            )
+            coarse_logits = F.conv2d(output.features.float(), rows[..., None, None], bias)
+            merged = merge_unlabelled_into_background(coarse_logits, batch["unlabelled"])
+            logits = upsample_logits(merged, output.size)
             loss = unbiased_cross_entropy(logits, batch["labels"], self._old_count)
         return {"cross_entropy": loss}
 
     def parameter_groups(self) -> list[ParameterGroup]:
-        return [ParameterGroup(list(self.parameters()), self._lesson.schedule.classifier_lr_scale)]
+        return [ParameterGroup(list(self.parameters()), self._context.schedule.classifier_lr_scale)]
 
     @torch.no_grad()
-    def install(self) -> None:
-        """Write the rows into the student, at the scale of the old ones."""
-        weight, bias = self._classifier()
-        rows, old_norms = weight[..., 0, 0], self._old_rows.norm(dim=1)
-        background, new = self._background_row(), self._new_rows()
-        rows[:1] = _rescaled(background, background.norm(), old_norms[0])
-        rows[self._old_count :] = _rescaled(new, new.norm(dim=1).mean(), old_norms.mean())
-        new_bias = _rescaled(self.new_bias, self.new_bias.norm(), self._old_bias.norm())
+    def copy_to_student(self) -> None:
+        """Write the tuned rows into the student's classifier, scaled to the old rows' norms."""
+        weight, bias = self._classifier_parameters()
+        rows = weight[..., 0, 0]  # a view: channels × features
+        old_norms = self._old_rows.norm(dim=1)
+        background = self._background_row()
+        new_rows = self._new_rows()
+        rows[:1] = _rescale(background, background.norm(), old_norms[0])
+        rows[self._old_count :] = _rescale(new_rows, new_rows.norm(dim=1).mean(), old_norms.mean())
+        new_bias = _rescale(self.new_bias, self.new_bias.norm(), self._old_bias.norm())
         bias[self._old_count :] = new_bias
 
 
-class NeST(Layered):
-    class Config(Layered.Config):
+class NeST(WrapperMethod):
+    class Config(WrapperMethod.Config):
         epochs: int = Field(5, ge=0)
-        """Of the tuning, within the step's `min_updates` and `max_updates`. 0 skips it."""
+        """Epochs of tuning, within the step's `min_updates` and `max_updates`. 0 skips it."""
 
-    version = Layered.version + 1
+    version = WrapperMethod.version + 1
     config: Config
 
     def prepare(self) -> None:
         super().prepare()
-        lesson, session = self.lesson, self.lesson.session
-        tuner = RowTuner(lesson, channel_importance(lesson))
+        tuner = RowTuner(self.lesson, feature_importance(self.lesson))
         if self.config.epochs:
-            seed, label = derive_seed(session.seed, "nest"), f"{session.label}: new rows"
-            schedule = lesson.schedule.model_copy(update={"epochs": self.config.epochs})
-            aside = replace(session, seed=seed, label=label, checkpoint=None, pruner=None)
-            fit(tuner, schedule, aside)
-        tuner.install()
+            schedule = self.lesson.schedule.model_copy(update={"epochs": self.config.epochs})
+            training = self.lesson.training
+            tuning = replace(
+                training,
+                seed=derive_seed(training.seed, "nest"),
+                label=f"{training.label}: new rows",
+                checkpoint=None,
+                pruner=None,
+            )
+            fit(tuner, schedule, tuning)
+        tuner.copy_to_student()
 
 
 METHOD = NeST

@@ -12,13 +12,13 @@ from surg.settings import Settings
 class Offline(FineTuning):
     class Config(Settings):
         sampling: Literal["balanced", "uniform"] = "balanced"
-        """Takes the place of `base.sampling`. Drawn uniformly, rare classes are hardly learned."""
+        """Replaces `base.sampling`. With uniform sampling, rare classes are hardly learned."""
 
     @classmethod
     def course(cls, config: Config, steps: list[Step], base_schedule: StepSchedule) -> TrainingPlan:
-        joint = Step(old=(), new=steps[-1].channels[1:])
+        joint_step = Step(old=(), new=steps[-1].channels[1:])
         schedule = base_schedule.model_copy(update={"sampling": config.sampling})
-        return super().course(config, [joint], schedule)
+        return super().course(config, [joint_step], schedule)
 
 
 METHOD = Offline

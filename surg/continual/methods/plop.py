@@ -8,87 +8,108 @@ from pydantic import Field
 from torch import Tensor
 
 from surg.continual.method import Method
-from surg.continual.methods.mib import share_background
-from surg.continual.pod import HALVES, QUARTERS, WHOLE, MapGaps, PodSettings, mean_length, strips
+from surg.continual.methods.mib import init_from_background
+from surg.continual.pod import (
+    HALVES,
+    QUARTERS,
+    WHOLE,
+    PodHooks,
+    PodSettings,
+    mean_l2_norm,
+    strip_pool,
+)
 from surg.data.store.dataset import IGNORE
+from surg.models.cpu_ops import argmax_channels
 from surg.models.deeplab import DeepLab, Output
 
-BINS = 100
+HISTOGRAM_BINS = 100
 
 
-def uncertainty(teacher_logits: Tensor, channel_count: int) -> Tensor:
-    """The teacher's entropy per pixel, scaled as in PLOP's code. The count is the student's."""
+def scaled_entropy(teacher_logits: Tensor, student_channel_count: int) -> Tensor:
+    """Return the teacher's entropy per pixel, scaled as in PLOP's code."""
     old_count = teacher_logits.shape[1]
-    logs = teacher_logits.log_softmax(1)
-    return -(logs.exp() * logs).mean(1) / (math.log(old_count) * math.log(channel_count))
+    log_probabilities = teacher_logits.log_softmax(1)
+    entropy = -(log_probabilities.exp() * log_probabilities).mean(1)
+    return entropy / (math.log(old_count) * math.log(student_channel_count))
 
 
 def histogram_medians(counts: Tensor) -> Tensor:
-    """Of each row of equal bins on [0, 1], interpolated within its bin; 0 for an empty row."""
+    """Return the median of each histogram (histograms × equal bins on [0, 1]).
+
+    A median is interpolated within its bin. That of an empty histogram is 0.
+    """
     counts = counts.double()
-    below = counts.cumsum(1) - counts
+    count_before_bin = counts.cumsum(1) - counts
     half = counts.sum(1, keepdim=True) / 2
-    # How much of each bin lies below the median.
-    return ((half - below) / counts.clamp(min=0.5)).clamp(0, 1).mean(1).float()
+    fraction_below_median = ((half - count_before_bin) / counts.clamp(min=0.5)).clamp(0, 1)
+    return fraction_below_median.mean(1).float()
 
 
-def pseudo_label_loss(logits: Tensor, labels: Tensor, guesses: Tensor, sure: Tensor) -> Tensor:
-    """Background takes the teacher's guess where it is sure, and is ignored elsewhere.
+def pseudo_label_loss(
+    logits: Tensor, labels: Tensor, pseudo_labels: Tensor, confident: Tensor
+) -> Tensor:
+    """Return the cross-entropy with pseudo-labels on background pixels.
 
-    Each image counts by the share of its background that was accepted.
+    Background is ignored where the teacher is not confident. Each image is weighted by the
+    fraction of its background that has a confident pseudo-label.
     """
     background = labels == 0
-    targets = torch.where(background, torch.where(sure, guesses, IGNORE), labels)
-    accepted = (background & sure).sum((1, 2)) / (background.sum((1, 2)) + 1e-6)
+    accepted = torch.where(confident, pseudo_labels, IGNORE)
+    targets = torch.where(background, accepted, labels)
+    image_weights = (background & confident).sum((1, 2)) / (background.sum((1, 2)) + 1e-6)
     per_pixel = F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="none")
-    return (accepted * per_pixel.mean((1, 2))).mean()
+    return (image_weights * per_pixel.mean((1, 2))).mean()
 
 
-def local_pod(gap: Tensor) -> Tensor:
-    return mean_length(strips(gap, (WHOLE, HALVES, QUARTERS)))
+def local_pod(difference: Tensor) -> Tensor:
+    """Return the Local POD distance for one difference of maps, pooled at three scales."""
+    return mean_l2_norm(strip_pool(difference, (WHOLE, HALVES, QUARTERS)))
 
 
 class PLOP(Method):
     class Config(PodSettings):
         min_threshold: float = Field(0.001, ge=0, le=1)
-        """The floor under each class's uncertainty threshold."""
+        """The lowest value of a class's entropy threshold."""
 
     config: Config
-    thresholds: Tensor
+    thresholds: Tensor  # per old channel: a pseudo-label with less entropy is accepted
 
     def prepare(self) -> None:
-        share_background(self.lesson.student.head.classifier, self.lesson.step.old_channel_count)
-        medians = histogram_medians(self._uncertainty_counts())
+        classifier = self.lesson.student.head.classifier
+        init_from_background(classifier, self.lesson.step.old_channel_count)
+        medians = histogram_medians(self._entropy_histograms())
         self.register_buffer("thresholds", medians.clamp(min=self.config.min_threshold))
-        self._gaps = MapGaps(self.lesson)
+        self._hooks = PodHooks(self.lesson)
 
-    def _guess(self, teacher: Output) -> tuple[Tensor, Tensor]:
-        doubt = uncertainty(teacher.logits, len(self.lesson.step.channels))
-        return teacher.logits.max(1).indices, doubt  # `argmax` is far slower on a CPU
+    def _pseudo_labels(self, teacher: Output) -> tuple[Tensor, Tensor]:
+        """Return the teacher's prediction and its entropy (each batch × height × width)."""
+        entropy = scaled_entropy(teacher.logits, len(self.lesson.step.channels))
+        return argmax_channels(teacher.logits), entropy
 
-    def _uncertainty_counts(self) -> Tensor:
-        """Old channels × bins, over background pixels."""
+    def _entropy_histograms(self) -> Tensor:
+        """Count the step's background pixels by pseudo-label and entropy (old channels × bins)."""
         assert self.lesson.teacher is not None
-        cell_count = self.lesson.step.old_channel_count * BINS
-        counts = torch.zeros(cell_count, dtype=torch.int64, device=self.lesson.session.device)
+        cell_count = self.lesson.step.old_channel_count * HISTOGRAM_BINS
+        counts = torch.zeros(cell_count, dtype=torch.int64, device=self.lesson.training.device)
         for output, labels in self.lesson.survey(self.lesson.teacher):
-            guesses, doubt = self._guess(output)
-            cells = guesses * BINS + (doubt * BINS).long().clamp(0, BINS - 1)
+            pseudo_labels, entropy = self._pseudo_labels(output)
+            bins = (entropy * HISTOGRAM_BINS).long().clamp(0, HISTOGRAM_BINS - 1)
+            cells = pseudo_labels * HISTOGRAM_BINS + bins
             counts += cells[labels == 0].bincount(minlength=cell_count)
-        return counts.view(-1, BINS)
+        return counts.view(-1, HISTOGRAM_BINS)
 
     def losses(self, student: Output, teacher: Output | None, labels: Tensor) -> dict[str, Tensor]:
         assert teacher is not None
-        guesses, doubt = self._guess(teacher)
-        sure = doubt < self.thresholds[guesses]
-        gaps = self._gaps(student, teacher)
+        pseudo_labels, entropy = self._pseudo_labels(teacher)
+        confident = entropy < self.thresholds[pseudo_labels]
+        differences = self._hooks.differences(student, teacher)
         return {
-            "cross_entropy": pseudo_label_loss(student.logits, labels, guesses, sure),
-            "local_pod": self.config.weighted_mean(local_pod, gaps, self.lesson.new_share),
+            "cross_entropy": pseudo_label_loss(student.logits, labels, pseudo_labels, confident),
+            "local_pod": self.config.pod_loss(local_pod, differences, self.lesson.new_fraction),
         }
 
     def finish(self) -> DeepLab:
-        self._gaps.close()
+        self._hooks.remove()
         return self.lesson.student
 
 

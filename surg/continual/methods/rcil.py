@@ -1,40 +1,48 @@
-"""RCIL (Zhang et al. 2022): a frozen branch remembers while a parallel one learns."""
+"""RCIL (Zhang et al. 2022): a frozen and a trainable branch, and distillation of pooled maps."""
 
 import torch
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from surg.continual.branches import Branching
+from surg.continual.branches import ParallelBranches
 from surg.continual.losses import cross_entropy
 from surg.continual.methods.mib import MiB
-from surg.continual.pod import MapGaps, PodSettings, mean_length
+from surg.continual.pod import PodHooks, PodSettings, mean_l2_norm
 from surg.models.deeplab import DeepLab, Output
 from surg.models.weights import Weights
 
-WINDOWS = (4, 8, 12, 16, 20, 24)
+POOLING_WINDOWS = (4, 8, 12, 16, 20, 24)
 
 
-def _window_means(side: int, window: int, like: Tensor) -> Tensor:
-    """Average pooling along one side, with stride 1 and half a window of zeros, as a matrix."""
-    places = torch.arange(side + 1, device=like.device)
-    offsets = places[:side] - places[:, None] + window // 2
-    return ((offsets >= 0) & (offsets < window)).to(like.dtype) / window
+def _pooling_matrix(side: int, window: int, like: Tensor) -> Tensor:
+    """Return the matrix (side + 1 × side) that average-pools one axis.
+
+    The stride is 1, and the axis is padded with half a window of zeros.
+    """
+    positions = torch.arange(side + 1, device=like.device)
+    offsets = positions[:side] - positions[:, None] + window // 2
+    in_window = (offsets >= 0) & (offsets < window)
+    return in_window.to(like.dtype) / window
 
 
-def spatial_distance(gap: Tensor) -> Tensor:
-    # Two products do what `avg_pool2d` would, at a cost that does not grow with the window.
-    gap, (height, width) = gap.contiguous(), gap.shape[2:]
-    pooled = (
-        _window_means(height, window, gap) @ (gap @ _window_means(width, window, gap).T)
-        for window in WINDOWS
-    )
-    return torch.stack([mean_length(maps) for maps in pooled]).mean()
+def spatial_distance(difference: Tensor) -> Tensor:
+    """Return the L2 norm of a difference of maps after average pooling, averaged over windows."""
+    difference = difference.contiguous()
+    height, width = difference.shape[2:]
+    norms = []
+    for window in POOLING_WINDOWS:
+        # Two products do what `avg_pool2d` would, at a cost that does not grow with the window.
+        pool_height = _pooling_matrix(height, window, difference)
+        pool_width = _pooling_matrix(width, window, difference)
+        norms.append(mean_l2_norm(pool_height @ (difference @ pool_width.T)))
+    return torch.stack(norms).mean()
 
 
-def channel_distance(gap: Tensor) -> Tensor:
-    padded = F.pad(gap, (0, 0, 0, 0, 1, 1))
-    return mean_length(padded[:, :-2] + gap + padded[:, 2:]) / 3
+def channel_distance(difference: Tensor) -> Tensor:
+    """Return the L2 norm of a difference of maps after averaging each three adjacent channels."""
+    padded = F.pad(difference, (0, 0, 0, 0, 1, 1))
+    return mean_l2_norm(padded[:, :-2] + difference + padded[:, 2:]) / 3
 
 
 class RCIL(MiB):
@@ -47,31 +55,34 @@ class RCIL(MiB):
     config: Config
 
     def prepare(self) -> None:
-        self._branching = Branching(self.lesson.student)
+        self._branches = ParallelBranches(self.lesson.student)
         if self.lesson.teacher is not None:
             super().prepare()
             # The previous model was saved folded, so its convolutions are the frozen branch.
-            self._branching.freeze_first()
-            self._branching.second_branches.load_state_dict(self.lesson.carried)
-            self._gaps = MapGaps(self.lesson)
+            self._branches.freeze_first()
+            self._branches.second_branches.load_state_dict(self.lesson.carried)
+            self._hooks = PodHooks(self.lesson)
 
     def losses(self, student: Output, teacher: Output | None, labels: Tensor) -> dict[str, Tensor]:
         if teacher is None:
             return {"cross_entropy": cross_entropy(student.logits, labels)}
-        gaps, new_share = self._gaps(student, teacher), self.lesson.new_share
+        differences = self._hooks.differences(student, teacher)
+        without_logits = differences[:-1]
+        new_fraction = self.lesson.new_fraction
         return super().losses(student, teacher, labels) | {
-            "spatial": self.config.weighted_mean(spatial_distance, gaps, new_share),
-            "channel": self.config.weighted_mean(channel_distance, gaps[:-1], new_share),
+            "spatial": self.config.pod_loss(spatial_distance, differences, new_fraction),
+            "channel": self.config.pod_loss(channel_distance, without_logits, new_fraction),
         }
 
     def finish(self) -> DeepLab:
         if self.lesson.teacher is not None:
-            self._gaps.close()
-        self._branching.fold(self.lesson.survey(self.lesson.student))
+            self._hooks.remove()
+        self._branches.fold(self.lesson.survey(self.lesson.student))
         return self.lesson.student
 
     def carry(self) -> Weights:
-        return self._branching.second_branches.state_dict()
+        """Return the trainable branches, from which the next step continues."""
+        return self._branches.second_branches.state_dict()
 
 
 METHOD = RCIL

@@ -75,7 +75,7 @@ class TrainStep(Stage):
             step=self.step,
             frames=frames,
             schedule=self.schedule,
-            session=job.training_context(self.seed, self.precision),
+            context=job.training_context(self.seed, self.precision),
         )
         result = train_step(learner)
         job.curves = result.curves

@@ -1,4 +1,4 @@
-"""The base of methods that add to MiB or PLOP, and leave the loss to it."""
+"""The base class of methods that wrap MiB or PLOP, and use its losses unchanged."""
 
 from typing import Literal, Self
 
@@ -14,7 +14,7 @@ from surg.settings import Settings
 INNER_METHODS: dict[str, type[Method]] = {"mib": MiB, "plop": PLOP}
 
 
-class Layered(Method):
+class WrapperMethod(Method):
     class Config(Settings):
         loss: Literal["mib", "plop"] = "mib"
         """The method whose loss trains the step."""
@@ -24,7 +24,7 @@ class Layered(Method):
         """PLOP's options, if `loss` names it."""
 
         @model_validator(mode="after")
-        def _has_no_idle_options(self) -> Self:
+        def _reject_unused_options(self) -> Self:
             for name, method in INNER_METHODS.items():
                 if name != self.loss and getattr(self, name) != method.Config():
                     raise ValueError(f"'{name}' has no effect unless loss is {name}. Set loss.")
@@ -34,7 +34,8 @@ class Layered(Method):
 
     def __init__(self, config: Config, lesson: StepContext) -> None:
         super().__init__(config, lesson)
-        self.inner = INNER_METHODS[config.loss](getattr(config, config.loss), lesson)
+        inner_config = getattr(config, config.loss)
+        self.inner = INNER_METHODS[config.loss](inner_config, lesson)
 
     def prepare(self) -> None:
         self.inner.prepare()
