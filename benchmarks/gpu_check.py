@@ -2,7 +2,7 @@
 
     python -m benchmarks.gpu_check
 
-It needs the training core alone: no Ray, Optuna, MLflow or download.
+It needs no Ray, Optuna, MLflow or download.
 """
 
 import argparse
@@ -24,22 +24,27 @@ from surg.engine.stage import BaseJob
 from surg.pipeline.runner import Runner
 from surg.pipeline.workspace import Workspace
 from tests.support import make_tiny
-from tests.training.cases import CASES, plan_of, without_dropout
+from tests.training.cases import CASES, disable_dropout, plan_for_case
 
 UPDATES = 8  # past the eager warm-up, so that replayed CUDA graphs are compared too
 LOSS_TOLERANCE = 0.02  # relative; rounding grows with each update
 SCORE_TOLERANCE = 0.05  # in points, as at promotion
 
 
-def check(case, device):
-    """Each stage is run on the device from the CPU's own parents, so that errors do not add up."""
+def largest_errors(case, device):
+    """Return the largest relative loss error and the largest score error, against the CPU.
+
+    Each stage starts from the CPU's results for its parents, so that errors do not add up.
+    """
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
-    register_module_forward_pre_hook(without_dropout)
-    on_cpu = Runner(workspace=Workspace(torch.device("cpu"))).run(plan_of(case, UPDATES)).entries
-    runner, loss_error, score_error = Runner(workspace=Workspace(torch.device(device))), 0.0, 0.0
+    register_module_forward_pre_hook(disable_dropout)
+    cpu_runner = Runner(workspace=Workspace(torch.device("cpu")))
+    on_cpu = cpu_runner.run(plan_for_case(case, UPDATES)).entries
+    runner = Runner(workspace=Workspace(torch.device(device)))
+    loss_error = score_error = 0.0
     for precision in ("float32", "bfloat16"):
-        for node in plan_of(case, UPDATES, precision)[1:]:
+        for node in plan_for_case(case, UPDATES, precision)[1:]:
             with tempfile.TemporaryDirectory() as folder:
                 Path(folder, VIEWS).mkdir()
                 job = BaseJob(
@@ -52,8 +57,9 @@ def check(case, device):
                 runner.run_stage(node, job)  # raises if a loss is not finite
             expected = on_cpu[node.name].manifest
             if precision == "float32" and "loss" in job.curves:
-                ours, theirs = (np.array(c["loss"])[:, 1] for c in (job.curves, expected.curves))
-                loss_error = max(loss_error, np.abs(ours / theirs - 1).max())
+                losses = np.array(job.curves["loss"])[:, 1]
+                cpu_losses = np.array(expected.curves["loss"])[:, 1]
+                loss_error = max(loss_error, np.abs(losses / cpu_losses - 1).max())
             if node.name == "evaluate":
                 errors = [
                     abs(job.metrics[name] - value) for name, value in expected.metrics.items()
@@ -63,12 +69,15 @@ def check(case, device):
 
 
 def check_all(device):
-    passed, spawn = True, multiprocessing.get_context("spawn")
+    """Print each case's errors, and return whether all are within the tolerances."""
+    passed = True
+    spawn = multiprocessing.get_context("spawn")
     make_tiny()
     with ProcessPoolExecutor(os.cpu_count(), spawn, max_tasks_per_child=1) as pool:
-        for case, result in {case: pool.submit(check, case, device) for case in CASES}.items():
+        futures = {case: pool.submit(largest_errors, case, device) for case in CASES}
+        for case, future in futures.items():
             try:
-                loss, score = result.result()
+                loss, score = future.result()
                 agrees = loss <= LOSS_TOLERANCE and score <= SCORE_TOLERANCE
                 print(
                     f"{case:10} loss {loss:.1e}  score {score:.1e}  {'ok' if agrees else 'DIFFERS'}"

@@ -1,4 +1,4 @@
-"""Every incremental method with and without rebalancing, and the ablation of our recipe.
+"""Score every incremental method with and without rebalancing, and ablate our recipe.
 
     python -m benchmarks.methods_table --data endoscapes --jobs 12 --records rows.jsonl
     python -m benchmarks.methods_table --show rows.jsonl
@@ -32,19 +32,19 @@ from surg.pipeline.workspace import Workspace
 from surg.recipes.surgcss.presets import PUBLISHED_REBALANCING
 from surg.training.device import best_precision
 
-REPEATED = ("ft", "mib", "plop", "ewf", "offline")  # the others get one seed
-AVERAGED = ("mib", "plop", "ewf")
-ABLATED = "mib"
+MULTI_SEED_METHODS = ("ft", "mib", "plop", "ewf", "offline")  # the others get one seed
+AVERAGED_METHODS = ("mib", "plop", "ewf")
+ABLATED_METHOD = "mib"
 
-ALONE, OURS = "Alone", "SurgCSS, ours"
+NO_REBALANCING, OURS = "Alone", "SurgCSS, ours"
 REPLAY = {"replay.enabled": True}
-ARMS: dict[str, Values] = {
-    ALONE: {"rebalance.enabled": False},
+VARIANTS: dict[str, Values] = {
+    NO_REBALANCING: {"rebalance.enabled": False},
     "SurgCSS, paper's": PUBLISHED_REBALANCING,
     OURS: {},
     "Replay": REPLAY,
 }
-# Neighbours in a group share their blended set or memory, so one process runs them in turn.
+# The variants in a group share their blended set or memory, so one process runs them in turn.
 ABLATIONS: list[list[Values]] = [
     [{"rebalance.dice": 0}, {"rebalance.alpha": 0}, {"rebalance.calibration": 0.5}],
     [{"rebalance.coarse_loss": False}, {"rebalance.freeze_norm": False}],
@@ -59,73 +59,89 @@ ABLATIONS: list[list[Values]] = [
 
 
 @dataclass(frozen=True)
-class Row:
+class Result:
     method: str
     seed: int
-    arm: str
+    arm: str  # the variant's name
     metrics: dict[str, float]
     hardware: str
 
 
 @dataclass(frozen=True)
-class Task:
+class RunGroup:
+    """The variants of one method and seed, which one process runs in turn."""
+
     method: str
     seed: int
     arms: dict[str, Values]
     test: bool
 
 
-def spelt(values: Values) -> str:
-    words = (f"{key}={json.dumps(value)}".replace('"', "") for key, value in values.items())
-    return f"`{' '.join(words)}`"
+def format_settings(values: Values) -> str:
+    assignments = (f"{key}={json.dumps(value)}".replace('"', "") for key, value in values.items())
+    return f"`{' '.join(assignments)}`"
 
 
-def tasks(methods: Sequence[str], seeds: int, *, test: bool) -> list[Task]:
+def plan_runs(methods: Sequence[str], seeds: int, *, test: bool) -> list[RunGroup]:
+    """Return the runs for the table of methods, and then those for the ablations."""
     table = [
-        Task(method, seed, {ALONE: ARMS[ALONE]} if method == "offline" else ARMS, test)
+        RunGroup(
+            method,
+            seed,
+            {NO_REBALANCING: VARIANTS[NO_REBALANCING]} if method == "offline" else VARIANTS,
+            test,
+        )
         for method in methods
-        for seed in range(seeds if method in REPEATED else 1)
+        for seed in range(seeds if method in MULTI_SEED_METHODS else 1)
     ]
     # Those with a base step of their own go first, so that few processes wait for a shared one.
-    table.sort(key=lambda task: task.method not in ("ft", "offline", "ewc", "lwf_mc", "rcil"))
+    table.sort(key=lambda group: group.method not in ("ft", "offline", "ewc", "lwf_mc", "rcil"))
+    if ABLATED_METHOD not in methods:
+        return table
     return table + [
-        Task(ABLATED, seed, {spelt(values): values for values in group}, test=False)
-        for group in ABLATIONS * (ABLATED in methods)
+        RunGroup(ABLATED_METHOD, seed, {format_settings(each): each for each in group}, test=False)
+        for group in ABLATIONS
         for seed in range(seeds)
     ]
 
 
 @cache
 def process_runner(jobs: int) -> Runner:
+    """Return this process's runner, so that its runs share a feature cache."""
     return Runner(workspace=Workspace(gpu_share=1 / jobs))
 
 
-def run(task: Task, data: str, shared: Values, jobs: int) -> list[Row]:
-    dataset, runner, rows = find_dataset(data), process_runner(jobs), []
+def run(group: RunGroup, data: str, shared_settings: Values, jobs: int) -> list[Result]:
+    """Run each variant, and return its metrics and the size of its memory and backgrounds."""
+    dataset = find_dataset(data)
+    runner = process_runner(jobs)
+    rows = []
     device = runner.workspace.device
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
-    for arm, values in task.arms.items():
-        chosen = {"incremental.method": task.method, "seed": task.seed}
-        recipe = build_recipe("surgcss", shared | chosen | values)
+    for arm, values in group.arms.items():
+        chosen = {"incremental.method": group.method, "seed": group.seed}
+        recipe = build_recipe("surgcss", shared_settings | chosen | values)
         precision = recipe.resolve_precision(best_precision(device))
         plan = recipe.plan(dataset, precision)
-        if task.test:
+        if group.test:
             stage = plan[-1].stage.model_copy(update={"split": "test"})
             plan.append(replace(plan[-1], name="test", stage=stage))
         entries = runner.run(plan).entries
-        metrics = recipe.metrics(entries) | (entries["test"].metrics if task.test else {})
-        kept = [entries[stage] for stage in ("memory", "inpaint") if stage in entries]
-        files = [entry.path(file) for entry in kept for file in entry.outputs]
+        metrics = recipe.metrics(entries) | (entries["test"].metrics if group.test else {})
+        stored = [entries[stage] for stage in ("memory", "inpaint") if stage in entries]
+        files = [entry.path(file) for entry in stored for file in entry.outputs]
         metrics["megabytes"] = sum(file.stat().st_size for file in files) / 1e6
-        rows.append(Row(task.method, task.seed, arm, metrics, f"{name}, {precision}"))
+        rows.append(Result(group.method, group.seed, arm, metrics, f"{name}, {precision}"))
     return rows
 
 
-def cell(rows: Iterable[Row], metric: str, *, spread: bool = False) -> str:
+def format_mean(rows: Iterable[Result], metric: str, *, spread: bool = False) -> str:
     values = [row.metrics[metric] for row in rows if metric in row.metrics]
     if not values:
         return "–"
-    return f"{mean(values):.1f}" + (f" ± {stdev(values):.1f}" if spread and values[1:] else "")
+    if spread and len(values) > 1:
+        return f"{mean(values):.1f} ± {stdev(values):.1f}"
+    return f"{mean(values):.1f}"
 
 
 def markdown(title: str, header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
@@ -133,65 +149,71 @@ def markdown(title: str, header: Sequence[str], lines: Iterable[Sequence[str]]) 
     return "\n".join([f"### {title}", "", *table, ""])
 
 
-def methods_table(rows: list[Row], split: str) -> str:
+def methods_table(rows: list[Result], split: str) -> str:
     groups = {method: [method] for method in sorted({row.method for row in rows})}
-    if groups.keys() >= set(AVERAGED):
-        groups[f"mean of {', '.join(AVERAGED)}"] = list(AVERAGED)
+    if groups.keys() >= set(AVERAGED_METHODS):
+        groups[f"mean of {', '.join(AVERAGED_METHODS)}"] = list(AVERAGED_METHODS)
     lines = []
     for label, methods in groups.items():
         line = [label]
-        for arm in ARMS:
+        for arm in VARIANTS:
             chosen = [row for row in rows if row.method in methods and row.arm == arm]
-            old, new = (cell(chosen, f"{split}/miou_{part}") for part in ("old", "new"))
-            whole = cell(chosen, f"{split}/miou", spread=len(methods) == 1)
-            line.append(f"{whole} ({old} / {new})" if chosen else "–")
+            old, new = (format_mean(chosen, f"{split}/miou_{part}") for part in ("old", "new"))
+            overall = format_mean(chosen, f"{split}/miou", spread=len(methods) == 1)
+            line.append(f"{overall} ({old} / {new})" if chosen else "–")
         lines.append(line)
-    return markdown(f"{split}: mIoU (Old / New)", ["Method", *ARMS], lines)
+    return markdown(f"{split}: mIoU (Old / New)", ["Method", *VARIANTS], lines)
 
 
-def ablation_table(rows: list[Row]) -> str:
-    ablated = [row for row in rows if row.method == ABLATED]
+def ablation_table(rows: list[Result]) -> str:
+    ablated = [row for row in rows if row.method == ABLATED_METHOD]
     classes = [name for name in ablated[0].metrics if name.startswith("val/iou/")]
     lines = []
-    for arm in [*ARMS, *(spelt(values) for group in ABLATIONS for values in group)]:
+    for arm in [*VARIANTS, *(format_settings(values) for group in ABLATIONS for values in group)]:
         chosen = [row for row in ablated if row.arm == arm]
-        others = (cell(chosen, metric) for metric in (*classes, "megabytes"))
-        lines.append([arm, cell(chosen, "val/miou", spread=True), *others])
+        others = (format_mean(chosen, metric) for metric in (*classes, "megabytes"))
+        lines.append([arm, format_mean(chosen, "val/miou", spread=True), *others])
     names = [name.removeprefix("val/iou/") for name in classes]
-    return markdown(f"val: changes to ours, on {ABLATED}", ["Recipe", "mIoU", *names, "MB"], lines)
+    return markdown(
+        f"val: changes to ours, on {ABLATED_METHOD}", ["Recipe", "mIoU", *names, "MB"], lines
+    )
 
 
-def report(rows: list[Row]) -> str:
+def report(rows: list[Result]) -> str:
     parts = [f"Measured on: {'; '.join(sorted({row.hardware for row in rows}))}\n"]
     parts.append(methods_table(rows, "val"))
     if any("test/miou" in row.metrics for row in rows):
         parts.append(methods_table(rows, "test"))
-    if any(row.method == ABLATED for row in rows):
+    if any(row.method == ABLATED_METHOD for row in rows):
         parts.append(ablation_table(rows))
     return "\n".join(parts)
 
 
-def measure(options: argparse.Namespace) -> list[Row]:
-    _, shared = resolve_recipe(
+def measure(options: argparse.Namespace) -> list[Result]:
+    """Run everything in a pool of processes, and write the records as they arrive."""
+    _, shared_settings = resolve_recipe(
         "surgcss",
         preset=options.preset,
         default_preset=default_preset(options.data),
         overrides=parse_assignments(options.set),
     )
     find_dataset(options.data)  # makes the phantom once, and fails before any process starts
-    todo, rows = tasks(options.methods, options.seeds, test=options.test), []
+    groups = plan_runs(options.methods, options.seeds, test=options.test)
+    rows = []
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        futures = [pool.submit(run, task, options.data, shared, options.jobs) for task in todo]
+        futures = [
+            pool.submit(run, group, options.data, shared_settings, options.jobs) for group in groups
+        ]
         for number, future in enumerate(as_completed(futures), 1):
             if error := future.exception():  # the other runs are still worth recording
                 traceback.print_exception(error)
                 continue
             rows += future.result()
-            print(f"{number}/{len(todo)} done", file=sys.stderr)
+            print(f"{number}/{len(groups)} done", file=sys.stderr)
             if options.records:
                 options.records.write_text("".join(f"{json.dumps(asdict(row))}\n" for row in rows))
     for future in futures:
-        future.result()  # but an incomplete table must not pass for a whole one
+        future.result()  # but an incomplete table must not pass for a complete one
     return rows
 
 
@@ -208,7 +230,9 @@ def main() -> None:
     parser.add_argument("--show", type=Path, help="print the tables of such a file")
     options = parser.parse_args()
     if options.show:
-        print(report([Row(**json.loads(line)) for line in options.show.read_text().splitlines()]))
+        print(
+            report([Result(**json.loads(line)) for line in options.show.read_text().splitlines()])
+        )
         return
     try:
         print(report(measure(options)))

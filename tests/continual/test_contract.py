@@ -1,4 +1,4 @@
-"""What every registered method must do. Registering a method enrols it here."""
+"""Tests that every method must pass. They run on each built-in method and installed plug-in."""
 
 import itertools
 
@@ -48,7 +48,7 @@ def assert_finite(learner, losses):
     assert all(values.isfinite().all() for values in [*losses.values(), *gradients])
 
 
-def test_the_registry_has_every_method_of_the_study():
+def test_every_built_in_method_is_found():
     names = "ft ewc lwf lwf_mc ilt mib plop ewf rcil cat_sd mbs nest offline"
     assert set(names.split()) <= set(method_names())
 
@@ -67,7 +67,7 @@ def test_gradients_are_finite_on_degenerate_batches(trainer, plan):
 def test_any_shape_and_precision_trains(trainer, plan, size, precision):
     learner = trainer.learner(plan[:2], precision=precision)
     if "images" in learner.method.lesson.carried:
-        size = SIZE  # stored frames fit those of their own dataset alone
+        size = SIZE  # exemplars have the size of the frames that they came from
     batch = first_batch(learner)
     batch["images"] = random_images(*size)
     batch["labels"] = torch.zeros(2, *size, dtype=torch.uint8)
@@ -89,22 +89,23 @@ def test_the_saved_model_is_plain_and_gives_identical_logits(trainer, plan, tmp_
 
 
 def test_no_two_methods_learn_the_same_weights(trainer):
-    learned = {
+    weights = {
         name: weights_of(trainer.train(toy_plan(*variant)).model)
         for name, variant in VARIANTS.items()
     }
-    pairs = itertools.combinations(learned, 2)
-    assert [pair for pair in pairs if torch.allclose(*map(learned.get, pair))] == []
+    pairs = itertools.combinations(weights, 2)
+    assert [(a, b) for a, b in pairs if torch.allclose(weights[a], weights[b])] == []
 
 
 def numeric_options():
+    """Yield the method's name and the option's, for each numeric option of each method."""
     for name in method_names():
         for option, value in find_method(name)[0].Config().model_dump().items():
             if isinstance(value, int | float) or value is None:
                 yield name, option
 
 
-# For options that have no effect at 0, or none on their own.
+# For options that have no effect at 0, or none on their own: other options to set, and the value.
 OTHER_VALUES = {
     ("plop", "min_threshold"): ({}, 1.0),
     ("mbs", "confidence"): ({}, 0.01),
@@ -116,40 +117,42 @@ OTHER_VALUES = {
 @pytest.mark.parametrize(("name", "option"), list(numeric_options()))
 def test_each_term_and_option_changes_the_update(trainer, name, option):
     config = find_method(name)[0].Config
-    beside, value = OTHER_VALUES.get((name, option), ({}, 0 if getattr(config(), option) else 1))
+    toggled = 0 if getattr(config(), option) else 1
+    other_options, value = OTHER_VALUES.get((name, option), ({}, toggled))
     try:
         config(**{option: value})
     except ValidationError:
         value = 0.5
-    usual, changed = (
+    default, changed = (
         weights_of(trainer.train(toy_plan(name, options)[:2]).model)
-        for options in (beside, beside | {option: value})
+        for options in (other_options, other_options | {option: value})
     )
-    assert not torch.allclose(usual, changed)
+    assert not torch.allclose(default, changed)
 
 
-def test_a_resumed_training_ends_where_an_unbroken_one_does(trainer, plan, tmp_path, monkeypatch):
+def test_a_resumed_training_matches_an_uninterrupted_one(trainer, plan, tmp_path, monkeypatch):
     monkeypatch.setenv(loop.CHECKPOINT_VARIABLE, "1e-9")
-    checkpoint, seen = tmp_path / "checkpoint", []
+    checkpoint, reported = tmp_path / "checkpoint", []
 
     def interrupt(label, done, total):
         if label == "training" and done == 2:
             raise KeyboardInterrupt
 
     def watch(label, done, total):
-        seen.extend([done] * (label == "training"))
+        if label == "training":
+            reported.append(done)
 
     with pytest.raises(KeyboardInterrupt):
         train_step(trainer.learner(plan, checkpoint=checkpoint, report=interrupt))
     resumed = train_step(trainer.learner(plan, checkpoint=checkpoint, report=watch))
-    unbroken = trainer.train(plan)
-    assert seen == [2, 3]
-    assert torch.equal(weights_of(resumed.model), weights_of(unbroken.model))
-    torch.testing.assert_close(resumed.carried, unbroken.carried, rtol=0, atol=0)
+    uninterrupted = trainer.train(plan)
+    assert reported == [2, 3]
+    assert torch.equal(weights_of(resumed.model), weights_of(uninterrupted.model))
+    torch.testing.assert_close(resumed.carried, uninterrupted.carried, rtol=0, atol=0)
 
 
-class Recorder(TorchDispatchMode):
-    """Notes each operation, with all that a CUDA graph would fix: shapes and host values."""
+class OperationRecorder(TorchDispatchMode):
+    """Records each operation, with the shapes and host values that a CUDA graph would fix."""
 
     HOST_OPERATIONS = ("local_scalar", "nonzero", "masked_select", "lift_fresh", "bincount",
                        "unique", "equal")  # fmt: skip
@@ -168,16 +171,16 @@ class Recorder(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-def test_a_replayable_step_does_the_same_on_any_batch(trainer, plan):
+def test_a_replayable_update_runs_the_same_operations_on_any_batch(trainer, plan):
     learner = trainer.learner(plan[:2])
     if not learner.replayable:
         pytest.skip("the method asks to run eagerly")
     batches = [first_batch(learner), first_batch(learner)]
     batches[1]["labels"].fill_(0)
-    places = [values.data_ptr() for values in learner.state_dict().values()]
-    recorders = [Recorder(), Recorder()]
+    addresses = [values.data_ptr() for values in learner.state_dict().values()]
+    recorders = [OperationRecorder(), OperationRecorder()]
     for recorder, batch in zip(recorders, batches, strict=True):
         with recorder:
             backward(learner, batch)
     assert recorders[0].calls == recorders[1].calls
-    assert places == [values.data_ptr() for values in learner.state_dict().values()]
+    assert addresses == [values.data_ptr() for values in learner.state_dict().values()]

@@ -1,4 +1,4 @@
-"""What methods do besides their losses: initialising, measuring, fusing and folding."""
+"""Tests what methods do besides their losses: initialisation, thresholds, fusion and folding."""
 
 import copy
 import math
@@ -19,7 +19,7 @@ from surg.models.build import Architecture, new_model
 from surg.training.loop import fit
 from tests.continual.toys import random_images, toy_plan, wave, weights_of
 
-FAMILIES = ["test_resnet", "test_efficientnet", "tf_mobilenetv3_small_minimal_100", "test_byobnet"]
+BACKBONES = ["test_resnet", "test_efficientnet", "tf_mobilenetv3_small_minimal_100", "test_byobnet"]
 
 
 def all_frames(context):
@@ -30,7 +30,7 @@ def train(learner):
     fit(learner, learner.method.lesson.schedule, learner.method.lesson.training)
 
 
-def test_mib_starts_by_sharing_the_backgrounds_probability(trainer):
+def test_mib_starts_by_splitting_the_background_probability(trainer):
     context = trainer.learner(toy_plan("mib", task="2-2")).method.lesson
     images = random_images(32, 48)
     before = context.teacher(images).logits.softmax(1)
@@ -49,10 +49,12 @@ def test_mbs_starts_new_rows_as_background(trainer):
 def test_plop_thresholds_are_the_medians_over_background(trainer):
     plop = trainer.learner(toy_plan("plop", base={"min_updates": 25})[:2]).method
     images, labels = all_frames(plop.lesson)
-    taught = plop.lesson.teacher(images).logits.softmax(1).permute(0, 2, 3, 1)[labels == 0].numpy()
-    entropies = entropy(taught, axis=1) / (3 * math.log(3) * math.log(4))
-    guessed = [entropies[taught.argmax(1) == channel] for channel in range(3)]
-    medians = [np.median(values) if len(values) else 0.001 for values in guessed]
+    probabilities = (
+        plop.lesson.teacher(images).logits.softmax(1).permute(0, 2, 3, 1)[labels == 0].numpy()
+    )
+    entropies = entropy(probabilities, axis=1) / (3 * math.log(3) * math.log(4))
+    by_class = [entropies[probabilities.argmax(1) == channel] for channel in range(3)]
+    medians = [np.median(values) if len(values) else 0.001 for values in by_class]
     assert sum(median > 0.03 for median in medians) >= 2
     assert plop.thresholds.tolist() == pytest.approx(medians, abs=0.01)  # a bin's width
 
@@ -61,10 +63,10 @@ def test_pod_reads_stages_before_their_relu(trainer):
     model = copy.deepcopy(trainer.train(toy_plan("ft")[:1]).model)
     images = random_images(32, 48)
     plain = model(images)
-    listener = PreActivationHooks(model.backbone)
-    for heard, stage in zip(listener.maps(model(images)), plain.stages, strict=False):
-        assert heard.min() < 0
-        assert torch.equal(heard.relu(), stage)
+    hooks = PreActivationHooks(model.backbone)
+    for recorded, stage in zip(hooks.maps(model(images)), plain.stages, strict=False):
+        assert recorded.min() < 0
+        assert torch.equal(recorded.relu(), stage)
 
 
 def test_ewc_follows_autograd_and_keeps_the_penalty_out_of_its_estimate(trainer):
@@ -78,14 +80,16 @@ def test_ewc_follows_autograd_and_keeps_the_penalty_out_of_its_estimate(trainer)
         fisher = ewc.lesson.carried[name]
         scaled = ((fisher - fisher.min()) / (fisher.max() - fisher.min())).nan_to_num()
         penalty += 500 * (scaled * (weights[name][: len(before)] - before) ** 2).sum()
-    pulls = torch.autograd.grad(penalty, list(weights.values()))
+    penalty_gradients = torch.autograd.grad(penalty, list(weights.values()))
     losses = learner.losses(learner.batch(np.arange(2), np.random.default_rng(0)))
     sum(losses.values()).backward()
     plain = {name: weight.grad.clone() for name, weight in weights.items()}
     learner.after_backward()
     assert losses["penalty"].item() == pytest.approx(penalty.item(), rel=1e-4)
-    for (name, weight), pull in zip(weights.items(), pulls, strict=True):
-        torch.testing.assert_close(weight.grad, plain[name] + pull, rtol=1e-4, atol=1e-4)
+    for (name, weight), penalty_gradient in zip(weights.items(), penalty_gradients, strict=True):
+        torch.testing.assert_close(
+            weight.grad, plain[name] + penalty_gradient, rtol=1e-4, atol=1e-4
+        )
         before = torch.ones_like(weight)
         before[: len(ewc.lesson.carried[name])] = ewc.lesson.carried[name]
         torch.testing.assert_close(ewc.carry()[name], 0.9 * plain[name] ** 2 + 0.1 * before)
@@ -131,7 +135,7 @@ def test_branches_are_mixed_per_channel_in_three_equally_likely_ways():
     assert (pair.eval()(torch.randn(2, 1, 2, 2)) == 0.5).all()
 
 
-@pytest.mark.parametrize("backbone", FAMILIES)
+@pytest.mark.parametrize("backbone", BACKBONES)
 @torch.no_grad()
 def test_branches_fold_exactly(backbone):
     torch.manual_seed(0)
@@ -181,23 +185,23 @@ def test_rcil_freezes_the_fold_and_resumes_its_second_branch(trainer):
     assert not any(map(torch.equal, learner.method.carry().values(), base.carried.values()))
 
 
-def test_nest_importance_is_the_mean_vote_over_a_classs_pixels(trainer):
+def test_nest_importance_is_a_mean_over_the_pixels_of_each_new_class(trainer):
     context = trainer.learner(toy_plan("ft", task="2-2")).method.lesson
     images, labels = all_frames(context)
     output, rows = context.teacher(images), context.teacher.head.classifier.weight.flatten(1)
-    features, taught = (
+    features, probabilities = (
         F.interpolate(maps, scale_factor=4).permute(0, 2, 3, 1)
         for maps in (output.features, output.coarse_logits.softmax(1))
     )
     importance = feature_importance(context)
     assert importance.any()
     for new, old in np.ndindex(2, 3):
-        shown = labels == 3 + new
-        votes = taught[shown][:, [old]] * (features[shown] * rows[old] > 0)
-        torch.testing.assert_close(importance[new, old], votes.mean(0))
+        mask = labels == 3 + new
+        contributions = probabilities[mask][:, [old]] * (features[mask] * rows[old] > 0)
+        torch.testing.assert_close(importance[new, old], contributions.mean(0))
 
 
-def test_nest_installs_combined_rows_at_the_old_scale(trainer):
+def test_nest_writes_combined_rows_at_the_old_scale(trainer):
     context = trainer.learner(toy_plan("mib", task="2-2")).method.lesson
     weight, bias = (
         tensor.detach().numpy() for tensor in context.student.head.classifier.parameters()
@@ -213,7 +217,7 @@ def test_nest_installs_combined_rows_at_the_old_scale(trainer):
     assert np.linalg.norm(bias[3:]) == pytest.approx(np.linalg.norm(bias[:3]))
 
 
-def test_nest_tunes_the_rows_alone_and_lowers_their_loss(trainer):
+def test_nest_tunes_only_its_own_rows_and_lowers_their_loss(trainer):
     context = trainer.learner(
         toy_plan("mib", task="2-2", min_updates=15, classifier_lr_scale=10)
     ).method.lesson
@@ -232,7 +236,7 @@ def test_nest_copes_with_a_class_without_any_positive_evidence(trainer):
     assert weights_of(context.student).isfinite().all()
 
 
-def test_replay_keeps_instruments_alone_and_pastes_them_behind_labels(trainer):
+def test_exemplars_hold_one_instrument_and_are_pasted_on_background_only(trainer):
     stored = train_step(trainer.learner(toy_plan("cat_sd", {"replay": 2})[:2])).carried
     assert sorted(stored["labels"].amax((1, 2)).tolist()) == [1, 1, 2, 2, 3, 3]
     assert torch.equal(stored["images"].any(3).bool(), stored["labels"] > 0)
@@ -240,9 +244,9 @@ def test_replay_keeps_instruments_alone_and_pastes_them_behind_labels(trainer):
     labels[:, ::2] = 4
     one = {name: values[:1] for name, values in stored.items()}
     new_images, new_labels = paste_exemplars(one, images, labels)
-    covered = new_labels[1] != labels[1]
-    assert covered.any()
-    assert torch.equal(covered, (one["labels"][0] > 0) & (labels[1] == 0))
-    assert torch.equal(new_images[1][covered], one["images"][0][covered])
-    assert torch.equal(new_images[1][~covered], images[1][~covered])
+    pasted = new_labels[1] != labels[1]
+    assert pasted.any()
+    assert torch.equal(pasted, (one["labels"][0] > 0) & (labels[1] == 0))
+    assert torch.equal(new_images[1][pasted], one["images"][0][pasted])
+    assert torch.equal(new_images[1][~pasted], images[1][~pasted])
     assert torch.equal(new_images[0], images[0])

@@ -1,4 +1,4 @@
-"""Which classes, frames and labels a step may see."""
+"""Tests which classes, frames and labels each step may use."""
 
 import copy
 
@@ -18,12 +18,14 @@ from tests.continual.toys import CLASSES, ToyTrainer, toy_plan, weights_of
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=60)
 @given(st.integers(1, 13), st.integers(1, 5), st.integers(0, 5), st.integers(0, 2), st.data())
-def test_any_task_and_order_introduces_each_class_once(base, increment, later, left_out, data):
-    count = base + increment * later
+def test_any_task_and_order_introduces_each_class_once(
+    base, increment, later_steps, left_out, data
+):
+    count = base + increment * later_steps
     names = ["background", *(f"class {n}" for n in range(1, count + left_out + 1))]
     order = data.draw(st.permutations(range(1, len(names))))[:count]
     steps = plan_steps(names, f"{base}-{increment}", [names[n].upper() for n in order])
-    assert [len(step.new) for step in steps] == [base] + [increment] * later
+    assert [len(step.new) for step in steps] == [base] + [increment] * later_steps
     learned = []
     for step in steps:
         assert list(step.old) == learned
@@ -78,9 +80,9 @@ def test_balanced_sampling_gives_a_rare_class_its_share(frames):
     assert learner.sample_weights == pytest.approx([1 / 14] * 7 + [1 / 2])
 
 
-def censored(frames, step):
-    """Frames without any label that the step must not see, and that guard the other frames."""
-    seen, allowed = copy.copy(frames), set(step.training_rows(frames))
+def restricted_to_step(frames, step):
+    """Return frames that hide other steps' labels, and fail if another step's frame is read."""
+    restricted, allowed = copy.copy(frames), set(step.training_rows(frames))
     assert allowed <= set(np.flatnonzero(frames.split == "train"))
 
     def images(rows):
@@ -91,9 +93,9 @@ def censored(frames, step):
         assert set(rows) <= allowed
         return frames.masks(rows) * np.isin(frames.masks(rows), (*step.new, IGNORE))
 
-    seen.images, seen.masks = images, masks
-    seen.present = frames.present & np.isin(np.arange(len(CLASSES)), step.new)
-    return seen
+    restricted.images, restricted.masks = images, masks
+    restricted.present = frames.present & np.isin(np.arange(len(CLASSES)), step.new)
+    return restricted
 
 
 @pytest.mark.parametrize(
@@ -102,9 +104,11 @@ def censored(frames, step):
 def test_training_sees_no_other_label_and_no_other_frame(trainer, monkeypatch, method, options):
     plan = toy_plan(method, options)
     for stages in (plan[:1], plan[:2]):
-        usual = trainer.train(stages)
+        unrestricted = trainer.train(stages)
         with monkeypatch.context() as patch:
-            patch.setattr(trainer, "frames", censored(trainer.frames, stages[-1].stage.step))
-            blind = train_step(trainer.learner(stages))
-        assert torch.equal(weights_of(blind.model), weights_of(usual.model))
-        torch.testing.assert_close(blind.carried, usual.carried, rtol=0, atol=0)
+            patch.setattr(
+                trainer, "frames", restricted_to_step(trainer.frames, stages[-1].stage.step)
+            )
+            restricted = train_step(trainer.learner(stages))
+        assert torch.equal(weights_of(restricted.model), weights_of(unrestricted.model))
+        torch.testing.assert_close(restricted.carried, unrestricted.carried, rtol=0, atol=0)

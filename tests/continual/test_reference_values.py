@@ -1,4 +1,4 @@
-"""Values that the official MiB and PLOP code gives in float64, without method weights."""
+"""Compares losses with the official MiB and PLOP code's values, in float64 and unweighted."""
 
 import math
 
@@ -22,19 +22,25 @@ LABELS = torch.tensor([0, 0, 3, 0, 4, 255, 0] * 19)[:128].view(2, 8, 8)
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_losses_match_the_official_code(dtype):
-    logits, taught = wave((2, 5, 8, 8), 0.7).to(dtype), wave((2, 3, 8, 8), 1.3).to(dtype)
-    features, before = wave((2, 4, 8, 8), 0.3).to(dtype), wave((2, 4, 8, 8), 1.9).to(dtype)
-    valid, differences = LABELS != 255, differences_of_squares([features, logits], [before, taught])
+    logits, teacher_logits = wave((2, 5, 8, 8), 0.7).to(dtype), wave((2, 3, 8, 8), 1.3).to(dtype)
+    features, teacher_features = (
+        wave((2, 4, 8, 8), 0.3).to(dtype),
+        wave((2, 4, 8, 8), 1.9).to(dtype),
+    )
+    valid, differences = (
+        LABELS != 255,
+        differences_of_squares([features, logits], [teacher_features, teacher_logits]),
+    )
     unbiased = unbiased_cross_entropy(logits, LABELS, 3)
     binary = summed_binary_cross_entropy(logits, one_hot(LABELS, 5))
-    ours_and_theirs = {
+    cases = {
         "UNCE": (unbiased, 1.110707),
         "UNCE over valid pixels": (unbiased * valid.numel() / valid.sum(), 1.292460),
-        "KD": (distillation(logits, taught), 0.567617),
-        "UNKD": (unbiased_distillation(logits, taught), 0.600705),
+        "KD": (distillation(logits, teacher_logits), 0.567617),
+        "UNKD": (unbiased_distillation(logits, teacher_logits), 0.600705),
         "BCE": (masked_mean(binary, valid), 4.563718),
-        "uncertainty": (scaled_entropy(taught, 5).mean(), 0.139914),
+        "uncertainty": (scaled_entropy(teacher_logits, 5).mean(), 0.139914),
         "Local POD": (PodSettings().pod_loss(local_pod, differences, 2 / 5), 0.220621),
     }
-    for name, (ours, theirs) in ours_and_theirs.items():
-        assert math.isclose(ours, theirs, abs_tol=1e-5), name
+    for name, (actual, expected) in cases.items():
+        assert math.isclose(actual, expected, abs_tol=1e-5), name

@@ -1,4 +1,4 @@
-"""Sources that show a class without labelling it, in training and in scoring."""
+"""Tests training and scoring on sources that show a class without labelling it."""
 
 import copy
 
@@ -20,7 +20,7 @@ def with_unlabelled_class(frames, videos, class_id):
     return frames
 
 
-def test_an_unlabelled_classs_probability_goes_to_background():
+def test_the_probability_of_an_unlabelled_class_goes_to_background():
     logits = wave((2, 4, 3, 5), 0.7)
     unlabelled = torch.tensor([[0, 1, 0, 1], [0, 0, 0, 0]], dtype=torch.bool)
     expected = logits.softmax(1)
@@ -39,21 +39,23 @@ def test_predicting_an_unlabelled_class_on_background_costs_nothing():
 
 
 @pytest.mark.parametrize("method", method_names())
-def test_excusing_changes_every_methods_loss_but_not_its_scale(trainer, monkeypatch, method):
+def test_an_unlabelled_class_changes_every_methods_loss_but_not_its_scale(
+    trainer, monkeypatch, method
+):
     def total_loss():
         learner = trainer.learner(toy_plan(method, task="2-2")).eval()
         batch = learner.batch(np.arange(2), np.random.default_rng(0))
         batch["labels"][batch["labels"] == 4] = 0
         return sum(learner.losses(batch).values()).item()
 
-    usual = total_loss()
+    all_labelled = total_loss()
     monkeypatch.setattr(trainer, "frames", with_unlabelled_class(trainer.frames, slice(None), 4))
     merged = total_loss()
-    assert merged != usual
-    assert merged < 2 * usual
+    assert merged != all_labelled
+    assert merged < 2 * all_labelled
 
 
-def test_nests_tuning_does_not_punish_an_unlabelled_class(trainer, monkeypatch):
+def test_nests_tuning_does_not_penalise_an_unlabelled_class(trainer, monkeypatch):
     def loss_on_background():
         context = trainer.learner(toy_plan("mib", task="2-2")).method.lesson
         tuner = RowTuner(context, torch.ones(2, 3, 8))
@@ -67,14 +69,16 @@ def test_nests_tuning_does_not_punish_an_unlabelled_class(trainer, monkeypatch):
     assert loss_on_background() == pytest.approx(0, abs=1e-5)
 
 
-def test_old_classes_are_not_excused_since_distillation_must_see_them(trainer, monkeypatch):
+def test_old_classes_are_not_merged_since_distillation_must_see_them(trainer, monkeypatch):
     plan = toy_plan("mib")[:2]
     trainer.train(plan[:1])
     monkeypatch.setattr(trainer, "frames", with_unlabelled_class(trainer.frames, slice(None), 1))
     assert "unlabelled" not in trainer.learner(plan).batch(np.arange(2), np.random.default_rng(0))
 
 
-def predicting(frames, channel_of_class):
+def fake_predictor(frames, channel_of_class):
+    """Return a predictor that gives each pixel the channel listed for its true class."""
+
     def predict(rows):
         channels = torch.tensor([*channel_of_class, *[0] * 251])[frames.masks(rows).astype(int)]
         return one_hot(channels, max(channel_of_class) + 1).float()
@@ -83,7 +87,9 @@ def predicting(frames, channel_of_class):
 
 
 def test_future_classes_score_as_background_and_channels_follow_the_order(frames):
-    metrics = score_split(predicting(frames, [0, 2, 0, 1, 0]), frames, "val", (0, 3, 1), 1).metrics
+    metrics = score_split(
+        fake_predictor(frames, [0, 2, 0, 1, 0]), frames, "val", (0, 3, 1), 1
+    ).metrics
     ious = {name: value for name, value in metrics.items() if "/iou/" in name}
     assert ious == {f"val/iou/{name}": 100 for name in ("background", "clipper", "grasper")}
 
@@ -91,7 +97,7 @@ def test_future_classes_score_as_background_and_channels_follow_the_order(frames
 def test_an_unlabelled_class_is_neither_right_nor_wrong_in_that_video(frames):
     # Of the two validation videos, the first shows a grasper, and the second a clipper.
     first, second = frames.video[frames.rows("val")]
-    all_clippers = predicting(frames, [0, 3, 2, 3, 4])
+    all_clippers = fake_predictor(frames, [0, 3, 2, 3, 4])
 
     def scored(frames):
         return score_split(all_clippers, frames, "val", range(5), 2)

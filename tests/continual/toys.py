@@ -1,4 +1,4 @@
-"""A tiny dataset and model, and the steps that the planner makes of them."""
+"""A tiny dataset and model, and functions that plan and train incremental steps on them."""
 
 import copy
 import io
@@ -35,7 +35,7 @@ COLOURS = np.array([(150, 60, 60), (0, 255, 0), (0, 0, 255), (255, 255, 0), (0, 
 
 
 def toy_pixels():
-    """Images and masks. Each frame shows two of the four classes, and has an ignored corner."""
+    """Return images and masks. Each frame shows two of the four classes, and ignores a corner."""
     rng = np.random.default_rng(0)
     masks = np.zeros((len(SPLITS), *SIZE), np.uint8)
     for number, mask in enumerate(masks):
@@ -47,6 +47,8 @@ def toy_pixels():
 
 
 def store_toy(name, images, masks):
+    """Store the frames as a dataset, each in a video of its own."""
+
     def png(pixels):
         buffer = io.BytesIO()
         Image.fromarray(pixels).save(buffer, "png")
@@ -54,9 +56,9 @@ def store_toy(name, images, masks):
 
     frames = [
         LabelledFrame(
-            name=f"{n}", video=f"v{n}", source="toy", split=split, image=png(i), mask=png(m)
+            name=f"{n}", video=f"v{n}", source="toy", split=split, image=png(image), mask=png(mask)
         )
-        for n, (split, i, m) in enumerate(zip(SPLITS, images, masks, strict=True))
+        for n, (split, image, mask) in enumerate(zip(SPLITS, images, masks, strict=True))
     ]
     return write_dataset(name, CLASSES, frames)
 
@@ -68,6 +70,7 @@ def untrained(class_count):
 
 
 def weights_of(model):
+    """Return the whole state dict as one vector."""
     return torch.cat([value.flatten().float() for value in model.state_dict().values()])
 
 
@@ -77,6 +80,7 @@ def random_images(height, width):
 
 
 def toy_plan(method, options=None, task="2-1", base=None, **schedule):
+    """Return a method's `base` and `incremental` stages. Keywords set the latter's schedule."""
     incremental = IncrementalSettings(method=method, options=options or {}, **SCHEDULE | schedule)
     base_schedule = StepSchedule(**SCHEDULE | (base or {}))
     steps = plan_steps(CLASSES, task, None)
@@ -85,15 +89,15 @@ def toy_plan(method, options=None, task="2-1", base=None, **schedule):
 
 @dataclass
 class ToyTrainer:
-    """Trains the stages of a plan in memory, and each run of equal stages once."""
+    """Trains a plan's stages in memory, and reuses the results of equal plans."""
 
     frames: Frames
 
     def __post_init__(self):
-        self._learned = {}
+        self._results = {}
 
     def learner(self, plan, **context) -> StepLearner:
-        """Of the plan's last stage, after the earlier ones."""
+        """Train all but the plan's last stage, and return the learner for that one."""
         stage = plan[-1].stage
         before = self.train(plan[:-1]) if plan[:-1] else None
         previous: DeepLab = before.model if before else untrained(len(stage.step.channels))
@@ -110,20 +114,21 @@ class ToyTrainer:
             context=replace(TrainingContext(seed=stage.seed), **context),
         )
 
-    def learned(self, plan) -> StepResult:
+    def train(self, plan) -> StepResult:
         key = tuple(node.stage.model_dump_json() for node in plan)
-        if key not in self._learned:
-            self._learned[key] = train_step(self.learner(plan))
-        return self._learned[key]
+        if key not in self._results:
+            self._results[key] = train_step(self.learner(plan))
+        return self._results[key]
 
 
 def wave(shape, a):
+    """Return irregular values that need no random generator. `a` selects the pattern."""
     numbers = torch.arange(math.prod(shape), dtype=torch.float64)
     return (2 * torch.sin(a * numbers**2 / 100 + a)).view(shape)
 
 
 def run_toy(values, dataset=None):
-    """The whole recipe, through the stage cache; without rebalancing unless `values` ask."""
+    """Run the whole recipe through the stage cache. Rebalancing is off unless `values` set it."""
     tiny = {"data.size": SIZE, "data.task": "2-1", "rebalance.enabled": False}
     tiny |= {f"model.{key}": value for key, value in MODEL}
     for section in ("base", "incremental", "rebalance"):

@@ -1,4 +1,4 @@
-"""A tiny plan for every trainer."""
+"""A tiny plan for each kind of training, for the data-parallel test and the GPU check."""
 
 from typing import get_args
 
@@ -8,6 +8,7 @@ from surg.pipeline.loading import build_recipe, recipe_values, resolve_recipe
 from surg.rosis.architecture import Family
 from tests.support import TINY
 
+# Case name → the pipeline, and the settings that override its demo preset.
 CASES = {
     **{
         method: ("surgcss", {"incremental.method": method, "incremental.freeze_norm": False})
@@ -22,24 +23,29 @@ CASES = {
 }
 
 
-def plan_of(case, updates=1, precision="float32"):
+def plan_for_case(case, updates=1, precision="float32"):
+    """Return the case's plan on the `tiny` dataset, with this many updates in each training."""
     pipeline, values = CASES[case]
-    start = (
-        TINY | {"rebalance.enabled": case not in method_names(), "inpaint.source": "crop"}
-        if pipeline == "surgcss"
-        else {}
+    defaults = {}
+    if pipeline == "surgcss":
+        defaults = TINY | {
+            "rebalance.enabled": case not in method_names(),
+            "inpaint.source": "crop",
+        }
+    _, resolved = resolve_recipe(
+        pipeline, preset="demo", default_preset="", overrides=defaults | values
     )
-    _, written = resolve_recipe(
-        pipeline, preset="demo", default_preset="", overrides=start | values
-    )
-    for key in recipe_values(build_recipe(pipeline, written)):
+    for key in recipe_values(build_recipe(pipeline, resolved)):
         if key.endswith("max_updates"):
-            written[key] = updates
-    return build_recipe(pipeline, written).plan(open_dataset("tiny"), precision)
+            resolved[key] = updates
+    return build_recipe(pipeline, resolved).plan(open_dataset("tiny"), precision)
 
 
-def without_dropout(module, inputs):
-    """Each rank draws its own, so it would differ from a single worker's."""
+def disable_dropout(module, inputs):
+    """Turn off a module's dropout, whose draws depend on the rank and on the device.
+
+    Register this as a forward pre-hook for all modules.
+    """
     for name in ("p", "dropout", "drop_prob"):
         if isinstance(vars(module).get(name), float):
             setattr(module, name, 0.0)

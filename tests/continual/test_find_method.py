@@ -1,23 +1,29 @@
-"""Finding methods, and keeping docs/methods.md true."""
+"""Tests how methods are found, and that docs/methods.md matches the code."""
 
 import re
+import shutil
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 
 from surg.continual.methods import find_method, method_names
 from surg.errors import UserError
 from tests.continual.toys import run_toy, toy_plan
+from tests.support import ROOT, TINY_OPTIONS, make_tiny, surg_json
 
-DOCS = (Path(__file__).parents[2] / "docs" / "methods.md").read_text("utf-8")
+DOCS = (ROOT / "docs" / "methods.md").read_text("utf-8")
+
+
+def code_block(language):
+    """Return the page's first block of code in this language."""
+    return re.search(f"```{language}\n(.*?)```", DOCS, re.S)[1]
 
 
 @pytest.fixture
 def site(tmp_path, monkeypatch):
-    """A folder of installed packages, which leaves no trace."""
+    """Yield a folder on `sys.path` to install packages in, and forget them afterwards."""
     folder = tmp_path / "site"
     folder.mkdir()
     monkeypatch.syspath_prepend(folder)
@@ -26,22 +32,34 @@ def site(tmp_path, monkeypatch):
     find_method.cache_clear()
 
 
-def test_the_manuals_example_is_built_found_and_run(site, tmp_path):
+def test_the_documented_example_works_as_a_plug_in(site, tmp_path):
     source = tmp_path / "source"
     source.mkdir()
     for name, language in (("surg_anchor.py", "python"), ("pyproject.toml", "toml")):
-        (source / name).write_text(re.search(f"```{language}\n(.*?)```", DOCS, re.S)[1])
+        (source / name).write_text(code_block(language))
     build = "from setuptools import build_meta; build_meta.build_wheel('.')"
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
     with zipfile.ZipFile(next(source.glob("*.whl"))) as wheel:
         wheel.extractall(site)
 
     assert "anchor" in method_names()
-    walk = run_toy({"incremental.method": "anchor", "incremental.options.weight": 2})
-    manifest = walk.entries["incremental-2"].manifest
+    state = run_toy({"incremental.method": "anchor", "incremental.options.weight": 2})
+    manifest = state.entries["incremental-2"].manifest
     assert manifest.settings["options"] == {"weight": 2}
     assert manifest.settings["method_version"] == "1 of surg-anchor 0.1.0"
     assert manifest.curves["loss/anchor"][-1][1] > 0
+
+
+def test_the_documented_example_works_as_one_file_in_a_checkout(tmp_path):
+    checkout = tmp_path / "checkout"
+    shutil.copytree(ROOT / "surg", checkout / "surg", ignore=shutil.ignore_patterns("__pycache__"))
+    (checkout / "surg/continual/methods/anchor.py").write_text(code_block("python"))
+    make_tiny()
+    settings = ["--set=incremental.method=anchor", "--set=rebalance.enabled=false"]
+    result = surg_json(
+        "run", "surgcss", *TINY_OPTIONS, *settings, cwd=checkout, PYTHONPATH=checkout
+    )
+    assert "val/miou" in result["metrics"]
 
 
 @pytest.mark.parametrize(
@@ -73,7 +91,7 @@ def test_mistakes_name_the_key(method, options, message):
         toy_plan(method, options)
 
 
-def test_the_manual_gives_every_option_with_its_default():
+def test_the_docs_give_every_option_with_its_default():
     documented = {
         (name, option): default
         for names, option, default in re.findall(r"^\| (`.*`) \| `(\w+)` \| (\S+) ", DOCS, re.M)
