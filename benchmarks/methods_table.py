@@ -36,12 +36,12 @@ MULTI_SEED_METHODS = ("ft", "mib", "plop", "ewf", "offline")  # the others get o
 AVERAGED_METHODS = ("mib", "plop", "ewf")
 ABLATED_METHOD = "mib"
 
-NO_REBALANCING, OURS = "Alone", "SurgCSS, ours"
+NO_REBALANCING = "Alone"
 REPLAY = {"replay.enabled": True}
 VARIANTS: dict[str, Values] = {
     NO_REBALANCING: {"rebalance.enabled": False},
     "SurgCSS, paper's": PUBLISHED_REBALANCING,
-    OURS: {},
+    "SurgCSS, ours": {},
     "Replay": REPLAY,
 }
 # The variants in a group share their blended set or memory, so one process runs them in turn.
@@ -73,7 +73,7 @@ class RunGroup:
 
     method: str
     seed: int
-    arms: dict[str, Values]
+    variants: dict[str, Values]
     test: bool
 
 
@@ -118,7 +118,7 @@ def run(group: RunGroup, data: str, shared_settings: Values, jobs: int) -> list[
     rows = []
     device = runner.workspace.device
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
-    for arm, values in group.arms.items():
+    for variant, values in group.variants.items():
         chosen = {"incremental.method": group.method, "seed": group.seed}
         recipe = build_recipe("surgcss", shared_settings | chosen | values)
         precision = recipe.resolve_precision(best_precision(device))
@@ -131,7 +131,7 @@ def run(group: RunGroup, data: str, shared_settings: Values, jobs: int) -> list[
         stored = [entries[stage] for stage in ("memory", "inpaint") if stage in entries]
         files = [entry.path(file) for entry in stored for file in entry.outputs]
         metrics["megabytes"] = sum(file.stat().st_size for file in files) / 1e6
-        rows.append(Result(group.method, group.seed, arm, metrics, f"{name}, {precision}"))
+        rows.append(Result(group.method, group.seed, variant, metrics, f"{name}, {precision}"))
     return rows
 
 
@@ -156,8 +156,8 @@ def methods_table(rows: list[Result], split: str) -> str:
     lines = []
     for label, methods in groups.items():
         line = [label]
-        for arm in VARIANTS:
-            chosen = [row for row in rows if row.method in methods and row.arm == arm]
+        for variant in VARIANTS:
+            chosen = [row for row in rows if row.method in methods and row.arm == variant]
             old, new = (format_mean(chosen, f"{split}/miou_{part}") for part in ("old", "new"))
             overall = format_mean(chosen, f"{split}/miou", spread=len(methods) == 1)
             line.append(f"{overall} ({old} / {new})" if chosen else "–")
@@ -169,10 +169,13 @@ def ablation_table(rows: list[Result]) -> str:
     ablated = [row for row in rows if row.method == ABLATED_METHOD]
     classes = [name for name in ablated[0].metrics if name.startswith("val/iou/")]
     lines = []
-    for arm in [*VARIANTS, *(format_settings(values) for group in ABLATIONS for values in group)]:
-        chosen = [row for row in ablated if row.arm == arm]
+    for variant in [
+        *VARIANTS,
+        *(format_settings(values) for group in ABLATIONS for values in group),
+    ]:
+        chosen = [row for row in ablated if row.arm == variant]
         others = (format_mean(chosen, metric) for metric in (*classes, "megabytes"))
-        lines.append([arm, format_mean(chosen, "val/miou", spread=True), *others])
+        lines.append([variant, format_mean(chosen, "val/miou", spread=True), *others])
     names = [name.removeprefix("val/iou/") for name in classes]
     return markdown(
         f"val: changes to ours, on {ABLATED_METHOD}", ["Recipe", "mIoU", *names, "MB"], lines
@@ -230,9 +233,8 @@ def main() -> None:
     parser.add_argument("--show", type=Path, help="print the tables of such a file")
     options = parser.parse_args()
     if options.show:
-        print(
-            report([Result(**json.loads(line)) for line in options.show.read_text().splitlines()])
-        )
+        lines = options.show.read_text().splitlines()
+        print(report([Result(**json.loads(line)) for line in lines]))
         return
     try:
         print(report(measure(options)))
