@@ -37,7 +37,7 @@ def main() -> None:
     console.quiet = True
     seconds = []  # of each trial
     with drive_sweep("scale", definition) as record:
-        no_mlflow = Mock(show=lambda trial: None)
+        no_mlflow = Mock(queue_trial=lambda trial: None)
         driver = Driver(record, Budget(trials=REPORT_AT[-1]), no_mlflow, ignore_progress)
         started = time.process_time()
         while task := driver.next_task():

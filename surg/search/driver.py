@@ -106,7 +106,7 @@ class Driver:
         if trial is None:
             return None
         self._running[trial.number] = trial
-        self._mlflow_sync.show(trial)
+        self._mlflow_sync.queue_trial(trial)
         definition = self._record.definition
         return Task(
             number=trial.number,
@@ -132,7 +132,7 @@ class Driver:
             self._record.set_note("precision", self.precision)
         trial = self._record.end(number, outcome, rerun=self._is_confirming)
         del self._running[number]
-        self._mlflow_sync.show(trial)
+        self._mlflow_sync.queue_trial(trial)
         if isinstance(trial, Rerun):
             self._report_rerun(trial)
         else:

@@ -212,7 +212,7 @@ class BackgroundSync:
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
-    def show(self, trial: Trial) -> None:
+    def queue_trial(self, trial: Trial) -> None:
         """Queue a trial that has started or ended, to be written to MLflow."""
         self._pending[trial.label] = trial
         self._has_work.set()

@@ -120,7 +120,7 @@ def drive(
     running = []
     finished_count = 0
     with drive_sweep(name, definition) as record:
-        no_mlflow = SimpleNamespace(show=lambda trial: None)
+        no_mlflow = SimpleNamespace(queue_trial=lambda trial: None)
         driver = Driver(record, Budget(trials=trials, **budget), no_mlflow, ignore_progress)
         driver.concurrency = workers
         while not (driver.is_done() or driver.should_stop()):
