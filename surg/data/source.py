@@ -6,8 +6,10 @@ An importer only lists files. `surg.data.importing` decodes, checks, splits and 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 from surg.data.findings import Findings, counted, examples
+from surg.data.names import clean
 from surg.data.readers.files import Tree
 from surg.data.readers.masks import Mask
 from surg.data.readers.pictures import Box, Size
@@ -64,6 +66,11 @@ class DataSource:
     fold_count: int = 0  # of published folds
     published_videos: Sequence[str] = ()  # all videos of a complete download
     folder: Path | None = None  # distinguishes users' own sources that have the same name
+
+    @classmethod
+    def for_folder(cls, folder: Path, classes: Sequence[str], samples: list[Sample]) -> Self:
+        """Return a source of a user's own data, which is named for its folder."""
+        return cls(name=clean(folder.name), classes=classes, samples=samples, folder=folder)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,8 @@
-"""The layouts that can be imported. A module here that defines `IMPORTER` is one of them."""
+"""Finds the importers in this package, and chooses one for each path.
+
+Every module here defines `IMPORTER`, except shared code, whose name starts with an underscore.
+docs/datasets/new-importer.md shows how to add one.
+"""
 
 import importlib
 import pkgutil
@@ -10,65 +14,83 @@ from pathlib import Path
 from surg.data.findings import BadFile
 from surg.data.readers.files import Tree, check_reachable
 from surg.data.source import Importer
-from surg.data.splits.stated import mark_splits
+from surg.data.splits.split_names import set_splits_from_roots
 from surg.errors import UserError, suggest
 
 
 @cache
 def importers() -> dict[str, Importer]:
-    modules = [
-        importlib.import_module(f"{__name__}.{module.name}")
-        for module in pkgutil.iter_modules(__path__)
-        if not module.name.startswith("_")  # code that several importers share
-    ]
-    found = sorted((module.IMPORTER for module in modules), key=lambda each: (each.rank, each.name))
-    return {importer.name: importer for importer in found}
+    """Return all importers by name, in order of rank."""
+    found = []
+    for module_info in pkgutil.iter_modules(__path__):
+        if module_info.name.startswith("_"):
+            continue
+        module = importlib.import_module(f"{__name__}.{module_info.name}")
+        if not hasattr(module, "IMPORTER"):
+            raise UserError(
+                f"{module.__file__} does not define IMPORTER. Add one, or start the file's name "
+                "with an underscore if it holds shared code."
+            )
+        found.append(module.IMPORTER)
+    found.sort(key=lambda importer: (importer.rank, importer.name))
+    by_name: dict[str, Importer] = {}
+    for importer in found:
+        if by_name.setdefault(importer.name, importer) is not importer:
+            raise UserError(f"Two importers are named '{importer.name}'. Rename the new one.")
+    return by_name
 
 
 def choose_importers(paths: Sequence[Path], formats: Sequence[str]) -> list[tuple[Importer, Tree]]:
-    """Each importer with the files that it is to read."""
+    """Return the importers to run, each with the files that it is to read."""
     if len(formats) not in (0, 1, len(paths)):
         raise UserError("Give --format once for all sources, or once for each, in their order.")
     trees = [Tree([path]) for path in paths]
     for tree in trees:
         check_reachable(tree.root, "Name a dataset's folder, or a frames.csv.")
     if formats:
-        candidates = [[_named(name)] for name in formats] * (len(paths) // len(formats))
+        format_per_path = list(formats) * (len(paths) // len(formats))
+        matches_per_tree = [[_importer_named(name)] for name in format_per_path]
     else:
-        candidates = [_recognise(tree) for tree in trees]
+        matches_per_tree = [_recognising_importers(tree) for tree in trees]
+    in_use = {importer.name: importer for matches in matches_per_tree for importer in matches}
 
-    in_play = {importer.name: importer for each in candidates for importer in each}.values()
-    groups: dict[object, tuple[Importer, list[Tree]]] = {}
-    for tree, each in zip(trees, candidates, strict=True):
-        completed = [one for one in in_play if one.also_reads and one.also_reads(tree)]
-        replaced = {name for one in completed for name in (one.name, *one.replaces)}
-        importer = _only(tree, completed + [one for one in each if one.name not in replaced])
+    # All paths of a public layout are read together. A user's own are read one by one.
+    groups: dict[str | Path, tuple[Importer, list[Tree]]] = {}
+    for tree, matches in zip(trees, matches_per_tree, strict=True):
+        claiming = [
+            other for other in in_use.values() if other.also_reads and other.also_reads(tree)
+        ]
+        replaced = {name for other in claiming for name in (other.name, *other.replaces)}
+        remaining = [match for match in matches if match.name not in replaced]
+        importer = _single_match(tree, claiming + remaining)
         key = importer.name if importer.public else tree.root
-        groups.setdefault(key, (importer, []))[1].append(tree)
-    mark_splits([parts[0] for importer, parts in groups.values() if not importer.public])
-    return [
-        (
-            importer,
-            Tree([part.root for part in parts]) if importer.public and parts[1:] else parts[0],
-        )
-        for importer, parts in groups.values()
-    ]
+        _, group = groups.setdefault(key, (importer, []))
+        group.append(tree)
+
+    chosen = []
+    for importer, group in groups.values():
+        combine = importer.public and len(group) > 1
+        chosen.append((importer, Tree([tree.root for tree in group]) if combine else group[0]))
+    set_splits_from_roots([tree for importer, tree in chosen if not importer.public])
+    return chosen
 
 
-def _named(name: str) -> Importer:
+def _importer_named(name: str) -> Importer:
     if name not in importers():
         raise UserError(f"No format is named '{name}'. {suggest(name, importers())}")
     return importers()[name]
 
 
-def _recognise(tree: Tree) -> list[Importer]:
-    for _, peers in groupby(importers().values(), key=lambda importer: importer.rank):
-        if matches := [importer for importer in peers if importer.recognises(tree)]:
+def _recognising_importers(tree: Tree) -> list[Importer]:
+    """Return the importers that recognise the files, from the lowest rank that has any."""
+    for _, same_rank in groupby(importers().values(), key=lambda importer: importer.rank):
+        if matches := [importer for importer in same_rank if importer.recognises(tree)]:
             return matches
     return []
 
 
-def _only(tree: Tree, matches: list[Importer]) -> Importer:
+def _single_match(tree: Tree, matches: list[Importer]) -> Importer:
+    """Return the only match, or raise `BadFile` if there are none or several."""
     if len(matches) == 1:
         return matches[0]
     if matches:

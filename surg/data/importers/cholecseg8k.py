@@ -1,4 +1,4 @@
-"""CholecSeg8k: clips of laparoscopic cholecystectomy, with anatomy and two instruments."""
+"""Imports CholecSeg8k: clips of laparoscopic cholecystectomy, with anatomy and two instruments."""
 
 from pathlib import Path
 
@@ -27,36 +27,45 @@ CLASSES: dict[str, tuple[MaskValue, MaskValue]] = {
     "Hepatic Vein": (33, (0, 50, 128)),
     "Liver Ligament": (5, (111, 74, 0)),
 }
-UNLABELLED, RIM = 0, 255
+IGNORED_VALUES: dict[MaskValue, int] = {0: IGNORE, 255: IGNORE}  # unlabelled, and the white rim
 VIDEOS = [f"video{n:02}" for n in (1, 9, 12, 17, 18, 20, *range(24, 29), 35, 37, 43, 48, 52, 55)]
 
 
-def _ending(suffix: str) -> str:
-    return rf"(video\d+)_(\d+)/frame_(\d+)_endo{suffix}{PICTURE}"
+def _pattern(suffix: str) -> str:
+    return rf"(?P<video>video\d+)_(?P<clip>\d+)/frame_(?P<frame>\d+)_endo{suffix}{PICTURE}"
+
+
+def _find_files(tree: Tree, suffix: str, findings: Findings) -> dict[tuple[str, str, int], Path]:
+    """Return the files with this suffix, by video, clip and frame."""
+    files = [
+        ((match["video"].lower(), match["clip"], int(match["frame"])), path)
+        for path, match in tree.find(_pattern(suffix))
+    ]
+    return unique_files(files, findings)
+
+
+def recognises(tree: Tree) -> bool:
+    return tree.has(_pattern(""))
 
 
 def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
-    def files(suffix: str) -> dict[tuple[str, str, int], Path]:
-        found = tree.find(_ending(suffix))
-        return unique_files(
-            (((m[1].lower(), m[2], int(m[3])), path) for path, m in found), findings
-        )
-
-    masks: dict[tuple[str, str, int], MaskFile] = {}
+    greys, colours = zip(*CLASSES.values(), strict=True)
+    masks = {}
     # The watershed mask comes last, and so wins. The third kind, `_mask`, holds only strokes.
-    for column, suffix in ((1, "_color_mask"), (0, "_watershed_mask")):
-        meanings = {values[column]: place for place, values in enumerate(CLASSES.values())}
-        legend = Legend(meanings | {UNLABELLED: IGNORE, RIM: IGNORE}, fallback=IGNORE)
-        masks |= {key: MaskFile(path, legend) for key, path in files(suffix).items()}
+    for suffix, values in (("_color_mask", colours), ("_watershed_mask", greys)):
+        indices = {value: index for index, value in enumerate(values)}
+        legend = Legend(indices | IGNORED_VALUES, fallback=IGNORE)
+        for key, path in _find_files(tree, suffix, findings).items():
+            masks[key] = MaskFile(path, legend)
+    images = _find_files(tree, "", findings)
     samples = [
         Sample(name=f"{video}_{clip}/frame_{frame}", video=video, image=image, mask=mask)
-        for (video, clip, frame), image, mask in pair_with_masks(files(""), masks, findings)
+        for (video, clip, frame), image, mask in pair_with_masks(images, masks, findings)
     ]
-    return [
-        DataSource(
-            name="cholecseg8k", classes=list(CLASSES), samples=samples, published_videos=VIDEOS
-        )
-    ]
+    source = DataSource(
+        name="cholecseg8k", classes=list(CLASSES), samples=samples, published_videos=VIDEOS
+    )
+    return [source]
 
 
-IMPORTER = Importer(name="cholecseg8k", recognises=lambda tree: tree.has(_ending("")), read=read)
+IMPORTER = Importer(name="cholecseg8k", recognises=recognises, read=read)

@@ -1,15 +1,14 @@
-"""EndoVis 2017 as downloaded: a mask folder per instrument, named for its type."""
+"""Imports EndoVis 2017 as downloaded: a mask folder per instrument, named for its type."""
 
 import re
 from collections import Counter
-from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
 from surg.data.checks.duplicates import unique_files
 from surg.data.checks.mask_values import Legend
 from surg.data.findings import Findings, counted
-from surg.data.importers._endovis import TYPES, Shot, shot_2017, source_2017, type_legend
+from surg.data.importers._endovis import TYPES, FrameId, frame_id_2017, source_2017, type_legend
 from surg.data.names import word_key
 from surg.data.readers.files import PICTURE, Tree
 from surg.data.readers.masks import LayeredMask, Mask, MaskFile
@@ -23,7 +22,7 @@ TYPE_MASKS = rf"{SEQUENCE}/(?:gt/|ground_truth/)?TypeSegmentation/{FRAME}"
 TEST_FOLDER = re.compile(r"/instrument_(?:\d+_\d+_testing|2017_test)/", re.IGNORECASE)
 
 CROP = CropBox(original=(1920, 1080), box=(320, 28, 1600, 1052))
-PARTS = (10, 20, 30, 40)
+PART_VALUES = (10, 20, 30, 40)  # the masks mark parts, which all become the folder's type
 # The type of each mask folder that a training sequence was published with.
 PUBLISHED_INSTRUMENTS = {
     1: (1, 2, 2, 7),
@@ -37,74 +36,96 @@ PUBLISHED_INSTRUMENTS = {
 }
 
 
-def _shots(tree: Tree, ending: str) -> Iterator[tuple[Shot, Path]]:
-    for path, match in tree.find(ending):
+def _find_files(tree: Tree, pattern: str) -> list[tuple[FrameId, Path]]:
+    files = []
+    for path, match in tree.find(pattern):
         in_test_folder = bool(TEST_FOLDER.search(match.string))
-        yield shot_2017(int(match["sequence"]), int(match["frame"]), in_test_folder), path
+        frame_id = frame_id_2017(int(match["sequence"]), int(match["frame"]), in_test_folder)
+        files.append((frame_id, path))
+    return files
 
 
-def _type_named(folder: Path, findings: Findings) -> int | None:
+def _type_of_folder(folder: Path, findings: Findings) -> int | None:
+    """Return the id of the one instrument type in a folder's name, or record a problem."""
     types = TYPES[2017]
-    named = [n for n, name in enumerate(types) if n and word_key(name) in word_key(folder.name)]
-    if len(named) != 1:
+    matches = [i for i in range(1, len(types)) if word_key(types[i]) in word_key(folder.name)]
+    if len(matches) != 1:
         findings.problem(folder, f"must name one instrument type of: {', '.join(types[1:])}.")
         return None
-    return named[0]
+    return matches[0]
 
 
 @cache
 def _part_legend(type_id: int) -> Legend:
-    mend = "Its values are parts: 0, 10, 20, 30 and 40."
-    return Legend({value: type_id if value else 0 for value in (0, *PARTS)}, mend)
+    advice = "Its values are parts: 0, 10, 20, 30 and 40."
+    return Legend({0: 0, **dict.fromkeys(PART_VALUES, type_id)}, advice)
 
 
-def _check_complete(sequence: int, instruments: list[tuple[int, Path]], findings: Findings) -> None:
+def _check_all_instruments(
+    sequence: int, instruments: list[tuple[int, Path]], findings: Findings
+) -> None:
+    """Record a problem for each mask folder that a training sequence has lost."""
     published = Counter(PUBLISHED_INSTRUMENTS.get(sequence, ()))
     found = Counter(type_id for type_id, _ in instruments)
+    _, first_folder = instruments[0]
     for type_id in published - found:
         findings.problem(
-            instruments[0][1].parent,
+            first_folder.parent,
             f"has {counted(found[type_id], 'folder')} of {TYPES[2017][type_id]} masks, but was "
             f"published with {published[type_id]}. That instrument would be read as background: "
             "unpack the download again.",
         )
 
 
-def _layered_masks(tree: Tree, findings: Findings) -> dict[Shot, Mask]:
-    files = list(_shots(tree, PART_MASKS))
-    paths = unique_files((((shot, path.parent.name), path) for shot, path in files), findings)
-    folders = {(shot.sequence, shot.official_test, p.parent.name): p.parent for shot, p in files}
-    instruments: dict[tuple[int, bool], list[tuple[int, Path]]] = {}
+def _find_instruments(
+    files: list[tuple[FrameId, Path]], findings: Findings
+) -> dict[tuple[int, bool], list[tuple[int, Path]]]:
+    """Return the type and mask folder of each instrument, by sequence and `official_test`."""
+    folders = {
+        (frame_id.sequence, frame_id.official_test, path.parent.name): path.parent
+        for frame_id, path in files
+    }
+    by_sequence: dict[tuple[int, bool], list[tuple[int, Path]]] = {}
     for (sequence, official_test, _), folder in folders.items():
-        if type_id := _type_named(folder, findings):
-            instruments.setdefault((sequence, official_test), []).append((type_id, folder))
-    for (sequence, official_test), each in instruments.items():
-        each.sort()
+        if type_id := _type_of_folder(folder, findings):
+            by_sequence.setdefault((sequence, official_test), []).append((type_id, folder))
+    for (sequence, official_test), instruments in by_sequence.items():
+        instruments.sort()  # so that the higher id is on top where instruments overlap
         if not official_test:
-            _check_complete(sequence, each, findings)
-    masks: dict[Shot, Mask] = {}
-    for shot in dict.fromkeys(shot for shot, _ in files):
-        wanted = instruments.get((shot.sequence, shot.official_test), [])
+            _check_all_instruments(sequence, instruments, findings)
+    return by_sequence
+
+
+def _layered_masks(tree: Tree, findings: Findings) -> dict[FrameId, Mask]:
+    """Return the mask of each frame that has a file for every instrument of its sequence."""
+    files = _find_files(tree, PART_MASKS)
+    keyed = [((frame_id, path.parent.name), path) for frame_id, path in files]
+    paths = unique_files(keyed, findings)
+    instruments_by_sequence = _find_instruments(files, findings)
+    masks: dict[FrameId, Mask] = {}
+    for frame_id in dict.fromkeys(frame_id for frame_id, _ in files):
+        instruments = instruments_by_sequence.get((frame_id.sequence, frame_id.official_test), [])
         # With one instrument's file missing, that instrument would be read as background.
-        if wanted and all((shot, folder.name) in paths for _, folder in wanted):
-            layers = [MaskFile(paths[shot, f.name], _part_legend(type_id)) for type_id, f in wanted]
-            masks[shot] = LayeredMask(layers)
+        if instruments and all((frame_id, folder.name) in paths for _, folder in instruments):
+            layers = [
+                MaskFile(paths[frame_id, folder.name], _part_legend(type_id))
+                for type_id, folder in instruments
+            ]
+            masks[frame_id] = LayeredMask(layers)
     return masks
 
 
-def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
-    legend = type_legend(2017, Options())
-    masks: dict[Shot, Mask] = {
-        shot: MaskFile(path, legend)
-        for shot, path in unique_files(_shots(tree, TYPE_MASKS), findings).items()
-    }
-    masks |= _layered_masks(tree, findings)
-    frames = pair_with_masks(unique_files(_shots(tree, IMAGES), findings), masks, findings)
-    return [source_2017(frames, findings, crop=CROP)]
-
-
 def recognises(tree: Tree) -> bool:
-    return any(tree.has(ending) for ending in (IMAGES, PART_MASKS, TYPE_MASKS))
+    return any(tree.has(pattern) for pattern in (IMAGES, PART_MASKS, TYPE_MASKS))
+
+
+def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
+    legend = type_legend(2017)
+    type_masks = unique_files(_find_files(tree, TYPE_MASKS), findings)
+    masks: dict[FrameId, Mask] = {key: MaskFile(path, legend) for key, path in type_masks.items()}
+    masks |= _layered_masks(tree, findings)
+    images = unique_files(_find_files(tree, IMAGES), findings)
+    return [source_2017(pair_with_masks(images, masks, findings), findings, crop=CROP)]
 
 
 IMPORTER = Importer(name="endovis2017", recognises=recognises, read=read)

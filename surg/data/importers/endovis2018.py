@@ -1,28 +1,26 @@
-"""EndoVis 2018 as downloaded: with ISINet's type masks if they are there, else its scene masks."""
+"""Imports EndoVis 2018 as downloaded, with ISINet's type masks or else its own scene masks."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from surg.data.checks.duplicates import unique_files
 from surg.data.checks.mask_values import Colour, Legend, MaskValue
 from surg.data.findings import Findings
 from surg.data.importers import isinet, surgicalsam
-from surg.data.importers._endovis import (
-    VIDEOS_2018,
-    Shot,
-    by_year,
-    find_typed,
-    holds_typed,
-    sample_2018,
-    typed_source,
-    year_named,
+from surg.data.importers._endovis import VIDEOS_2018, FrameId, sample_2018
+from surg.data.importers._endovis_preprocessed import (
+    find_preprocessed,
+    group_by_year,
+    has_preprocessed_masks,
+    preprocessed_source,
+    year_from_path,
 )
 from surg.data.readers.classes import BACKGROUND
 from surg.data.readers.files import PICTURE, Tree
 from surg.data.readers.masks import MaskFile
 from surg.data.source import DataSource, Importer, Options, pair_with_masks
 
+# The classes of the challenge's own masks, in id order.
 SCENE: dict[str, Colour] = {
     BACKGROUND: (0, 0, 0),
     "Shaft": (0, 255, 0),
@@ -38,48 +36,59 @@ SCENE: dict[str, Colour] = {
     "Ultrasound Probe": (12, 255, 141),
 }
 OTHER_THREAD_COLOUR = (128, 155, 25)  # as some loaders have it
-TYPED_FILES = (isinet.FILES, surgicalsam.FILES)
+PREPROCESSED_PATTERNS = (isinet.PATTERN, surgicalsam.PATTERN)
 TEST_FOLDER = re.compile(
     r"(?:.*(?:miccai|endovis|2018).*[ _-])?test(?:ing)?(?:[ _-]?(?:data|set))?"
 )
 
 
-def _ending(folder: str) -> str:
+def _pattern(folder: str) -> str:
     return rf"seq_(?P<sequence>\d+)/{folder}/frame(?P<frame>\d+){PICTURE}"
 
 
-def _shots(tree: Tree, folder: str, findings: Findings) -> Iterator[tuple[Shot, Path]]:
-    for path, match in tree.find(_ending(folder)):
-        above = [name.lower() for name in (path.parts[-4], *tree.folders_of(path))]
-        if "repairs" in above:
+def _find_files(tree: Tree, folder: str, findings: Findings) -> dict[FrameId, Path]:
+    files = []
+    for path, match in tree.find(_pattern(folder)):
+        above_sequence = path.parts[-4].lower()
+        ancestors = [above_sequence, *(name.lower() for name in tree.folders_of(path))]
+        if "repairs" in ancestors:
             findings.note("The repairs folder is not read. To use it, copy it over the originals.")
             continue
-        in_release = re.fullmatch(r"miccai_challenge.*release_\d", above[0])
-        official_test = not in_release and any(map(TEST_FOLDER.fullmatch, above))
-        yield Shot(int(match["sequence"]), int(match["frame"]), official_test), path
+        in_training_release = re.fullmatch(r"miccai_challenge.*release_\d", above_sequence)
+        official_test = not in_training_release and any(map(TEST_FOLDER.fullmatch, ancestors))
+        files.append((FrameId(int(match["sequence"]), int(match["frame"]), official_test), path))
+    return unique_files(files, findings)
 
 
-def also_reads(tree: Tree) -> bool:
-    endings = [ending for ending in TYPED_FILES if holds_typed(tree, ending)]
-    return any(year_named(file) != 2017 for file in find_typed(tree, *endings))
+def recognises(tree: Tree) -> bool:
+    return tree.has(_pattern("(?:left_frames|labels)"))
+
+
+def may_hold_type_masks(tree: Tree) -> bool:
+    """Return whether the tree has preprocessed files that could belong to 2018."""
+    patterns = [p for p in PREPROCESSED_PATTERNS if has_preprocessed_masks(tree, p)]
+    return any(year_from_path(file) != 2017 for file in find_preprocessed(tree, *patterns))
 
 
 def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
-    images = unique_files(_shots(tree, "left_frames", findings), findings)
-    years = by_year(tree, find_typed(tree, *TYPED_FILES), options, findings)
+    images = _find_files(tree, "left_frames", findings)
+    preprocessed = find_preprocessed(tree, *PREPROCESSED_PATTERNS)
+    files_by_year = group_by_year(tree, preprocessed, options, findings)
     sources = [
-        typed_source(files, year, images if year == 2018 else {}, options, findings)
-        for year, files in years.items()
+        preprocessed_source(files, year, images if year == 2018 else {}, options, findings)
+        for year, files in files_by_year.items()
     ]
-    return sources if 2018 in years else [*sources, _scene(tree, images, findings)]
+    if 2018 not in files_by_year:
+        sources.append(_scene_source(tree, images, findings))
+    return sources
 
 
-def _scene(tree: Tree, images: dict[Shot, Path], findings: Findings) -> DataSource:
+def _scene_source(tree: Tree, images: dict[FrameId, Path], findings: Findings) -> DataSource:
     classes = tuple(SCENE)
-    colours: dict[MaskValue, int] = {colour: place for place, colour in enumerate(SCENE.values())}
-    legend = Legend(colours | {OTHER_THREAD_COLOUR: classes.index("Thread")})
-    paths = unique_files(_shots(tree, "labels", findings), findings)
-    masks = {shot: MaskFile(path, legend) for shot, path in paths.items()}
+    indices: dict[MaskValue, int] = {colour: index for index, colour in enumerate(SCENE.values())}
+    legend = Legend(indices | {OTHER_THREAD_COLOUR: classes.index("Thread")})
+    mask_paths = _find_files(tree, "labels", findings)
+    masks = {frame_id: MaskFile(path, legend) for frame_id, path in mask_paths.items()}
     findings.note(
         "EndoVis 2018's own masks give parts and anatomy. For instrument types, name the "
         "folder of ISINet's annotations as a further source."
@@ -92,8 +101,8 @@ def _scene(tree: Tree, images: dict[Shot, Path], findings: Findings) -> DataSour
 
 IMPORTER = Importer(
     name="endovis2018",
-    recognises=lambda tree: tree.has(_ending("(?:left_frames|labels)")),
+    recognises=recognises,
     read=read,
-    also_reads=also_reads,
+    also_reads=may_hold_type_masks,
     replaces=("isinet", "surgicalsam"),
 )

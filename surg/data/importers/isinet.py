@@ -1,11 +1,11 @@
-"""ISINet's layout of either EndoVis year, and the resized 2017 copy, which differs in names."""
+"""Imports ISINet's layout of either EndoVis year, and the similar resized copy of 2017."""
 
-from surg.data.importers._endovis import preprocessed_importer
+from surg.data.importers._endovis_preprocessed import preprocessed_importer
 from surg.data.readers.files import PICTURE
 
-FILES = (
-    r"(?P<part>[^/]+)/(?P<kind>images?|label|annotations|binary_annotations)/(?:instrument/)?"
+PATTERN = (
+    r"(?P<subset>[^/]+)/(?P<kind>images?|label|annotations|binary_annotations)/(?:instrument/)?"
     r"seq_?(?P<sequence>\d+)_frame(?P<frame>\d+)(?:_class(?P<type>\d+)(?:_inst\d+)?)?" + PICTURE
 )
 
-IMPORTER = preprocessed_importer("isinet", FILES)
+IMPORTER = preprocessed_importer("isinet", PATTERN)

@@ -1,5 +1,6 @@
-"""SAR-RARP50: videos of prostatectomy, with masks named for the frames that they label."""
+"""Imports SAR-RARP50: videos of prostatectomy, with masks that are named by frame index."""
 
+from collections import Counter
 from pathlib import Path
 
 from surg.data.checks.duplicates import unique_files
@@ -25,31 +26,39 @@ CLASSES = (
 LEGEND = Legend({number: number for number in range(len(CLASSES))})
 FIRST_TEST_OPERATION = 41
 OPERATIONS = [f"video_{operation:02}" for operation in range(1, 51)]
-FOLDER = r"(video_\d+(?:_\d+)?)"  # four operations come in two parts
-MASKS = rf"{FOLDER}/segmentation/(\d+){PICTURE}"
+FOLDER = r"(?P<folder>video_\d+(?:_\d+)?)"  # four operations come in two parts
+MASKS = rf"{FOLDER}/segmentation/(?P<index>\d+){PICTURE}"
+EXTRACTED_FRAMES = rf"{FOLDER}/rgb/(?P<index>\d+){PICTURE}"
 VIDEOS = rf"{FOLDER}/video_left\.(?:avi|mp4)"
 
 
-def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
-    def numbered(ending: str) -> dict[tuple[str, int], Path]:
-        return unique_files(
-            (((m[1].lower(), int(m[2])), p) for p, m in tree.find(ending)), findings
-        )
-
-    videos = unique_files(((match[1].lower(), path) for path, match in tree.find(VIDEOS)), findings)
-    masks, extracted = numbered(MASKS), numbered(rf"{FOLDER}/rgb/(\d+){PICTURE}")
-    findings.frames_without_mask += [
-        str(path) for key, path in extracted.items() if key not in masks
+def _find_files(tree: Tree, pattern: str, findings: Findings) -> dict[tuple[str, int], Path]:
+    """Return the matching files, by folder and frame index."""
+    files = [
+        ((match["folder"].lower(), int(match["index"])), path) for path, match in tree.find(pattern)
     ]
+    return unique_files(files, findings)
+
+
+def recognises(tree: Tree) -> bool:
+    return tree.has(MASKS) or tree.has(VIDEOS)
+
+
+def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
+    video_files = [(match["folder"].lower(), path) for path, match in tree.find(VIDEOS)]
+    videos = unique_files(video_files, findings)
+    masks = _find_files(tree, MASKS, findings)
+    extracted = _find_files(tree, EXTRACTED_FRAMES, findings)
+    findings.frames_without_mask += [str(extracted[key]) for key in extracted if key not in masks]
     for folder in sorted(videos.keys() - {folder for folder, _ in masks}):
         findings.note(f"Skipped {videos[folder]}, which has no masks.")
 
     samples = []
-    frameless: dict[Path, int] = {}
+    masks_without_frame: Counter[Path] = Counter()  # by the video's folder
     for (folder, index), mask in masks.items():
         image = videos.get(folder) or extracted.get((folder, index))
         if image is None:
-            frameless[mask.parents[1]] = frameless.get(mask.parents[1], 0) + 1
+            masks_without_frame[mask.parents[1]] += 1
             continue
         operation = int(folder.split("_")[1])
         sample = Sample(
@@ -61,16 +70,14 @@ def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
             split="test" if operation >= FIRST_TEST_OPERATION else "train",
         )
         samples.append(sample)
-    for path, number in frameless.items():
+    for path, count in masks_without_frame.items():
         findings.problem(
-            path,
-            f"has no video_left.avi, nor frames in rgb/ for {counted(number, 'mask')}. Add it.",
+            path, f"has no video_left.avi, nor frames in rgb/ for {counted(count, 'mask')}. Add it."
         )
-    return [
-        DataSource(name="sar-rarp50", classes=CLASSES, samples=samples, published_videos=OPERATIONS)
-    ]
+    source = DataSource(
+        name="sar-rarp50", classes=CLASSES, samples=samples, published_videos=OPERATIONS
+    )
+    return [source]
 
 
-IMPORTER = Importer(
-    name="sar-rarp50", recognises=lambda tree: tree.has(MASKS) or tree.has(VIDEOS), read=read
-)
+IMPORTER = Importer(name="sar-rarp50", recognises=recognises, read=read)

@@ -1,10 +1,10 @@
-"""EndoVis 2017 as the ternaus scripts leave it: cropped, with masks of type × 32."""
+"""Imports EndoVis 2017 as the ternaus scripts leave it: cropped, with masks of type id × 32."""
 
 from pathlib import Path
 
 from surg.data.checks.duplicates import unique_files
 from surg.data.findings import Findings
-from surg.data.importers._endovis import Shot, shot_2017, source_2017, type_legend
+from surg.data.importers._endovis import FrameId, frame_id_2017, source_2017, type_legend
 from surg.data.readers.files import PICTURE, Tree
 from surg.data.readers.masks import MaskFile
 from surg.data.source import DataSource, Importer, Options, pair_with_masks
@@ -12,20 +12,28 @@ from surg.data.source import DataSource, Importer, Options, pair_with_masks
 TYPE_SCALE = 32
 
 
-def _ending(folder: str) -> str:
-    return rf"instrument_dataset_(\d+)/{folder}/frame(\d+){PICTURE}"
+def _pattern(folder: str) -> str:
+    return rf"instrument_dataset_(?P<sequence>\d+)/{folder}/frame(?P<frame>\d+){PICTURE}"
+
+
+def _find_files(tree: Tree, folder: str, findings: Findings) -> dict[FrameId, Path]:
+    files = [
+        (frame_id_2017(int(match["sequence"]), int(match["frame"])), path)
+        for path, match in tree.find(_pattern(folder))
+    ]
+    return unique_files(files, findings)
+
+
+def recognises(tree: Tree) -> bool:
+    return tree.has(_pattern("images"))
 
 
 def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
-    def files(folder: str) -> dict[Shot, Path]:
-        found = tree.find(_ending(folder))
-        return unique_files(
-            ((shot_2017(int(m[1]), int(m[2])), path) for path, m in found), findings
-        )
-
-    legend = type_legend(2017, Options(), TYPE_SCALE)
-    masks = {shot: MaskFile(path, legend) for shot, path in files("instruments_masks").items()}
-    return [source_2017(pair_with_masks(files("images"), masks, findings), findings)]
+    images = _find_files(tree, "images", findings)
+    mask_paths = _find_files(tree, "instruments_masks", findings)
+    legend = type_legend(2017, scale=TYPE_SCALE)
+    masks = {frame_id: MaskFile(path, legend) for frame_id, path in mask_paths.items()}
+    return [source_2017(pair_with_masks(images, masks, findings), findings)]
 
 
-IMPORTER = Importer(name="ternaus", recognises=lambda tree: tree.has(_ending("images")), read=read)
+IMPORTER = Importer(name="ternaus", recognises=recognises, read=read)

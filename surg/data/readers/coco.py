@@ -1,4 +1,4 @@
-"""The COCO format: its document, and drawing its shapes into a mask."""
+"""Parses COCO files, and draws their shapes into masks."""
 
 import json
 import warnings
@@ -16,102 +16,107 @@ from surg.data.readers.files import read_text
 from surg.data.readers.pictures import MAX_SIDE
 from surg.data.run_length import RunLengthMask
 
-# pycocotools' own use of NumPy, which no user can mend.
+# This comes from within pycocotools, so no user can fix it.
 warnings.filterwarnings("ignore", "__array__ implementation doesn't accept a copy keyword")
 
 
-class _Part(BaseModel):
+class _CocoModel(BaseModel):
     model_config = ConfigDict(coerce_numbers_to_str=True, str_strip_whitespace=True)
 
 
-Side = Annotated[int, Field(gt=0, le=MAX_SIDE)]
+SideLength = Annotated[int, Field(gt=0, le=MAX_SIDE)]
 
 
-class ImageEntry(_Part):
+class CocoImage(_CocoModel):
     id: str
     file_name: str
-    width: Side
-    height: Side
+    width: SideLength
+    height: SideLength
     video_id: str | None = None
 
 
-class Category(_Part):
+class CocoCategory(_CocoModel):
     id: int
     name: Annotated[str, Field(min_length=1)]
 
 
-class Attributes(_Part):
+class CocoAttributes(_CocoModel):
     z_order: int = 0
 
 
-class Annotation(_Part):
+class CocoAnnotation(_CocoModel):
     id: str = "without an id"
     image_id: str
     category_id: int
     segmentation: Any = None  # checked when drawn
     bbox: Annotated[list[FiniteFloat], BeforeValidator(lambda box: box or [])] = []
     attributes: Annotated[
-        Attributes, BeforeValidator(lambda given: given if isinstance(given, dict) else {})
-    ] = Attributes()
+        CocoAttributes, BeforeValidator(lambda given: given if isinstance(given, dict) else {})
+    ] = CocoAttributes()
 
     @property
-    def is_outlined(self) -> bool:
+    def has_outline(self) -> bool:
         return bool(self.segmentation)
 
 
-class Document(_Part):
-    images: list[ImageEntry]
-    annotations: list[Annotation]
-    categories: list[Category]
+class CocoDocument(_CocoModel):
+    images: list[CocoImage]
+    annotations: list[CocoAnnotation]
+    categories: list[CocoCategory]
 
 
-def _compact(item: dict[str, Any]) -> dict[str, Any]:
-    """As lists of Python numbers, a large export's shapes would fill the memory."""
+def _lists_to_arrays(item: dict[str, Any]) -> dict[str, Any]:
+    """Convert a JSON object's runs and polygons to arrays. Lists would fill the memory."""
     try:
         if isinstance(item.get("counts"), list):
             item["counts"] = np.array(item["counts"], np.int32)
-        if isinstance(polygons := item.get("segmentation"), list) and polygons:
-            nested = polygons if isinstance(polygons[0], list) else [polygons]
-            item["segmentation"] = [np.array(each, float).ravel() for each in nested if each]
+        outline = item.get("segmentation")
+        if isinstance(outline, list) and outline:
+            polygons = outline if isinstance(outline[0], list) else [outline]
+            item["segmentation"] = [
+                np.array(points, float).ravel() for points in polygons if points
+            ]
     except (TypeError, ValueError, OverflowError):
-        return item  # drawing it reports the annotation
+        return item  # the error is reported when the annotation is drawn
     return item
 
 
-def read_document(path: Path) -> Document:
+def read_coco(path: Path) -> CocoDocument:
     try:
-        content = json.loads(read_text(path), object_hook=_compact)
+        content = json.loads(read_text(path), object_hook=_lists_to_arrays)
     except (ValueError, RecursionError) as error:
         raise BadFile(path, f"is not valid JSON ({error}). Export it again.") from error
     if not isinstance(content, dict):
         raise BadFile(path, "is not COCO: it needs 'images', 'annotations' and 'categories'.")
     try:
-        return Document.model_validate(content)
+        return CocoDocument.model_validate(content)
     except ValidationError as error:
         problems = [
-            BadFile(path, f"{'.'.join(map(str, each['loc']))}: {each['msg']}.")
-            for each in error.errors()
+            BadFile(path, f"{'.'.join(map(str, detail['loc']))}: {detail['msg']}.")
+            for detail in error.errors()
         ]
         raise ExceptionGroup("not COCO", problems) from error
 
 
 class CocoShape(NamedTuple):
-    annotation: Annotation
-    place: int  # in the source's classes, or IGNORE
+    annotation: CocoAnnotation
+    class_index: int  # into the source's classes, or IGNORE
 
 
 @dataclass(frozen=True, slots=True)
 class CocoMask:
+    """A mask that is drawn from an image's shapes. Later shapes are on top."""
+
     path: Path
-    image: ImageEntry
+    image: CocoImage
     shapes: Sequence[CocoShape]
 
     def read(self) -> RunLengthMask:
         height, width = self.image.height, self.image.width
         mask = np.zeros((height, width), np.uint8, order="F")  # COCO runs down the columns
-        for annotation, place in self.shapes:
+        for annotation, class_index in self.shapes:
             try:
-                np.copyto(mask, place, where=_covered(annotation, height, width))
+                np.copyto(mask, class_index, where=_rasterise(annotation, height, width))
             except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
                 raise BadFile(
                     self.path,
@@ -121,30 +126,45 @@ class CocoMask:
         return RunLengthMask.of(mask)
 
 
-def _covered(annotation: Annotation, height: int, width: int) -> NDArray[np.bool_]:
+def _rasterise(annotation: CocoAnnotation, height: int, width: int) -> NDArray[np.bool_]:
+    """Return the pixels that an annotation covers, as (H, W)."""
+    if isinstance(annotation.segmentation, dict):
+        return _rasterise_runs(annotation.segmentation, height, width)
+    if annotation.segmentation:
+        return _rasterise_polygons(annotation.segmentation, height, width)
+    left, top, box_width, box_height = annotation.bbox or (0, 0, width, height)
+    right, bottom = left + box_width, top + box_height
+    corners = np.array([left, top, right, top, right, bottom, left, bottom])
+    return _rasterise_polygons([corners], height, width)
+
+
+def _rasterise_runs(runs: dict[str, Any], height: int, width: int) -> NDArray[np.bool_]:
     from pycocotools import mask as coco_mask
 
-    outline = annotation.segmentation
-    if isinstance(outline, dict):
-        if list(map(int, outline["size"])) != [height, width]:
-            raise ValueError(f"its size {outline['size']} is not the image's, {[height, width]}")
-        counts = outline["counts"]
-        if isinstance(counts, str):
-            encoded = {"size": [height, width], "counts": counts.encode("ascii")}
-            covered = coco_mask.decode(encoded)
-            if coco_mask.encode(covered)["counts"] != encoded["counts"]:
-                raise ValueError("its runs do not add up to the image")
-            return np.asarray(covered, bool)
-        if counts.sum() != height * width or counts.min() < 0:
+    if list(map(int, runs["size"])) != [height, width]:
+        raise ValueError(f"its size {runs['size']} is not the image's, {[height, width]}")
+    counts = runs["counts"]
+    if isinstance(counts, str):
+        compressed = {"size": [height, width], "counts": counts.encode("ascii")}
+        covered = coco_mask.decode(compressed)
+        if coco_mask.encode(covered)["counts"] != compressed["counts"]:
             raise ValueError("its runs do not add up to the image")
-        return np.repeat(np.arange(len(counts)) % 2 == 1, counts).reshape(width, height).T
-    if not outline:
-        x, y, across, down = annotation.bbox or (0, 0, width, height)
-        outline = [np.array([x, y, x + across, y, x + across, y + down, x, y + down])]
-    for polygon in outline:
+        return np.asarray(covered, bool)
+    if counts.sum() != height * width or counts.min() < 0:
+        raise ValueError("its runs do not add up to the image")
+    is_foreground = np.arange(len(counts)) % 2 == 1  # runs alternate, starting with background
+    return np.repeat(is_foreground, counts).reshape(width, height).T
+
+
+def _rasterise_polygons(
+    polygons: Sequence[NDArray[Any]], height: int, width: int
+) -> NDArray[np.bool_]:
+    from pycocotools import mask as coco_mask
+
+    for polygon in polygons:
         if len(polygon) < 6 or len(polygon) % 2:
             raise ValueError("a polygon needs three or more x, y pairs")
         if not (np.abs(polygon) <= 2 * MAX_SIDE).all():
             raise ValueError("a point lies far outside the image")
-    parts = coco_mask.frPyObjects([polygon.tolist() for polygon in outline], height, width)
+    parts = coco_mask.frPyObjects([polygon.tolist() for polygon in polygons], height, width)
     return np.asarray(coco_mask.decode(coco_mask.merge(parts)), bool)

@@ -1,4 +1,4 @@
-"""Finding and reading users' files, wherever they were unpacked."""
+"""Finds and reads users' files, wherever they were unpacked."""
 
 import os
 import re
@@ -9,44 +9,46 @@ from pathlib import Path
 from surg.data.findings import BadFile
 from surg.data.names import fold_case
 
-PICTURE = r"\.(?:png|jpe?g|bmp|tiff?|webp)"
+PICTURE = r"\.(?:png|jpe?g|bmp|tiff?|webp)"  # a regular expression
 MAX_FILES = 2_000_000
 MAX_TEXT_BYTES = 1 << 30
 
 
-def is_litter(name: str) -> bool:
-    """What Finder, zip tools and Jupyter leave behind: .DS_Store, ._frame.png and the like."""
+def _is_hidden(name: str) -> bool:
+    """Return whether a file is hidden or left by a tool, as .DS_Store and ._frame.png are."""
     return name.startswith(".") or name == "__MACOSX"
 
 
 def expand_home(path: Path | str) -> Path:
-    """`Path.expanduser` raises on a name such as `~$frames.csv`, which Excel leaves."""
+    """Expand a leading `~`. `Path.expanduser` raises on `~$frames.csv`, which Excel leaves."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-def check_reachable(path: Path, mend: str) -> None:
+def check_reachable(path: Path, advice: str) -> None:
+    """Raise `BadFile`, ending in `advice`, if a path is missing or cannot be read."""
     try:
         path.stat()
     except FileNotFoundError as error:
-        raise BadFile(path, f"does not exist. {mend}") from error
+        raise BadFile(path, f"does not exist. {advice}") from error
     except OSError as error:
-        raise BadFile(path, f"cannot be read: {error.strerror}. {mend}") from error
+        raise BadFile(path, f"cannot be read: {error.strerror}. {advice}") from error
 
 
 class Tree:
     """The files below one or more paths that the user named."""
 
     def __init__(self, roots: Sequence[Path]) -> None:
-        # Links stay unresolved: a link's own name is what tells the layout.
+        # Links stay unresolved: a link's own name may identify the layout.
         self.roots = [Path(os.path.normpath(expand_home(root).absolute())) for root in roots]
         self.root = self.roots[0]
-        self.split: str | None = None  # set where the user named a study's splits one by one
+        self.split: str | None = None  # set if the user gave a path for each split
 
     @cached_property
     def _files(self) -> list[str]:
         files: set[str] = set()
         for root in self.roots:
-            for path in _walk(root, ()) if root.is_dir() else [root.as_posix()]:
+            paths = _walk(root, ()) if root.is_dir() else [root.as_posix()]
+            for path in paths:
                 files.add(path)
                 if len(files) > MAX_FILES:
                     raise BadFile(
@@ -54,28 +56,34 @@ class Tree:
                     )
         return sorted(files)
 
-    def find(self, ending: str) -> Iterator[tuple[Path, re.Match[str]]]:
-        """Files whose last path parts match a regular expression, in any case."""
-        pattern = re.compile(f"/(?:{ending})$", re.IGNORECASE)
+    def find(self, pattern: str) -> Iterator[tuple[Path, re.Match[str]]]:
+        """Yield each file whose last path parts match a regular expression, with the match.
+
+        The pattern uses `/` between folders, and case is ignored.
+        """
+        compiled = re.compile(f"/(?:{pattern})$", re.IGNORECASE)
         for path in self._files:
-            if match := pattern.search(path):
+            if match := compiled.search(path):
                 yield Path(path), match
 
-    def has(self, ending: str) -> bool:
-        return next(self.find(ending), None) is not None
+    def has(self, pattern: str) -> bool:
+        """Return whether `find` would yield any file."""
+        return next(self.find(pattern), None) is not None
 
     def folders_of(self, path: Path) -> tuple[str, ...]:
-        """The folders that lead to a file, from the one that the user named."""
+        """Return the names of the folders that lead to a file, starting with its root."""
         root = next(root for root in self.roots if path.parts[: len(root.parts)] == root.parts)
         return path.parts[len(root.parts) - 1 : -1]
 
 
 def _walk(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[str]:
-    if (real := folder.resolve()) in ancestors:  # a link back up the tree
+    """Yield the files below a folder, following links but not loops."""
+    real = folder.resolve()
+    if real in ancestors:  # a link back up the tree
         return
     try:
         with os.scandir(folder) as listing:
-            entries = [(e.name, e.is_dir()) for e in listing if not is_litter(e.name)]
+            entries = [(e.name, e.is_dir()) for e in listing if not _is_hidden(e.name)]
     except OSError as error:
         raise BadFile(folder, f"cannot be listed: {error.strerror}.") from error
     prefix = folder.as_posix()
@@ -87,25 +95,29 @@ def _walk(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[str]:
 
 
 class FileLocator:
-    """Finds the files that a table names, though it was written on another system."""
+    """Finds files from paths that were written on another system.
+
+    They may have backslashes, or differ from the real names in case or in the form of accents.
+    """
 
     def __init__(self) -> None:
         self._listings: dict[Path, dict[str, list[str]]] = {}
 
-    def find(self, folder: Path, written: str) -> Path | None:
-        path = folder / written.replace("\\", "/")
+    def find(self, folder: Path, relative_path: str) -> Path | None:
+        path = folder / relative_path.replace("\\", "/")
         try:
             if path.is_file():
                 return path
-            found = self._respell(path)
+            found = self._match_spelling(path)
             return found if found and found.is_file() else None
         except (OSError, ValueError):  # text that no file name can hold
             return None
 
-    def _respell(self, path: Path) -> Path | None:
+    def _match_spelling(self, path: Path) -> Path | None:
+        """Return the one existing path that differs from this only in case or accents."""
         if path.exists():
             return path
-        parent = self._respell(path.parent) if path.parent != path else None
+        parent = self._match_spelling(path.parent) if path.parent != path else None
         if parent is None or not parent.is_dir():
             return None
         if parent not in self._listings:
@@ -116,18 +128,19 @@ class FileLocator:
         return parent / spellings[0] if len(spellings) == 1 else None
 
 
-def read_bytes(path: Path, most: int) -> bytes:
+def read_bytes(path: Path, max_bytes: int) -> bytes:
     try:
-        if (size := path.stat().st_size) > most:
-            raise BadFile(path, f"has {size >> 20:,} MB, and the limit is {most >> 20:,} MB.")
+        size = path.stat().st_size
+        if size > max_bytes:
+            raise BadFile(path, f"has {size >> 20:,} MB, and the limit is {max_bytes >> 20:,} MB.")
         return path.read_bytes()
     except OSError as error:
         raise BadFile(path, f"cannot be read: {error.strerror}.") from error
 
 
-def read_text(path: Path, most: int = MAX_TEXT_BYTES) -> str:
+def read_text(path: Path) -> str:
     try:
-        return read_bytes(path, most).decode("utf-8-sig")
+        return read_bytes(path, MAX_TEXT_BYTES).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise BadFile(
             path, "is not UTF-8 text. Save it as UTF-8 (in Excel, as 'CSV UTF-8')."

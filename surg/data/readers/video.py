@@ -1,4 +1,4 @@
-"""Opening a video file, and taking single frames from it."""
+"""Opens video files, and extracts single frames from them."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -14,22 +14,28 @@ JPEG_SETTINGS = {"quality": 95, "subsampling": 0}
 
 @contextmanager
 def opened_video(path: Path, threads: int = 1) -> Iterator[tuple[Any, Any]]:
-    """PyAV's container and first video stream. What goes wrong in decoding names the file."""
+    """Open a video, and yield PyAV's container and its first video stream.
+
+    Raises:
+        BadFile: The file cannot be opened, or decoding it within the block fails.
+    """
     import av
 
-    # A playlist passed off as a video would otherwise have FFmpeg fetch what it lists.
+    # FFmpeg would otherwise fetch whatever a playlist, disguised as a video, lists.
     no_protocol = {"protocol_whitelist": "none"}
     try:
-        # A file object, so that FFmpeg takes no part of the name for a protocol or a pattern.
+        # Given a name instead of a file object, FFmpeg may read it as a protocol or a pattern.
         with path.open("rb") as file, av.open(file, "r", options=no_protocol) as container:
             if not container.streams.video:
                 raise BadFile(path, "holds no video stream. Download it again.")
             stream = container.streams.video[0]
-            if stream.codec_context is None:
+            codec = stream.codec_context
+            if codec is None:
                 raise BadFile(path, "has an unknown codec. Convert it to H.264.")
-            if max(stream.width, stream.height) > MAX_SIDE:
+            if max(codec.width, codec.height) > MAX_SIDE:
                 raise too_large_error(path)
-            stream.thread_type, stream.codec_context.thread_count = "AUTO", threads
+            codec.thread_type = "AUTO"
+            codec.thread_count = threads
             yield container, stream
     except (av.FFmpegError, OSError) as error:
         raise BadFile(path, f"cannot be decoded ({error.strerror}). Download it again.") from error
@@ -38,11 +44,12 @@ def opened_video(path: Path, threads: int = 1) -> Iterator[tuple[Any, Any]]:
 def extract_frames(
     path: Path, indices: Collection[int], threads: int
 ) -> Iterator[tuple[int, bytes]]:
-    """The frames at these zero-based indices, as JPEG.
+    """Yield the frames at these zero-based indices, each with its index, encoded as JPEG.
 
     Frames are counted from the start: seeking in an AVI file can land beside the wanted frame.
     """
-    wanted, decoded = set(indices), 0
+    wanted = set(indices)
+    decoded = 0
     with opened_video(path, threads) as (container, stream):
         for index, frame in enumerate(container.decode(stream)):
             decoded += 1

@@ -8,7 +8,7 @@ from surg.data.checks.mask_values import Legend
 from surg.data.findings import BadFile, Findings
 from surg.data.readers.masks import MaskFile
 from surg.data.source import Options, Sample
-from surg.data.splits.grouping import one_spelling, tell_videos
+from surg.data.splits.grouping import infer_videos, unify_spellings
 
 SHORT_VIDEOS = (range(11, 31), range(3))
 LONG_VIDEOS = (range(11, 14), range(440, 460))
@@ -24,7 +24,7 @@ def told(names, pattern=None):
         Sample(name=path.as_posix(), video="", image=path, mask=MaskFile(path, Legend({})))
         for path in paths
     ]
-    tell_videos(samples, Options(video_pattern=pattern), Findings())
+    infer_videos(samples, Options(video_pattern=pattern), Findings())
     return [sample.video for sample in samples]
 
 
@@ -108,4 +108,4 @@ def test_endoscapes_names_give_its_videos(real_data):
 
 def test_spellings_of_one_video():
     videos = ["Case 7", "case_07", "7", "7.0", "1_11", "11_1", "case70", "0", ""]
-    assert one_spelling(videos) == ["Case 7", "Case 7", "7", "7", *videos[4:]]
+    assert unify_spellings(videos) == ["Case 7", "Case 7", "7", "7", *videos[4:]]
