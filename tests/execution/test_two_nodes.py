@@ -1,4 +1,4 @@
-"""Two Ray nodes that share no folder, with real PostgreSQL and a real object store."""
+"""Sweeps on two Ray nodes that share no folder, with real PostgreSQL and MinIO."""
 
 import json
 import os
@@ -18,11 +18,12 @@ from surg.errors import BusyError
 from surg.search.studies import studies
 from tests import services
 from tests.execution.watching import mlflow_differences, start, wait_for
-from tests.support import TINY_OPTIONS, command, make_tiny, surg, surg_json
+from tests.support import TINY_OPTIONS, command, make_tiny, surg
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
+    """Start the servers, and return the nodes and the variables that point at them."""
     programs = {"PostgreSQL": "initdb", "MinIO": "minio"}
     if missing := [name for name in programs if not services.find_program(programs[name])]:
         assert not os.environ.get("CI"), "CI must install them"
@@ -41,12 +42,25 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture
 def nodes(cluster, home, monkeypatch):
+    two_nodes, variables = cluster
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "MLFLOW_S3_ENDPOINT_URL"):
         monkeypatch.setenv(name, "")  # `connect` sets them; this has them restored
-    for name, value in cluster[1].items():
+    for name, value in variables.items():
         monkeypatch.setenv(name, value)
     make_tiny()
-    return cluster[0]
+    return two_nodes
+
+
+@pytest.fixture
+def cli_at(cli, monkeypatch):
+    """Return a `cli` that runs with another SURG_HOME, as on another machine."""
+
+    def run(home, *arguments, **options):
+        with monkeypatch.context() as patch:
+            patch.setenv("SURG_HOME", str(home))
+            return cli(*arguments, **options)
+
+    return run
 
 
 def test_nodes_that_share_nothing_are_refused_at_the_start(nodes):
@@ -63,21 +77,26 @@ def test_the_smoke_job_passes(nodes):
 
 
 def test_a_driver_takes_its_lock_back_after_the_connection_drops(nodes):
-    others = "select pg_terminate_backend(pid) from pg_locks where locktype = 'advisory'"
-    count = "select count(*) from pg_locks where locktype = 'advisory' and pid <> %s"
-    with studies().lock("kept", 0), psycopg.connect(os.environ["SURG_STUDY_URL"]) as connection:
-        (first,) = connection.execute(
-            "select pid from pg_locks where locktype = 'advisory'"
-        ).fetchone()
-        connection.execute(others)
-        wait_for(lambda: connection.execute(count, [first]).fetchone() == (1,), 20)
-        with pytest.raises(BusyError), studies().lock("kept", 0):
+    lock_holders = "select pid from pg_locks where locktype = 'advisory'"
+    with studies().lock("held", 0), psycopg.connect(os.environ["SURG_STUDY_URL"]) as connection:
+        [first_holder] = connection.execute(lock_holders).fetchall()
+        connection.execute("select pg_terminate_backend(%s)", first_holder)
+
+        def has_new_holder():
+            holders = connection.execute(lock_holders).fetchall()
+            return len(holders) == 1 and holders != [first_holder]
+
+        wait_for(has_new_holder, 20)
+        with pytest.raises(BusyError), studies().lock("held", 0):
             pass
 
 
-def test_a_two_worker_sweep_loses_a_node_finishes_and_promotes(nodes, tmp_path, monkeypatch):
+def test_a_two_worker_sweep_loses_a_node_finishes_and_promotes(
+    nodes, cli_at, tmp_path, monkeypatch
+):
     monkeypatch.setenv("SURG_CHECKPOINT_SECONDS", "0.2")
-    (reserved := socket.socket()).bind(("127.0.0.1", 0))
+    reserved = socket.socket()  # holds MLflow's port until its server starts
+    reserved.bind(("127.0.0.1", 0))
     port = reserved.getsockname()[1]
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
     arguments = ["sweep", "dwf", *TINY_OPTIONS, "--name", "two", "--workers", 2, "--trials", 6]
@@ -85,16 +104,15 @@ def test_a_two_worker_sweep_loses_a_node_finishes_and_promotes(nodes, tmp_path, 
     storage = shared_storage()
 
     def checkpoints():
-        return [f for f in storage.list("cache", recursive=True) if "checkpoint" in f.base_name]
+        files = storage.list("cache", recursive=True)
+        return [file for file in files if "checkpoint" in file.base_name]
 
     with (tmp_path / "log").open("w+") as log, start("surg", *arguments, output=log) as driver:
         try:
             wait_for(lambda: checkpoints() or driver.poll() is not None)
             assert checkpoints(), "the base stage must still be training"
             nodes.lose_node()
-            assert (
-                "already running" in surg(*arguments, status=2, SURG_HOME=tmp_path / "else").stderr
-            )
+            assert "already running" in cli_at(tmp_path / "other", *arguments, status=2).err
             wait_for(lambda: "MLflow does not answer" in (tmp_path / "log").read_text())
             reserved.close()
             with services.tracking_server(tmp_path, port):  # absent until now
@@ -103,7 +121,7 @@ def test_a_two_worker_sweep_loses_a_node_finishes_and_promotes(nodes, tmp_path, 
                 promoted = surg("promote", "two", "--json", SURG_HOME=tmp_path / "laptop")
         finally:
             driver.kill()
-    summary = surg_json("status", "two", SURG_HOME=tmp_path / "another")
+    summary = json.loads(cli_at(tmp_path / "another", "status", "two", "--json").out)
     assert [trial["state"] for trial in summary["trials"]] == ["COMPLETE"] * 6
     assert json.loads(promoted.stdout)["trial"] == summary["best"]["number"]
     computed = Counter(name for trial in summary["trials"] for name in trial["computed"])
@@ -116,16 +134,16 @@ def test_a_two_worker_sweep_loses_a_node_finishes_and_promotes(nodes, tmp_path, 
     assert [path for path in written if services.SECRET.encode() in path.read_bytes()] == []
 
 
-def test_kills_lose_nothing(nodes):
+def test_kills_lose_nothing(nodes, cli):
     arguments = ["sweep", "dwf", *TINY_OPTIONS, "--name", "kills"]
     seen, _ = run_with_kills(
         nodes, arguments, "kills", TARGETS[::-1], random.Random(1), max_pause_seconds=1
     )
-    found = count_losses(arguments, "kills", seen)
+    losses = count_losses(arguments, "kills", seen)
     assert len(seen) > 0
-    assert (found["lost"], found["duplicates"]) == (0, 0)
-    assert found["not_complete"] == found["mlflow_differences"] == []
-    assert shared_storage().list("artifacts", recursive=True), "artifacts lie in the bucket"
-    freed = surg_json("cache", "prune", "--shared")
+    assert (losses["lost"], losses["duplicates"]) == (0, 0)
+    assert losses["not_complete"] == losses["mlflow_differences"] == []
+    assert shared_storage().list("artifacts", recursive=True), "artifacts are in the bucket"
+    freed = json.loads(cli("cache", "prune", "--shared", "--json").out)
     assert freed["removed"] > 0
-    assert surg_json("cache", "status", "--shared")["freeable_bytes"] == 0
+    assert json.loads(cli("cache", "status", "--shared", "--json").out)["freeable_bytes"] == 0
