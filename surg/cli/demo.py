@@ -17,14 +17,14 @@ def demo(
     assignments: SetOption = None,
 ) -> None:
     """Sweep, promote and predict on generated frames. It downloads nothing."""
-    from surg.data.phantom import NAME, PHANTOM_REMARK, find_dataset
+    from surg.data.phantom import NAME, PHANTOM_REMARK, first_test_frame
     from surg.inference.inputs import claim_folders
 
     claim_folders(out)  # first, so that a wrong --out fails before the sweep
     print(PHANTOM_REMARK)
     sweep.sweep("dwf", data=NAME, name=SWEEP_NAME, trials=trials, assignments=assignments)
     models.promote(SWEEP_NAME)
-    dataset = find_dataset(NAME)
-    dataset.image(dataset.splits().index("test")).save(frame := out / "phantom-frame.png")
+    frame = out / "phantom-frame.png"
+    first_test_frame().save(frame)
     predict.predict(f"models:/{SWEEP_NAME}@champion", frame, out)
     print("Browse the trials with: surg ui")

@@ -6,7 +6,6 @@ from surg.cli.options import DataOption
 def prompts(data: DataOption = "phantom") -> None:
     """Print the text prompts for a dataset's classes, as a file for --set prompts.file=FILE."""
     from surg.data.phantom import find_dataset
-    from surg.rosis.prompts import PromptSet, default_prompts
+    from surg.rosis.prompts import default_prompts_yaml
 
-    classes = find_dataset(data).classes
-    print(PromptSet(default_prompts(classes)).as_yaml(classes[1:]), end="")
+    print(default_prompts_yaml(find_dataset(data).classes), end="")

@@ -134,12 +134,10 @@ def ui(
 ) -> None:
     """Browse sweeps, stages and models in the MLflow UI, on this machine only."""
     from surg.execution.head import free_port
-    from surg.search.mlflow_sync import sync_to_mlflow
-    from surg.search.record import open_sweep, sweep_names
+    from surg.search.mlflow_sync import sync_all_sweeps
     from surg.tracking.ui import is_served, serve_ui, ui_address, view_addresses
 
-    for name in (names := sweep_names()):
-        sync_to_mlflow(open_sweep(name))
+    names = sync_all_sweeps()
     port = free_port(port)
     address = ui_address(port)
     if is_served():

@@ -80,6 +80,12 @@ def find_dataset(name: str) -> Dataset:
     return open_dataset(name)
 
 
+def first_test_frame() -> Image.Image:
+    """Return a frame of the phantom that no model was trained on."""
+    dataset = find_dataset(NAME)
+    return dataset.image(dataset.splits().index("test"))
+
+
 def make_phantom(name: str = NAME, videos: dict[str, int] = VIDEOS, seed: int = 0) -> Dataset:
     frames = (
         frame

@@ -240,3 +240,9 @@ def check_prompts_readable(
                 tokenise(tokenizer, text)
         except PromptError as error:
             raise UserError(f"The {kind} of '{name}' (set it in {where}): {error}") from error
+
+
+def default_prompts_yaml(classes: Sequence[str]) -> str:
+    """Return a prompt file with the default wording for a dataset's classes, for users to edit."""
+    instruments = classes[1:]  # class 0 is the background
+    return PromptSet(default_prompts(classes)).as_yaml(instruments)

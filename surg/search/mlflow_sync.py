@@ -13,7 +13,7 @@ from surg.engine.dotted_keys import recipe_yaml
 from surg.errors import UserError
 from surg.progress import console
 from surg.redact import cause_of, redacted, without_credentials
-from surg.search.record import Record
+from surg.search.record import Record, open_sweep, sweep_names
 from surg.search.trial import Rerun, Trial
 from surg.tracking.store import tracking_uri
 
@@ -171,6 +171,14 @@ class MlflowSync:
         if self._stored_run_ids.get(note_key) != run_id:
             self._record.set_note(note_key, run_id)
             self._stored_run_ids[note_key] = run_id
+
+
+def sync_all_sweeps() -> list[str]:
+    """Bring MLflow up to date with every sweep, and return their names."""
+    names = sweep_names()
+    for name in names:
+        sync_to_mlflow(open_sweep(name))
+    return names
 
 
 def sync_to_mlflow(record: Record) -> None:

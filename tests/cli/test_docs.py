@@ -1,4 +1,4 @@
-"""The docs, against the program."""
+"""Checks the docs against the program, and runs the commands on some pages."""
 
 import re
 import shlex
@@ -26,11 +26,12 @@ from tests.support import ROOT, TINY_OPTIONS
 
 pytestmark = pytest.mark.usefixtures("promoted_home")
 
-PAGES = sorted(str(p.relative_to(ROOT)) for p in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+MARKDOWN_FILES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
+PAGES = sorted(str(path.relative_to(ROOT)) for path in MARKDOWN_FILES)
 
 
-def write_study(folder, dataset):
-    """As a user would have it: files and two tables, with no split."""
+def write_dataset_files(folder, dataset):
+    """Write a dataset as a user would have it: frames, masks and two tables, with no split."""
     lines = ["image,mask,video"]
     for kind in ("frames", "masks"):
         (folder / kind).mkdir(parents=True)
@@ -44,8 +45,9 @@ def write_study(folder, dataset):
 
 
 @pytest.fixture
-def desk(tmp_path, frames, monkeypatch):
-    write_study(tmp_path / "study", open_dataset("tiny"))
+def folder(tmp_path, frames, monkeypatch):
+    """Change into a folder that holds the dataset and the video that the pages name."""
+    write_dataset_files(tmp_path / "study", open_dataset("tiny"))
     write_video(tmp_path / "case.mp4", frames)
     monkeypatch.chdir(tmp_path)
     return tmp_path
@@ -53,7 +55,7 @@ def desk(tmp_path, frames, monkeypatch):
 
 @pytest.fixture
 def model_name(promoted_home):
-    """Two pages use this name for different models."""
+    """Return the name that two pages use for different models, and delete its model afterwards."""
     yield "my-model"
     Registry().client.delete_registered_model("my-model")
 
@@ -68,52 +70,61 @@ def test_the_page_of_settings_is_current():
 def test_every_documented_command_has_its_options(page):
     root = typer.main.get_command(app)
     for line in commands(page, ("sh", "bash", "shell", "console", "")):
-        if line.startswith("surg "):
-            words, command = shlex.split(re.split(r" [|>&;]", line)[0])[1:], root
-            while words and hasattr(command, "commands") and not words[0].startswith("-"):
-                assert words[0] in command.commands, line
-                command = command.commands[words.pop(0)]
-            known = {"--help", *(n for p in command.params for n in p.opts + p.secondary_opts)}
-            assert {w.split("=")[0] for w in words if w.startswith("--")} <= known, line
+        if not line.startswith("surg "):
+            continue
+        first_command = re.split(r" [|>&;]", line)[0]
+        words = shlex.split(first_command)[1:]
+        command = root
+        while words and hasattr(command, "commands") and not words[0].startswith("-"):
+            assert words[0] in command.commands, line
+            command = command.commands[words.pop(0)]
+        known = {name for param in command.params for name in param.opts + param.secondary_opts}
+        used = {word.partition("=")[0] for word in words if word.startswith("--")}
+        assert used <= known | {"--help"}, line
 
 
-def test_a_first_sweep(desk, frames, cli, monkeypatch):
-    monkeypatch.setenv("SURG_HOME", str(desk / "home"))
+def test_a_first_sweep(folder, frames, cli, monkeypatch):
+    monkeypatch.setenv("SURG_HOME", str(folder / "home"))
     quick = ["--trials", 3, *TINY_OPTIONS[2:]]
 
     follow(
-        "docs/first-sweep.md", desk, skip=["surg ui"], append={"surg sweep": quick}, in_process=cli
+        "docs/first-sweep.md",
+        folder,
+        skip=["surg ui"],
+        append={"surg sweep": quick},
+        in_process=cli,
     )
-    with av.open(desk / "results/overlays/case.mp4") as video:
+    with av.open(folder / "results/overlays/case.mp4") as video:
         assert len(list(video.decode())) == len(frames)
-    assert Image.open(desk / "results/labels/case/000000.png").size == frames.shape[2:0:-1]
-    assert (desk / "results/tables/case.csv").exists() and (desk / "first.html").exists()
+    assert Image.open(folder / "results/labels/case/000000.png").size == frames.shape[2:0:-1]
+    assert (folder / "results/tables/case.csv").exists() and (folder / "first.html").exists()
 
 
-def test_the_page_on_models(desk, cli, model_name):
+def test_the_page_on_models(folder, cli, model_name):
     fill_sweep("first", [FUSIONS[number] for number in ranked("main")])  # trial 0 is the best
     skipped = ["MLFLOW_DISABLE", "OMP_NUM_THREADS", "python -m benchmarks"]
-    printed = follow("docs/models.md", desk, skip=skipped, in_process=cli)
+    printed = follow("docs/models.md", folder, skip=skipped, in_process=cli)
     assert "is version 1; it was version 2" in printed["surg models rollback my-model"]
     (example,) = blocks("docs/models.md", ["python"])
-    exec(example, scope := {})
+    scope = {}
+    exec(example, scope)
     assert scope["labels"].shape == (1, 480, 854)
 
 
-def test_the_page_on_teaching(desk, cli, model_name):
+def test_the_page_on_teaching(folder, cli, model_name):
     promote_parent()
     client = Registry().client
     client.copy_model_version("models:/parent/1", model_name)
     client.set_registered_model_alias(model_name, "champion", "1")
-    write_study(desk / "clipper", labelling("clipper-source", ["clipper"]))
+    write_dataset_files(folder / "clipper", labelling("clipper-source", ["clipper"]))
     # The same videos are in `held-out`, so the split must be the same too.
-    table, splits = desk / "clipper/frames.csv", ["split", *open_dataset("tiny").splits()]
-    table.write_text(
-        "\n".join(map(",".join, zip(table.read_text().splitlines(), splits, strict=True)))
-    )
+    table = folder / "clipper/frames.csv"
+    splits = ["split", *open_dataset("tiny").splits()]
+    lines = zip(table.read_text().splitlines(), splits, strict=True)
+    table.write_text("\n".join(f"{line},{split}" for line, split in lines))
 
     # test_teach.py sweeps and promotes, without the seconds that Ray takes to start.
     quick = {"surg run": SHORT_OPTIONS, "surg sweep": ["--dry-run"]}
     skipped = ["surg promote", "python -m benchmarks"]
-    printed = follow("docs/new-instrument.md", desk, skip=skipped, append=quick, in_process=cli)
+    printed = follow("docs/new-instrument.md", folder, skip=skipped, append=quick, in_process=cli)
     assert any("val/iou/clipper" in output for output in printed.values())
