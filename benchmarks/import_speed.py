@@ -1,9 +1,9 @@
-"""The rate and memory of `surg data import`, against decoding the same files and doing no more.
+"""Measures the speed and memory of `surg data import`, against only decoding the same files.
 
     python -m benchmarks.import_speed FRAMES_CSV --frames 2000 9000 27000
 
-The frames that the table lists are repeated, as links, up to each count. Every measurement runs
-in a process of its own. The bare rate is the better of a thread pool and a process pool.
+The frames that the table lists are repeated, as links, up to results count. Every measurement runs
+in a process of its own. The baseline is the better of a thread pool and a process pool.
 """
 
 import argparse
@@ -24,7 +24,7 @@ import numpy as np
 from PIL import Image
 
 FRAMES_PER_VIDEO = 400  # about as in the 18-class benchmark
-ARMS = ("threads", "processes", "import")
+VARIANTS = ("threads", "processes", "import")
 
 
 def listed_files(table: Path) -> list[tuple[Path, Path]]:
@@ -34,16 +34,18 @@ def listed_files(table: Path) -> list[tuple[Path, Path]]:
 
 
 def as_png(pairs: list[tuple[Path, Path]], folder: Path) -> list[tuple[Path, Path]]:
-    """Some of the frames in the size and encoding of EndoVis."""
+    """Save some of the frames in the size and encoding of EndoVis, and return their paths."""
     copies = []
     for number, (image, mask) in enumerate(pairs[:: max(1, len(pairs) // 20)]):
-        copies.append((folder / f"image{number}.png", folder / f"mask{number}.png"))
-        Image.open(image).resize((1280, 1024), Image.Resampling.BICUBIC).save(copies[-1][0])
-        Image.open(mask).resize((1280, 1024), Image.Resampling.NEAREST).save(copies[-1][1])
+        image_copy, mask_copy = folder / f"image{number}.png", folder / f"mask{number}.png"
+        copies.append((image_copy, mask_copy))
+        Image.open(image).resize((1280, 1024), Image.Resampling.BICUBIC).save(image_copy)
+        Image.open(mask).resize((1280, 1024), Image.Resampling.NEAREST).save(mask_copy)
     return copies
 
 
 def write_table(pairs: list[tuple[Path, Path]], count: int, folder: Path) -> Path:
+    """Write a frames.csv of `count` frames, which are links that repeat the given files."""
     lines = ["image,mask,video"]
     for number in range(count):
         image, mask = pairs[number % len(pairs)]
@@ -61,17 +63,16 @@ def decode(pair: tuple[Path, Path]) -> int:
         return np.asarray(rgb).size + np.asarray(mask).size
 
 
-def run_arm(arm: str, table: Path) -> dict[str, float]:
+def run_variant(variant: str, table: Path) -> dict[str, float]:
     from surg.data.importing import import_dataset
     from surg.data.importing.decoding import core_count
 
     start = time.perf_counter()
-    if arm == "import":
+    if variant == "import":
         import_dataset([table], "benchmark")
     else:
-        with (ThreadPoolExecutor if arm == "threads" else ProcessPoolExecutor)(
-            core_count()
-        ) as pool:
+        executor = ThreadPoolExecutor if variant == "threads" else ProcessPoolExecutor
+        with executor(core_count()) as pool:
             sum(pool.map(decode, listed_files(table), chunksize=16))
     seconds = time.perf_counter() - start
     usages = [resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
@@ -82,17 +83,19 @@ def run_arm(arm: str, table: Path) -> dict[str, float]:
     }
 
 
-def measure(table: Path, arms: tuple[str, ...], repeats: int) -> dict[str, dict[str, float]]:
-    """Each arm's medians. The arms take turns, so that they meet the same load."""
-    runs: dict[str, list[dict[str, float]]] = {arm: [] for arm in arms}
-    for arm in arms * repeats:
+def measure(table: Path, variants: tuple[str, ...], repeats: int) -> dict[str, dict[str, float]]:
+    """Return results variant's medians. The variants take turns, so they run under equal load."""
+    runs: dict[str, list[dict[str, float]]] = {variant: [] for variant in variants}
+    for variant in variants * repeats:
         with tempfile.TemporaryDirectory() as home:
-            command = [sys.executable, __file__, str(table), "--arm", arm]
+            command = [sys.executable, __file__, str(table), "--variant", variant]
             output = subprocess.check_output(command, env=os.environ | {"SURG_HOME": home})
-        runs[arm].append(json.loads(output))
+        runs[variant].append(json.loads(output))
     return {
-        arm: {key: round(statistics.median(run[key] for run in each), 2) for key in each[0]}
-        for arm, each in runs.items()
+        variant: {
+            key: round(statistics.median(run[key] for run in results), 2) for key in results[0]
+        }
+        for variant, results in runs.items()
     }
 
 
@@ -101,24 +104,27 @@ def main() -> None:
     parser.add_argument("table", type=Path, help="a frames.csv, with classes.csv beside it")
     parser.add_argument("--frames", type=int, nargs="+", default=[3000, 9000, 27000])
     parser.add_argument("--png", action="store_true", help="use 1280×1024 PNG copies")
-    parser.add_argument("--import-only", action="store_true", help="skip the bare decoding")
+    parser.add_argument("--import-only", action="store_true", help="skip the decode-only baseline")
     parser.add_argument("--repeats", type=int, default=1)
-    parser.add_argument("--arm", choices=ARMS, help=argparse.SUPPRESS)
+    parser.add_argument("--variant", choices=VARIANTS, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.arm:
-        print(json.dumps(run_arm(arguments.arm, arguments.table)))
+    if arguments.variant:
+        print(json.dumps(run_variant(arguments.variant, arguments.table)))
         return
     for count in arguments.frames:
         with tempfile.TemporaryDirectory() as scratch:
-            folder, pairs = Path(scratch), listed_files(arguments.table)
+            folder = Path(scratch)
+            pairs = listed_files(arguments.table)
+            if arguments.png:
+                pairs = as_png(pairs, folder)
             shutil.copy(arguments.table.with_name("classes.csv"), folder)
-            table = write_table(as_png(pairs, folder) if arguments.png else pairs, count, folder)
-            chosen = ("import",) if arguments.import_only else ARMS
-            arms = measure(table, chosen, arguments.repeats)
-        result = {"frames": count, **arms}
+            table = write_table(pairs, count, folder)
+            chosen = ("import",) if arguments.import_only else VARIANTS
+            variants = measure(table, chosen, arguments.repeats)
+        result = {"frames": count, **variants}
         if not arguments.import_only:
-            bare = min(arms["threads"]["seconds"], arms["processes"]["seconds"])
-            result["share_of_bare_rate"] = round(bare / arms["import"]["seconds"], 2)
+            bare = min(variants["threads"]["seconds"], variants["processes"]["seconds"])
+            result["share_of_bare_rate"] = round(bare / variants["import"]["seconds"], 2)
         print(json.dumps(result), flush=True)
 
 

@@ -7,7 +7,7 @@ from surg.errors import UserError
 
 @pytest.fixture
 def root(tmp_path):
-    """A folder for a download, whose name tells nothing."""
+    """Return a folder for a download. Its name implies no layout, year or split."""
     return tmp_path / "download"
 
 
@@ -20,12 +20,12 @@ def load():
 
 
 @pytest.fixture
-def refusal(load):
-    """The message with which an import is refused."""
+def import_error(load):
+    """Return a function that runs an import which must fail, and returns its message."""
 
-    def refusal(*paths, **options):
+    def import_error(*paths, **options):
         with pytest.raises(UserError) as caught:
             load(*paths, **options)
         return str(caught.value)
 
-    return refusal
+    return import_error

@@ -1,4 +1,4 @@
-"""Small downloads in every layout, with what each should import as.
+"""Writes a small download in every layout, and records what importing it should give.
 
 Values, colours and names are typed in from the datasets' descriptions, not taken from `surg`.
 """
@@ -19,7 +19,7 @@ from tests.data.endovis_downloads import (
     surgicalsam2018,
     ternaus,
 )
-from tests.data.truth import (
+from tests.data.expected import (
     EDGE,
     HEIGHT,
     IGNORED,
@@ -27,18 +27,18 @@ from tests.data.truth import (
     RIGHT,
     WIDTH,
     Download,
-    painted,
-    picture,
+    draw_image,
+    draw_mask,
     save,
 )
 
 
 def cholecseg8k(root):
-    download = Download(root, tolerates_strays=True)
+    download = Download(root, allows_undeclared=True)
     classes = [(31, "Grasper"), (32, "L-hook Electrocautery"), (255, IGNORED)]
     for video, clip, frame in (("01", 80, 99), ("01", 80, 100), ("12", 0, 0), ("48", 561, 561)):
         stem = f"video{video}/video{video}_{clip:05}/frame_{frame}_endo"
-        save(root / f"{stem}_mask.png", painted([(LEFT, 21)]))
+        save(root / f"{stem}_mask.png", draw_mask([(LEFT, 21)]))
         mask = f"{stem}_watershed_mask.png"
         download.add(f"{stem}.png", mask, f"video{video}", classes, None, (50, 50, 50))
     return download
@@ -58,7 +58,7 @@ def write_video(path, frames, codec="mpeg4"):
 def sar_rarp50(root):
     download = Download(root)
     regions = [(LEFT, "Needle Holder"), (RIGHT, "Catheter"), (EDGE, "Shaft")]
-    mask = painted([(LEFT, 7), (RIGHT, 9), (EDGE, 3)], (0, 0, 0))
+    mask = draw_mask([(LEFT, 7), (RIGHT, 9), (EDGE, 3)], (0, 0, 0))
     folders = {
         "train1/video_01": ("video_01", [0, 60]),
         "train1/video_11_1": ("video_11", [60]),
@@ -66,9 +66,9 @@ def sar_rarp50(root):
         "test/video_41": ("video_41", [60]),
     }
     for folder, (video, indices) in folders.items():
-        path, frames = root / folder / "video_left.avi", [picture(250)] * 63
+        path, frames = root / folder / "video_left.avi", [draw_image(250)] * 63
         for index in indices:
-            frames[index] = picture(download.shade)
+            frames[index] = draw_image(download.shade)
             masks = [save(root / folder / f"segmentation/{index:09}.png", mask)]
             download.expect(path, masks, video, regions, video == "video_41")
         write_video(path, frames)
@@ -102,9 +102,9 @@ def folders(root):
 
 
 def column_runs(where):
-    """COCO's uncompressed run lengths: down the columns, starting with the background."""
+    """Return COCO's uncompressed run lengths: down the columns, starting with the background."""
     counts, current = [0], 0
-    for pixel in painted([(where, 1)]).T.ravel():
+    for pixel in draw_mask([(where, 1)]).T.ravel():
         if pixel != current:
             counts.append(0)
             current = pixel
@@ -140,7 +140,7 @@ def coco(root):
                     "attributes": {"occluded": False},
                 }
                 document["annotations"].append(annotation)
-            image = save(root / "images" / subset / name, picture(download.shade))
+            image = save(root / "images" / subset / name, draw_image(download.shade))
             download.expect(
                 image, [], video, [(LEFT, "grasper"), (RIGHT, "hook")], subset == "Test"
             )

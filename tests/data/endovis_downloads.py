@@ -1,13 +1,13 @@
-"""Small EndoVis downloads, original and preprocessed."""
+"""Writes small EndoVis downloads, original and preprocessed."""
 
 import numpy as np
 
-from tests.data.truth import (
+from tests.data.expected import (
     LEFT,
     RIGHT,
     Download,
-    painted,
-    picture,
+    draw_image,
+    draw_mask,
     save,
 )
 
@@ -30,7 +30,7 @@ TYPES_2018 = [
 ]
 
 
-def typed(names, *ids, scale=1):
+def types(names, *ids, scale=1):
     return [(scale * number, names[number]) for number in ids]
 
 
@@ -59,14 +59,14 @@ def endovis2017(root):
     for number, instruments in sequences.items():
         folder = root / f"instrument_{'1_4' if number < 5 else '5_8'}_training"
         folder /= f"instrument_dataset_{number}"
-        image = bordered(picture(download.shade, shape), 15)
-        save(folder / "right_frames/frame000.png", picture(0))
+        image = bordered(draw_image(download.shade, shape), 15)
+        save(folder / "right_frames/frame000.png", draw_image(0))
         download.expect(
             save(folder / "left_frames/frame000.png", image),
             [
                 save(
                     folder / f"ground_truth/{name}/frame000.png",
-                    bordered(painted([(where, part)], 0, shape)),
+                    bordered(draw_mask([(where, part)], 0, shape)),
                 )
                 for name, where, part, _ in instruments
             ],
@@ -76,12 +76,12 @@ def endovis2017(root):
             shape,
         )
     labels = root / "instrument_2017_test/instrument_2017_test/instrument_dataset_1"
-    save(labels / "TypeSegmentationRescaled/frame225.png", picture(0))
-    save(labels / "BinarySegmentation/frame225.png", painted([(LEFT, 255)]))
+    save(labels / "TypeSegmentationRescaled/frame225.png", draw_image(0))
+    save(labels / "BinarySegmentation/frame225.png", draw_mask([(LEFT, 255)]))
     image = root / "instrument_1_4_testing/instrument_dataset_1/left_frames/frame225.png"
-    mask = bordered(painted([(RIGHT, 5)], 0, shape))
+    mask = bordered(draw_mask([(RIGHT, 5)], 0, shape))
     download.expect(
-        save(image, bordered(picture(download.shade, shape), 15)),
+        save(image, bordered(draw_image(download.shade, shape), 15)),
         [save(labels / "TypeSegmentation/frame225.png", mask)],
         "seq1",
         [(RIGHT, "Grasping Retractor")],
@@ -105,9 +105,9 @@ def endovis2018_scene(root):
     folders = [
         (f"{release}/seq_{n}", f"seq{n}", n in (2, 15)) for n, release in RELEASES_2018.items()
     ]
-    for folder, video, tested in [*folders, ("test_data/seq_1", "test_seq1", True)]:
+    for folder, video, in_test in [*folders, ("test_data/seq_1", "test_seq1", True)]:
         image, mask = f"{folder}/left_frames/frame000.png", f"{folder}/labels/frame000.png"
-        download.add(image, mask, video, classes, tested, (0, 0, 0))
+        download.add(image, mask, video, classes, in_test, (0, 0, 0))
     return download
 
 
@@ -115,12 +115,12 @@ def endovis2018_types(root):
     download = Download(root)
     for place, (number, release) in enumerate(RELEASES_2018.items()):
         part = "val" if number in (2, 15) else "train"
-        save(root / f"{release}/seq_{number}/labels/frame007.png", painted([], (255, 55, 0)))
+        save(root / f"{release}/seq_{number}/labels/frame007.png", draw_mask([], (255, 55, 0)))
         download.add(
             f"{release}/seq_{number}/left_frames/frame007.png",
             f"ISINet_Train_Val/{part}/annotations/seq_{number}_frame007.png",
             f"seq{number}",
-            typed(TYPES_2018, 1, 4 + place),
+            types(TYPES_2018, 1, 4 + place),
             part == "val",
         )
     return download
@@ -130,12 +130,12 @@ def ternaus(root):
     download = Download(root)
     for number in (1, 2, 3, 6, 8):
         folder = f"cropped_train/instrument_dataset_{number}"
-        save(root / folder / "parts_masks/frame000.png", painted([(LEFT, 85)]))
+        save(root / folder / "parts_masks/frame000.png", draw_mask([(LEFT, 85)]))
         download.add(
             f"{folder}/images/frame000.jpg",
             f"{folder}/instruments_masks/frame000.png",
             f"seq{number}",
-            typed(TYPES_2017, 7, min(number, 6), scale=32),
+            types(TYPES_2017, 7, min(number, 6), scale=32),
             number in (1, 3),
         )
     return download
@@ -149,7 +149,7 @@ def isinet2017(root):
                 f"fold{fold}/images/seq{number}_frame000.png",
                 f"fold{fold}/annotations/seq{number}_frame000.png",
                 f"seq{number}",
-                typed(TYPES_2017, 1, 4 + fold),
+                types(TYPES_2017, 1, 4 + fold),
                 fold == 0,
             )
     return download
@@ -163,20 +163,20 @@ def isinet2018(root):
             f"ISINet_Train_Val/{part}/images/seq_{number}_frame000.png",
             f"ISINet_Train_Val/{part}/annotations/instrument/seq{number}_frame000.png",
             f"seq{number}",
-            typed(TYPES_2018, 1, kind),
+            types(TYPES_2018, 1, kind),
             part == "val",
         )
     return download
 
 
-def _binary(download, image, mask_name, video, tested):
+def _binary(download, image, mask_name, video, in_test):
     masks = [
-        save(download.root / mask_name.format(kind), painted([(where, 255)]))
+        save(download.root / mask_name.format(kind), draw_mask([(where, 255)]))
         for kind, where in ((2, LEFT), (6, RIGHT))
     ]
     regions = [(LEFT, "Prograsp Forceps"), (RIGHT, "Suction Instrument")]
-    image = save(download.root / image, picture(download.shade))
-    download.expect(image, masks, video, regions, tested)
+    image = save(download.root / image, draw_image(download.shade))
+    download.expect(image, masks, video, regions, in_test)
 
 
 def isinet_instances(root):
@@ -195,7 +195,7 @@ def resized2017(root):
             f"endovis2017/{part}/image/seq_{number}_frame000.bmp",
             f"endovis2017/{part}/label/seq_{number}_frame000.bmp",
             f"seq{number}",
-            typed(TYPES_2017, 3, 5),
+            types(TYPES_2017, 3, 5),
             part != "train",
         )
     return download
@@ -204,13 +204,13 @@ def resized2017(root):
 def surgicalsam2017(root):
     download = Download(root)
     for number in (1, 2, 3, 4, 5):
-        save(root / f"endovis_2017/1/images/seq{number}/00000.png", picture(0))
-        save(root / f"endovis_2017/1/annotations/seq{number}/00000.png", painted([]))
+        save(root / f"endovis_2017/1/images/seq{number}/00000.png", draw_image(0))
+        save(root / f"endovis_2017/1/annotations/seq{number}/00000.png", draw_mask([]))
         download.add(
             f"endovis_2017/0/images/seq{number}/00000.png",
             f"endovis_2017/0/annotations/seq{number}/00000.png",
             f"seq{number}",
-            typed(TYPES_2017, 4, 6),
+            types(TYPES_2017, 4, 6),
             number in (1, 3),
         )
     return download
@@ -219,7 +219,7 @@ def surgicalsam2017(root):
 def surgicalsam2018(root):
     download = Download(root)
     for part, number in (("train/0", 1), ("train/0", 3), ("train/0", 4), ("val", 2)):
-        save(root / f"endovis_2018/train/12/images/seq{number}/00009.png", picture(0))
+        save(root / f"endovis_2018/train/12/images/seq{number}/00009.png", draw_image(0))
         image = f"endovis_2018/{part}/images/seq{number}/00000.png"
         masks = f"endovis_2018/{part}/binary_annotations/seq{number}/00000_class{{}}.png"
         _binary(download, image, masks, f"seq{number}", part == "val")

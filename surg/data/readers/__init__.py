@@ -1,1 +1,1 @@
-"""Reads users' files: pictures, masks, tables, COCO documents and video."""
+"""Reads users' files: images, masks, class lists, tables, COCO files and video."""

@@ -1,1 +1,1 @@
-"""The Arrow store of imported datasets, their decoded frames, and previews."""
+"""Stores imported datasets in Arrow files, decodes their frames, and draws previews."""

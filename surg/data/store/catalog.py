@@ -1,4 +1,7 @@
-"""The store of datasets. A name points to an id, and an id to a folder that never changes."""
+"""Creates, names, opens and removes datasets.
+
+A name is a small JSON file that holds an id. The id names a folder, which never changes.
+"""
 
 import io
 import json
@@ -28,11 +31,13 @@ DRAFT_PREFIX = ".draft-"
 
 @dataclass(frozen=True, kw_only=True)
 class LabelledFrame:
+    """One frame for `write_dataset`."""
+
     name: str
     video: str
     source: str
     split: str
-    image: bytes  # an encoded picture
+    image: bytes  # the content of an image file
     mask: bytes  # a PNG of class ids
 
 
@@ -45,7 +50,7 @@ def _store_lock() -> FileLock:
 
 
 def _draft_lock(folder: Path) -> FileLock:
-    """Held while a draft is written. The system frees it if the writer is killed."""
+    """Return the lock that a draft's writer holds. It is released if the writer is killed."""
     return FileLock(folder / ".lock", timeout=0)
 
 
@@ -55,10 +60,10 @@ def _new_draft_path() -> Path:
 
 @contextmanager
 def open_draft(classes: Sequence[str]) -> Iterator[Draft]:
-    """A draft, of which nothing stays unless it is published."""
+    """Yield a new draft, which is deleted afterwards unless `commit_draft` has taken it."""
     with ExitStack() as cleanup:
         with _store_lock():
-            _free_unused()
+            _delete_unused()
             folder = _new_draft_path()
             (folder / "dataset").mkdir(parents=True)
             cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -67,18 +72,18 @@ def open_draft(classes: Sequence[str]) -> Iterator[Draft]:
 
 
 def commit_draft(name: str, draft: Draft, dataset_id: str) -> Dataset:
-    """Point the name at a finished draft, in one step."""
+    """Move a finished draft into the store, and point the name at it atomically."""
     folder = _root() / dataset_id
     with _store_lock():
-        if folder.exists() and not _is_whole(folder):
+        if folder.exists() and not _is_complete(folder):
             _delete(folder)
         if folder.exists():  # the same dataset again, of which only the notes can differ
             (draft.folder / MANIFEST).replace(folder / MANIFEST)
         else:
             draft.folder.rename(folder)
-        write_atomically(_pointer(name), json.dumps({"id": dataset_id}))
-        _free_unused()
-        share_dataset(folder, _pointer(name))
+        write_atomically(_name_file(name), json.dumps({"id": dataset_id}))
+        _delete_unused()
+        share_dataset(folder, _name_file(name))
         return Dataset(folder)
 
 
@@ -89,14 +94,14 @@ def write_dataset(
     *,
     default_task: str | None = None,
 ) -> Dataset:
-    """Store frames that a program made. Users' files go through `import_dataset`'s checks."""
+    """Store generated frames as a dataset, unchecked. For users' files, use `import_dataset`."""
     check_name(name, "dataset")
-    entries, splits = [], []
+    records, splits = [], []
     with open_draft(classes) as draft:
         for frame in frames:
             image = Image.open(io.BytesIO(frame.image)).convert("RGB")
             mask = np.asarray(Image.open(io.BytesIO(frame.mask)))
-            entry = draft.add(
+            record = draft.add(
                 name=frame.name,
                 video=frame.video,
                 source=frame.source,
@@ -104,10 +109,11 @@ def write_dataset(
                 pixels=pixel_view(image),
                 mask=RunLengthMask.of(mask),
             )
-            entries.append(entry)
+            records.append(record)
             splits.append(frame.split)
         tasks = [default_task] if default_task else []
-        return commit_draft(name, draft, draft.finish(entries, splits, tasks=tasks))
+        dataset_id = draft.finish(records, splits, tasks=tasks)
+        return commit_draft(name, draft, dataset_id)
 
 
 def dataset_names() -> list[str]:
@@ -117,53 +123,66 @@ def dataset_names() -> list[str]:
 
 def open_dataset(name: str) -> Dataset:
     _check_exists(name)
-    if (dataset_id := _id_of(name)) is None:
-        raise UserError(f"{_pointer(name)} is damaged. Import '{name}' again.")
+    dataset_id = _id_of(name)
+    if dataset_id is None:
+        raise UserError(f"{_name_file(name)} is damaged. Import '{name}' again.")
     return dataset_by_id(dataset_id)
 
 
 def dataset_by_id(dataset_id: str) -> Dataset:
-    """Sweeps keep the id, so that a later import under the same name changes nothing for them."""
+    """Open a dataset by its id, downloading it from shared storage if needed.
+
+    Sweeps record the id, so a later import under the same name changes nothing for them.
+    """
     folder = _root() / dataset_id
     if not (ID_PATTERN.fullmatch(dataset_id) and (folder.is_dir() or fetch_dataset(folder))):
         raise UserError(
             f"The dataset with id {dataset_id} is no longer in {_root()}. "
             "Importing the same files with the same options brings it back."
         )
-    return Dataset(_root() / dataset_id)
+    return Dataset(folder)
 
 
 def sweeps_by_dataset() -> dict[str, list[str]]:
-    """Dataset id → the sweeps that run on it."""
+    """Return the names of the sweeps that use each dataset id."""
     sweeps: dict[str, list[str]] = {}
     for path in sorted(surg_home().glob("sweeps/*/dataset")):
-        sweeps.setdefault(path.read_text("utf-8").strip(), []).append(path.parent.name)
+        dataset_id = path.read_text("utf-8").strip()
+        sweeps.setdefault(dataset_id, []).append(path.parent.name)
     return sweeps
 
 
 def remove_dataset(name: str, *, force: bool = False) -> None:
+    """Remove a name, and its data unless another name points to it.
+
+    Raises:
+        UserError: Sweeps use the dataset, and `force` is not set.
+    """
     with _store_lock():
         _check_exists(name)
         dataset_id = _id_of(name) or ""
-        shared = any(_id_of(other) == dataset_id for other in dataset_names() if other != name)
-        if (sweeps := sweeps_by_dataset().get(dataset_id)) and not force:
+        other_names = [other for other in dataset_names() if other != name]
+        has_other_name = dataset_id in map(_id_of, other_names)
+        sweeps = sweeps_by_dataset().get(dataset_id)
+        if sweeps and not force:
             raise UserError(
                 f"'{name}' is the data of these sweeps: {', '.join(sweeps)}. Without it they can "
                 "be neither continued nor promoted. To remove it all the same, add --force."
             )
-        _pointer(name).unlink()
-        unshare_dataset(_pointer(name), None if shared else dataset_id)
-        if dataset_id and not shared and (_root() / dataset_id).exists():
+        _name_file(name).unlink()
+        unshare_dataset(_name_file(name), None if has_other_name else dataset_id)
+        if dataset_id and not has_other_name and (_root() / dataset_id).exists():
             _delete(_root() / dataset_id)
-        _free_unused()
+        _delete_unused()
 
 
-def _pointer(name: str) -> Path:
+def _name_file(name: str) -> Path:
     return _root() / f"{name}.json"
 
 
 def _check_exists(name: str) -> None:
-    if name not in (names := dataset_names()):
+    names = dataset_names()
+    if name not in names:
         raise UserError(
             f"No dataset is named '{name}'. {suggest(name, names)} "
             f"To add one: surg data import SOURCE --name {name}"
@@ -171,30 +190,31 @@ def _check_exists(name: str) -> None:
 
 
 def _id_of(name: str) -> str | None:
+    """Return the id that a name points to, or None if its file is damaged."""
     with suppress(ValueError, KeyError, TypeError):
-        dataset_id: str = json.loads(_pointer(name).read_text("utf-8"))["id"]
+        dataset_id: str = json.loads(_name_file(name).read_text("utf-8"))["id"]
         if ID_PATTERN.fullmatch(dataset_id):
             return dataset_id
     return None
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_complete(folder: Path) -> bool:
     try:
-        return Dataset(folder).is_whole()
+        return Dataset(folder).is_complete()
     except DamagedDataset:
         return False
 
 
 def _delete(folder: Path) -> None:
-    # Moved aside first, so that a kill leaves no half of a dataset under its id.
+    # Renamed first, so that a killed process cannot leave a partial dataset under its id.
     shutil.rmtree(folder.rename(_new_draft_path()))
 
 
-def _free_unused() -> None:
-    """Delete the drafts of killed imports, and versions that neither a name nor a sweep keeps."""
-    kept = {_id_of(name) for name in dataset_names()} | set(sweeps_by_dataset())
+def _delete_unused() -> None:
+    """Delete the drafts of killed imports, and versions that no name or sweep points to."""
+    in_use = {_id_of(name) for name in dataset_names()} | set(sweeps_by_dataset())
     for folder in list(_root().iterdir()):
-        if ID_PATTERN.fullmatch(folder.name) and folder.name not in kept:
+        if ID_PATTERN.fullmatch(folder.name) and folder.name not in in_use:
             _delete(folder)
         elif folder.name.startswith(DRAFT_PREFIX):
             with suppress(Timeout, FileNotFoundError), _draft_lock(folder):

@@ -1,4 +1,4 @@
-"""A dataset being written. Nothing can see it until the store publishes its folder."""
+"""Writes a dataset's files into a draft folder, which stays hidden until it is committed."""
 
 import json
 import threading
@@ -19,7 +19,7 @@ from surg.digests import json_digest
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class FrameRecord:
-    """What the index says of one stored frame."""
+    """The metadata of one stored frame."""
 
     name: str
     video: str
@@ -32,13 +32,15 @@ class FrameRecord:
 
 
 class Draft:
+    """A dataset being written: `add` each frame, and then `finish`."""
+
     def __init__(self, folder: Path, classes: Sequence[str]) -> None:
         self.folder = folder
         self._classes = list(classes)
         self._file = pa.OSFile(str(folder / PIXELS), "wb")
         self._writer = pa.ipc.new_file(self._file, PIXELS_SCHEMA)
-        self._writing = threading.Lock()
-        self._count = 0
+        self._write_lock = threading.Lock()
+        self._frame_count = 0
 
     def add(
         self,
@@ -51,19 +53,26 @@ class Draft:
         mask: RunLengthMask,
         corner: tuple[int, int] = (0, 0),
     ) -> FrameRecord:
-        """Store one frame, from any thread. `pixels` lie in `encoded` from `corner` (x, y) on."""
+        """Store one frame. This is safe to call from several threads.
+
+        Args:
+            encoded: The image file, which is stored as it is.
+            pixels: The decoded and cropped frame, which is only hashed.
+            corner: The left and top of the crop within the image file.
+        """
         mask_bytes = mask.to_bytes()
         cells = [_byte_column([cell], pa.large_binary()) for cell in (encoded, mask_bytes)]
         batch = pa.RecordBatch.from_arrays(cells, schema=PIXELS_SCHEMA)
-        with self._writing:
+        with self._write_lock:
             self._writer.write_batch(batch)
-            slot, self._count = self._count, self._count + 1
+            slot = self._frame_count
+            self._frame_count += 1
         return FrameRecord(
             name=name,
             video=video,
             source=source,
             slot=slot,
-            box=(*corner, mask.shape[1], mask.shape[0]),
+            box=(*corner, *mask.size),
             # SHA-256 of the pixels would take a third as long as decoding a JPEG does.
             image_digest=xxh3_128_hexdigest(np.ascontiguousarray(pixels).data),
             mask_digest=xxh3_128_hexdigest(mask_bytes),
@@ -75,7 +84,7 @@ class Draft:
 
     def finish(
         self,
-        entries: Sequence[FrameRecord],
+        records: Sequence[FrameRecord],
         splits: Sequence[str],
         *,
         folds: Sequence[Sequence[str]] = (),
@@ -88,22 +97,14 @@ class Draft:
         self.close()
         unlabelled = dict(unlabelled or {})
         names = {
-            key: [getattr(entry, key) for entry in entries] for key in ("name", "video", "source")
+            "name": [record.name for record in records],
+            "video": [record.video for record in records],
+            "source": [record.source for record in records],
         }
-        texts = {**names, "split": splits, **{f"fold{k}": fold for k, fold in enumerate(folds)}}
-        columns = {
-            key: _byte_column([text.encode() for text in column], pa.large_string())
-            for key, column in texts.items()
-        }
-        numbers = np.array([(entry.slot, *entry.box) for entry in entries])
-        for key, column in zip(("slot", "left", "top", "width", "height"), numbers.T, strict=True):
-            columns[key] = _number_column(column)
-        counts = _number_column(np.concatenate([entry.class_pixels for entry in entries]))
-        columns["class_pixels"] = pa.FixedSizeListArray.from_arrays(counts, len(self._classes))
-        index = pa.Table.from_arrays(list(columns.values()), list(columns))
-        with pa.ipc.new_file(self.folder / INDEX, index.schema) as writer:
-            writer.write_table(index)
-        digest = json_digest([self._classes, _content(entries, unlabelled), splits, folds])
+        fold_columns = {f"fold{number}": fold for number, fold in enumerate(folds)}
+        self._write_index(records, {**names, "split": splits, **fold_columns})
+        content = _content_for_digest(records, unlabelled)
+        digest = json_digest([self._classes, content, splits, folds])
         manifest = {
             "format": FORMAT_VERSION,
             "digest": digest,
@@ -117,9 +118,24 @@ class Draft:
         (self.folder / MANIFEST).write_text(text, "utf-8")
         return json_digest([manifest, names])[:32]
 
+    def _write_index(
+        self, records: Sequence[FrameRecord], text_columns: Mapping[str, Sequence[str]]
+    ) -> None:
+        columns = {}
+        for key, texts in text_columns.items():
+            columns[key] = _byte_column([text.encode() for text in texts], pa.large_string())
+        numbers = np.array([(record.slot, *record.box) for record in records])  # (frames, 5)
+        for key, column in zip(("slot", "left", "top", "width", "height"), numbers.T, strict=True):
+            columns[key] = _number_column(column)
+        counts = _number_column(np.concatenate([record.class_pixels for record in records]))
+        columns["class_pixels"] = pa.FixedSizeListArray.from_arrays(counts, len(self._classes))
+        index = pa.Table.from_arrays(list(columns.values()), list(columns))
+        with pa.ipc.new_file(self.folder / INDEX, index.schema) as writer:
+            writer.write_table(index)
+
 
 def _byte_column(cells: Sequence[bytes], kind: pa.DataType) -> pa.Array:
-    """From buffers: `pa.array` imports pandas, which takes as long as 300 frames do."""
+    """Build a column from buffers. `pa.array` imports pandas, which is as slow as 300 frames."""
     offsets = np.array([0, *accumulate(map(len, cells))], np.int64)
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(cells))]
     return pa.Array.from_buffers(kind, len(cells), buffers)
@@ -130,18 +146,19 @@ def _number_column(numbers: NDArray[np.int64]) -> pa.Array:
     return pa.Array.from_buffers(pa.int64(), len(numbers), [None, data])
 
 
-def _content(entries: Sequence[FrameRecord], unlabelled: Mapping[str, list[str]]) -> list[object]:
-    """All that a stage can see of the frames. Videos and sources count as groups, not by name."""
-    videos: dict[tuple[str, str], int] = {}
-    sources: dict[str, int] = {}
-    frames = [
-        (
-            entry.image_digest,
-            entry.mask_digest,
-            entry.box[2:],
-            videos.setdefault((entry.source, entry.video), len(videos)),
-            sources.setdefault(entry.source, len(sources)),
-        )
-        for entry in entries
-    ]
-    return [frames, [unlabelled.get(source, []) for source in sources]]
+def _content_for_digest(
+    records: Sequence[FrameRecord], unlabelled: Mapping[str, list[str]]
+) -> list[object]:
+    """Return all that a stage can see of the frames.
+
+    Videos and sources are numbered, so that renaming them does not change the digest.
+    """
+    video_numbers: dict[tuple[str, str], int] = {}
+    source_numbers: dict[str, int] = {}
+    frames = []
+    for record in records:
+        video = video_numbers.setdefault((record.source, record.video), len(video_numbers))
+        source = source_numbers.setdefault(record.source, len(source_numbers))
+        size = record.box[2:]
+        frames.append((record.image_digest, record.mask_digest, size, video, source))
+    return [frames, [unlabelled.get(name, []) for name in source_numbers]]

@@ -1,4 +1,4 @@
-"""A dataset decoded at one size: an Arrow file that workers memory-map, and so share."""
+"""Decodes a dataset at one size into an Arrow file, which workers share by memory-mapping."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +12,7 @@ from PIL import Image
 from surg.data.store.dataset import Dataset
 from surg.progress import ReportProgress, ignore_progress
 
-Rows = NDArray[np.int64]
+Rows = NDArray[np.int64]  # indices of frames
 Pixels = NDArray[np.uint8]
 
 FRAMES_PER_BATCH = 64
@@ -31,7 +31,7 @@ def pixel_view(image: Image.Image) -> Pixels:
 
 
 def resize_image(image: Image.Image, size: tuple[int, int]) -> Pixels:
-    """The one resampling that training, scoring and prediction share. `size` is height, width."""
+    """Resize an image to (height, width), as training, scoring and prediction all must."""
     return np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR))
 
 
@@ -46,12 +46,13 @@ def decode_dataset(
     path: Path,
     report: ReportProgress = ignore_progress,
 ) -> None:
-    """Write the file that `Frames` reads. It holds content alone, and no name of a file."""
-    class_count, pixels = len(dataset.classes), size[0] * size[1]
+    """Write the file that `Frames` reads. It holds no file names, so only content counts."""
+    class_count = len(dataset.classes)
+    pixel_count = size[0] * size[1]
     sources = dataset.index["source"].to_pylist()
     video_keys = list(zip(sources, dataset.index["video"].to_pylist(), strict=True))
     video_numbers = {key: number for number, key in enumerate(dict.fromkeys(video_keys))}
-    facts = {
+    metadata = {
         "size": size,
         "classes": dataset.classes,
         "split": dataset.splits(fold),
@@ -61,10 +62,10 @@ def decode_dataset(
             for source, _ in video_numbers
         ],
     }
-    widths = {"image": pixels * 3, "mask": pixels, "present": class_count}
+    bytes_per_row = {"image": pixel_count * 3, "mask": pixel_count, "present": class_count}
     schema = pa.schema(
-        [(name, pa.binary(width)) for name, width in widths.items()],
-        metadata={"surg": json.dumps(facts)},
+        [(name, pa.binary(width)) for name, width in bytes_per_row.items()],
+        metadata={"surg": json.dumps(metadata)},
     )
 
     def decode(row: int) -> dict[str, bytes]:
@@ -86,26 +87,28 @@ class Frames:
 
     def __init__(self, path: Path) -> None:
         self._table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
-        facts = json.loads(self._table.schema.metadata[b"surg"])
-        self.size: tuple[int, int] = (facts["size"][0], facts["size"][1])
-        self.classes: list[str] = facts["classes"]
-        self.split = np.array(facts["split"])
-        self.video: Rows = np.array(facts["video"])  # numbered in order of first appearance
-        # Frames × classes: whether the mask shows the class at this size.
+        metadata = json.loads(self._table.schema.metadata[b"surg"])
+        self.size: tuple[int, int] = (metadata["size"][0], metadata["size"][1])
+        self.classes: list[str] = metadata["classes"]
+        self.split = np.array(metadata["split"])
+        self.video: Rows = np.array(metadata["video"])  # numbered in order of first appearance
+        # (frames, classes): whether the mask shows the class at this size.
         self.present = np.concatenate(self._chunks("present")).astype(bool)
-        # Videos × classes: classes that may be in view there without being labelled.
-        self.unlabelled = np.zeros((len(facts["unlabelled"]), len(self.classes)), dtype=bool)
-        for video, classes in enumerate(facts["unlabelled"]):
+        # (videos, classes): classes that may be in view there without being labelled.
+        self.unlabelled = np.zeros((len(metadata["unlabelled"]), len(self.classes)), dtype=bool)
+        for video, classes in enumerate(metadata["unlabelled"]):
             self.unlabelled[video, classes] = True
-        self._images, self._masks = self._chunks("image"), self._chunks("mask")
+        self._images = self._chunks("image")
+        self._masks = self._chunks("mask")
 
     def _chunks(self, column: str) -> list[Pixels]:
-        return [
-            np.frombuffer(chunk.buffers()[1], np.uint8, len(chunk) * chunk.type.byte_width).reshape(
-                len(chunk), -1
-            )
-            for chunk in self._table[column].chunks
-        ]
+        """Return a (frames, bytes) view of each record batch of a column, without copying."""
+        views = []
+        for chunk in self._table[column].chunks:
+            _, data = chunk.buffers()
+            flat = np.frombuffer(data, np.uint8, len(chunk) * chunk.type.byte_width)
+            views.append(flat.reshape(len(chunk), -1))
+        return views
 
     @staticmethod
     def _gather(chunks: list[Pixels], rows: Rows) -> Pixels:
@@ -115,9 +118,9 @@ class Frames:
         return np.flatnonzero(self.split == split)
 
     def images(self, rows: Rows) -> Pixels:
-        """Rows × height × width × RGB."""
+        """Return the frames as (N, H, W, 3)."""
         return self._gather(self._images, rows).reshape(len(rows), *self.size, 3)
 
     def masks(self, rows: Rows) -> Pixels:
-        """Rows × height × width, in the dataset's class ids."""
+        """Return the masks as (N, H, W), in the dataset's class ids."""
         return self._gather(self._masks, rows).reshape(len(rows), *self.size)

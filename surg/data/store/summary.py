@@ -1,4 +1,4 @@
-"""A dataset in numbers."""
+"""Summarises datasets for `surg data show` and `surg data list`."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -13,10 +13,12 @@ from surg.errors import UserError
 
 
 def summarise(dataset: Dataset, fold: int | None = None) -> dict[str, Any]:
+    """Return a dataset's counts of frames, videos and classes, as `--json` prints them."""
     splits = np.array(dataset.splits(fold))
-    pixels = dataset.class_pixels()
+    pixels = dataset.class_pixels()  # (frames, classes)
     sources = dataset.index["source"].to_pylist()
     videos = set(zip(sources, dataset.index["video"].to_pylist(), splits.tolist(), strict=True))
+    video_counts = Counter(split for _, _, split in videos)
 
     def by_class(counts: np.ndarray) -> dict[str, int]:
         return dict(zip(dataset.classes, counts.sum(axis=0).tolist(), strict=True))
@@ -25,7 +27,7 @@ def summarise(dataset: Dataset, fold: int | None = None) -> dict[str, Any]:
         "id": dataset.id,
         "digest": dataset.digest,
         "frames": {split: int((splits == split).sum()) for split in SPLITS},
-        "videos": {split: sum(video[2] == split for video in videos) for split in SPLITS},
+        "videos": {split: video_counts[split] for split in SPLITS},
         "classes": dataset.classes,
         "class_frames": by_class(pixels > 0),
         "class_frames_by_split": {split: by_class(pixels[splits == split] > 0) for split in SPLITS},
@@ -39,19 +41,23 @@ def summarise(dataset: Dataset, fold: int | None = None) -> dict[str, Any]:
 
 
 def list_datasets() -> list[dict[str, Any]]:
-    """Every named dataset, then the earlier versions that sweeps keep, which have no name."""
-    sweeps, names = sweeps_by_dataset(), dataset_names()
-    listed = [_listing(name, partial(open_dataset, name), sweeps) for name in names]
-    earlier = sorted(sweeps.keys() - {each["id"] for each in listed})
-    kept = [_listing(None, partial(dataset_by_id, each), sweeps) for each in earlier]
-    return listed + [each for each in kept if "problem" not in each]
+    """Describe every named dataset, and then the earlier versions that sweeps still use."""
+    sweeps = sweeps_by_dataset()
+    rows = [
+        _describe_dataset(name, partial(open_dataset, name), sweeps) for name in dataset_names()
+    ]
+    for dataset_id in sorted(sweeps.keys() - {row["id"] for row in rows}):
+        row = _describe_dataset(None, partial(dataset_by_id, dataset_id), sweeps)
+        if "problem" not in row:
+            rows.append(row)
+    return rows
 
 
-def _listing(
-    name: str | None, opener: Callable[[], Dataset], sweeps: dict[str, list[str]]
+def _describe_dataset(
+    name: str | None, load_dataset: Callable[[], Dataset], sweeps: dict[str, list[str]]
 ) -> dict[str, Any]:
     try:
-        dataset = opener()
+        dataset = load_dataset()
         return {
             "name": name,
             "id": dataset.id,

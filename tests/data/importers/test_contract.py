@@ -1,4 +1,4 @@
-"""What every importer promises, on every layout."""
+"""Tests that every importer must pass, run on every layout."""
 
 import json
 
@@ -11,7 +11,7 @@ from surg.data.importing import import_dataset
 from surg.data.store.catalog import dataset_names
 from surg.data.store.dataset import IGNORE
 from tests.data.downloads import LAYOUTS, coco, sar_rarp50
-from tests.data.truth import IGNORED, painted, picture
+from tests.data.expected import IGNORED, draw_image, draw_mask
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
 
@@ -32,20 +32,24 @@ def assert_matches(dataset, frames):
     waiting = list(frames)
     for row, entry in enumerate(dataset.index.to_pylist()):
         image = np.asarray(dataset.image(row))
-        truth = min(waiting, key=lambda frame: abs(frame.shade - int(image[5, 5, 0])))
-        waiting.remove(truth)
-        assert image.shape[:2] == truth.shape
-        corners = np.s_[:: truth.shape[0] - 1, :: truth.shape[1] - 1]
-        assert np.allclose(image[corners], picture(truth.shade, truth.shape)[corners], atol=6)
-        expected = painted([(where, ids[name]) for where, name in truth.regions], 0, truth.shape)
+        expected_frame = min(waiting, key=lambda frame: abs(frame.shade - int(image[5, 5, 0])))
+        waiting.remove(expected_frame)
+        assert image.shape[:2] == expected_frame.shape
+        corners = np.s_[:: expected_frame.shape[0] - 1, :: expected_frame.shape[1] - 1]
+        assert np.allclose(
+            image[corners], draw_image(expected_frame.shade, expected_frame.shape)[corners], atol=6
+        )
+        expected = draw_mask(
+            [(where, ids[name]) for where, name in expected_frame.regions], 0, expected_frame.shape
+        )
         assert np.array_equal(dataset.mask(row), expected)
         counts = [np.count_nonzero(expected == number) for number in range(len(dataset.classes))]
         assert entry["class_pixels"] == counts
-        assert entry["video"] == truth.video
-        assert truth.tested in (None, entry["split"] == "test")
+        assert entry["video"] == expected_frame.video
+        assert expected_frame.in_test in (None, entry["split"] == "test")
 
 
-def test_every_importer_is_enrolled():
+def test_every_importer_has_a_test_layout():
     assert set(LAYOUTS.values()) == set(importers())
 
 
@@ -56,7 +60,7 @@ def test_layout_is_recognised_and_read(download, load):
     assert set(dataset.splits()) == {"train", "val", "test"}
 
 
-def test_paths_litter_and_extension_case_change_nothing(layout, download, load, tmp_path):
+def test_paths_hidden_files_and_extension_case_change_nothing(layout, download, load, tmp_path):
     clean = load(download.root, formats=[LAYOUTS[layout]])
     moved = download.root.rename(tmp_path / "Données d'opération [2]")
     for path in [path for path in moved.rglob("*") if path.is_file()]:
@@ -98,7 +102,7 @@ def test_mask_encodings_give_the_same_dataset(download, load):
         assert load(download.root).digest == clean, encode.__name__
 
 
-def test_all_problems_are_listed_by_file_and_nothing_is_left(layout, download, refusal, home):
+def test_all_problems_are_listed_by_file_and_nothing_is_left(layout, download, import_error, home):
     first, second, third = download.frames[-3:]
     whole = first.image.read_bytes()
     first.image.write_bytes(whole[: len(whole) // 2])
@@ -111,10 +115,10 @@ def test_all_problems_are_listed_by_file_and_nothing_is_left(layout, download, r
             second.masks[-1]
         )
         expected[second.masks[-1]] = ("20×10",)
-    if third.masks and not download.tolerates_strays:
+    if third.masks and not download.allows_undeclared:
         Image.new("L", Image.open(third.masks[0]).size, 99).save(third.masks[0])
         expected[third.masks[0]] = ("undeclared values: 99",)
-    lines = refusal(download.root).splitlines()
+    lines = import_error(download.root).splitlines()
     for path, causes in expected.items():
         assert any(str(path) in line and cause in line for line in lines for cause in causes)
     assert dataset_names() == []
@@ -122,7 +126,7 @@ def test_all_problems_are_listed_by_file_and_nothing_is_left(layout, download, r
 
 
 def test_frame_without_a_mask_is_skipped_and_counted(layout, download):
-    lost, *kept = download.frames
+    lost, *remaining = download.frames
     for path in lost.masks:
         path.unlink()
     if layout is coco:
@@ -132,8 +136,8 @@ def test_frame_without_a_mask_is_skipped_and_counted(layout, download):
     if layout is sar_rarp50:  # only extracted frames are files that could lack a mask
         lost.image = lost.image.parent / "rgb/000000000.png"
         lost.image.parent.mkdir()
-        Image.fromarray(picture(lost.shade)).save(lost.image)
+        Image.fromarray(draw_image(lost.shade)).save(lost.image)
     imported = import_dataset([download.root], "set")
     assert imported.skipped == [str(lost.image)]
     assert any("Skipped 1 frame without a mask" in note for note in imported.dataset.notes)
-    assert_matches(imported.dataset, kept)
+    assert_matches(imported.dataset, remaining)

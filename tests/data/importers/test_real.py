@@ -1,4 +1,4 @@
-"""The real files, against their published counts and against masks read another way."""
+"""Tests imports of real files against published counts and independently read masks."""
 
 import numpy as np
 from PIL import Image

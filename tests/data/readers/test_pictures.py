@@ -1,4 +1,4 @@
-"""Images and masks in all their encodings."""
+"""Tests reading images and masks in all their encodings."""
 
 import struct
 import time
@@ -18,7 +18,7 @@ from surg.data.readers.masks import MaskFile, merge_layers
 from surg.data.readers.pictures import read_picture
 from surg.data.run_length import RunLengthMask
 from tests.data.downloads import frames_csv
-from tests.data.truth import LEFT, RIGHT, painted, picture
+from tests.data.expected import LEFT, RIGHT, draw_image, draw_mask
 
 quick = settings(max_examples=50, deadline=None, derandomize=True, database=None)
 masks = arrays(np.uint8, (5, 7), elements=st.sampled_from([0, 1, 2, 255]))
@@ -52,8 +52,8 @@ def with_palette(indices, greys):
     return image
 
 
-MASK = painted([(LEFT, 2), (RIGHT, 255)])
-ORDINALS = painted([(LEFT, 1), (RIGHT, 2)])
+MASK = draw_mask([(LEFT, 2), (RIGHT, 255)])
+ORDINALS = draw_mask([(LEFT, 1), (RIGHT, 2)])
 WRITERS = {
     "16-bit, scaled": lambda path: Image.fromarray(MASK.astype(np.uint16) * 257).save(path),
     "16-bit RGB": lambda path: cv2.imwrite(path, np.dstack([MASK.astype(np.uint16)] * 3)),
@@ -74,7 +74,7 @@ def test_unusual_masks_keep_their_ids(tmp_path, form):
 
 @pytest.mark.parametrize("legend", [{0: 0, 1: 1, 255: 255}, {0: 0, 255: 1}])
 def test_black_and_white_masks_show_the_one_class(tmp_path, legend):
-    mask = painted([(LEFT, 1)])
+    mask = draw_mask([(LEFT, 1)])
     for image in (Image.fromarray(mask > 0), with_palette(mask, [0, 255])):
         image.save(tmp_path / "mask.png")
         read = MaskFile(tmp_path / "mask.png", Legend(legend)).read()
@@ -89,7 +89,7 @@ def test_jpeg_masks_are_refused(tmp_path):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "BMP", "TIFF", "WEBP"])
-def test_a_file_cut_anywhere_is_refused_or_whole(tmp_path, kind):
+def test_a_truncated_file_is_refused_or_decodes_completely(tmp_path, kind):
     path = tmp_path / "frame"
     Image.fromarray(np.random.default_rng(0).integers(0, 255, (24, 24, 3), np.uint8)).save(
         path, kind
@@ -106,12 +106,12 @@ def test_a_file_cut_anywhere_is_refused_or_whole(tmp_path, kind):
 
 def test_16_bit_and_very_large_images_keep_their_pixels(root, load):
     first, second, *_ = frames_csv(root).frames
-    Image.fromarray(painted([(LEFT, 200)], 7).astype(np.uint16) * 257).save(first.image)
+    Image.fromarray(draw_mask([(LEFT, 200)], 7).astype(np.uint16) * 257).save(first.image)
     large = np.broadcast_to(np.arange(2400, dtype=np.uint8)[:, None, None], (2400, 2000, 3))
     Image.fromarray(large).save(second.image, "BMP")
     Image.new("RGB", (2000, 2400), (1, 1, 1)).save(second.masks[0], "BMP")
     dataset = load(root)
-    assert np.array_equal(dataset.image(0), painted([(LEFT, (200,) * 3)], (7,) * 3))
+    assert np.array_equal(dataset.image(0), draw_mask([(LEFT, (200,) * 3)], (7,) * 3))
     assert np.array_equal(read_picture(second.image).pixels[..., :3], large)
     assert dataset.class_pixels()[1].tolist() == [0, 4_800_000, 0]
 
@@ -119,7 +119,7 @@ def test_16_bit_and_very_large_images_keep_their_pixels(root, load):
 @pytest.mark.parametrize("mask_is_upright", [True, False])
 def test_exif_rotation_follows_the_mask(root, load, mask_is_upright):
     frame = frames_csv(root).frames[0]
-    upright = picture(frame.shade)
+    upright = draw_image(frame.shade)
     exif = Image.Exif()
     exif[0x0112] = 6  # shown turned clockwise by 90°
     Image.fromarray(np.rot90(upright)).save(frame.image, exif=exif)
@@ -131,11 +131,11 @@ def test_exif_rotation_follows_the_mask(root, load, mask_is_upright):
 
 
 @pytest.mark.parametrize("side", [8193, 100_000])
-def test_huge_images_are_refused_from_their_header(root, refusal, side):
+def test_huge_images_are_refused_from_their_header(root, import_error, side):
     frame = frames_csv(root).frames[0]
     data = frame.image.read_bytes()
     header = b"IHDR" + struct.pack(">II", side, side) + data[24:29]
     frame.image.write_bytes(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:])
     start = time.process_time()
-    assert f"{frame.image}: is over the limit of 8192" in refusal(root)
+    assert f"{frame.image}: is over the limit of 8192" in import_error(root)
     assert time.process_time() - start < 1

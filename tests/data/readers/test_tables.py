@@ -1,4 +1,4 @@
-"""frames.csv, classes.csv and paired folders, as users really make them."""
+"""Tests frames.csv, classes.csv and paired folders, as users really make them."""
 
 import unicodedata
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.data.downloads import CLASSES_CSV, OWN_CLASSES, frames_csv
-from tests.data.truth import LEFT, Download, painted, save
+from tests.data.expected import LEFT, Download, draw_mask, save
 
 
 def edit(path, change):
@@ -78,22 +78,22 @@ def test_saved_forms_give_the_same_dataset(root, load, form):
     ],
     ids=lambda value: value[:20],
 )
-def test_mistakes_are_named(root, refusal, name, old, new, message):
+def test_mistakes_are_named(root, import_error, name, old, new, message):
     frames_csv(root)
     edit(root / name, lambda text: text.replace(old, new))
-    assert message in refusal(root)
+    assert message in import_error(root)
 
 
-def test_other_encodings_are_refused_with_the_mend(root, refusal):
+def test_other_encodings_are_refused(root, import_error):
     frames_csv(root)
     (root / "classes.csv").write_text(CLASSES_CSV, "cp1252")
-    assert "classes.csv: is not UTF-8" in refusal(root)
+    assert "classes.csv: is not UTF-8" in import_error(root)
 
 
-def test_missing_classes_file_shows_the_values_to_declare(root, load, refusal):
+def test_missing_classes_file_shows_the_values_to_declare(root, load, import_error):
     frames_csv(root)
     elsewhere = (root / "classes.csv").rename(root.parent / "names.csv")
-    assert "0, 1, 7, 255" in refusal(root)
+    assert "0, 1, 7, 255" in import_error(root)
     assert load(root, classes=elsewhere).classes == ["background", "grasper", "pince à clips"]
 
 
@@ -123,16 +123,16 @@ def test_without_a_split_column_whole_videos_are_drawn(root, load):
 def test_ways_to_declare_classes(root, load, table, value, fill, expected):
     Download(root).add("images/a.png", "masks/a.png", "", [(value, "")], fill=fill)
     (root / "classes.csv").write_text(table)
-    assert np.array_equal(load(root).mask(0), painted([(LEFT, expected)]))
+    assert np.array_equal(load(root).mask(0), draw_mask([(LEFT, expected)]))
 
 
-def test_binary_masks_are_not_taken_for_empty(root, refusal):
+def test_binary_masks_are_not_taken_for_empty(root, import_error):
     Download(root).add("images/a.png", "masks/a.png", "", [(255, "")])
     (root / "classes.csv").write_text("id,name\n1,tool")
-    assert "declare 255" in refusal(root)
+    assert "declare 255" in import_error(root)
 
 
-def paired(root, names):
+def write_paired_folders(root, names):
     for name in names:
         Download(root).add(name.format("images"), name.format("masks"), "", OWN_CLASSES)
     (root / "classes.csv").write_text(CLASSES_CSV, "utf-8")
@@ -149,27 +149,27 @@ def paired(root, names):
         (["{}/9-p1.png", "{}/9-p2.png"], r"-(p\d)", ["p1", "p2"]),
     ],
 )
-def test_videos_are_told_from_names(root, load, names, pattern, videos):
-    paired(root, names)
+def test_videos_are_inferred_from_names(root, load, names, pattern, videos):
+    write_paired_folders(root, names)
     assert load(root, video_pattern=pattern).index["video"].to_pylist() == videos
 
 
-def test_video_in_two_split_folders_is_refused(root, refusal):
-    paired(root, ["{}/train/op1_001.png", "{}/test/op1_002.png"])
-    assert "video 'op1' of download is in test (test/op1_002.png) and train" in refusal(root)
+def test_video_in_two_split_folders_is_refused(root, import_error):
+    write_paired_folders(root, ["{}/train/op1_001.png", "{}/test/op1_002.png"])
+    assert "video 'op1' of download is in test (test/op1_002.png) and train" in import_error(root)
 
 
-def test_two_different_images_for_one_mask_are_refused(root, refusal):
-    paired(root, ["{}/a.png"])
-    save(root / "images/a.jpg", painted([], (1, 2, 3)))
-    assert "is for the same frame as" in refusal(root)
+def test_two_different_images_for_one_mask_are_refused(root, import_error):
+    write_paired_folders(root, ["{}/a.png"])
+    save(root / "images/a.jpg", draw_mask([], (1, 2, 3)))
+    assert "is for the same frame as" in import_error(root)
 
 
 def test_blank_frames_and_copies_across_splits_are_reported(root, load):
     first, second, _, last = frames_csv(root).frames
     assert load(root).notes == []
     last.image.write_bytes(first.image.read_bytes())
-    save(second.image, painted([(LEFT, (3, 2, 5))], (1, 1, 1)))
+    save(second.image, draw_mask([(LEFT, (3, 2, 5))], (1, 1, 1)))
     blank, copies = load(root).notes
     assert "1 blank frame: vidéos/frame 1.png" in blank
     assert "vidéos/frame 0.png (train) = vidéos/frame 3.png (test)" in copies

@@ -1,4 +1,4 @@
-"""Which frames count as one video, where only their paths tell."""
+"""Tests inferring each frame's video from its path."""
 
 from pathlib import Path
 
@@ -18,7 +18,7 @@ ANY_SHAPE = pytest.mark.parametrize(
 )
 
 
-def told(names, pattern=None):
+def inferred_videos(names, pattern=None):
     paths = [Path(f"{name}.png") for name in names]
     samples = [
         Sample(name=path.as_posix(), video="", image=path, mask=MaskFile(path, Legend({})))
@@ -28,8 +28,8 @@ def told(names, pattern=None):
     return [sample.video for sample in samples]
 
 
-def written(form, shape):
-    """`k` takes turns, as a camera or a clip would, and `h` is a hash of the frame."""
+def format_names(form, shape):
+    """Return a name per frame. `k` alternates like a camera or clip number, and `h` is a hash."""
     videos, frames = shape
     return [
         form.format(v=v, f=f, k=f % 2, eye=("left", "right")[f % 2], h=f"a{v * 7919 + f:07x}")
@@ -74,36 +74,36 @@ def written(form, shape):
     ],
 )
 def test_frames_of_one_video_stay_together(form, video, shape):
-    assert told(written(form, shape)) == written(video, shape)
+    assert inferred_videos(format_names(form, shape)) == format_names(video, shape)
 
 
 @pytest.mark.parametrize("form", ["{f:04}", "{f}_v2", "{f}_{eye}", "video_{f}", "{h}"])
-def test_names_without_a_video_make_one(form):
-    assert set(told(written(form, ([11], range(440, 460))))) == {"video"}
+def test_names_without_a_video_form_one_video(form):
+    assert set(inferred_videos(format_names(form, ([11], range(440, 460))))) == {"video"}
 
 
 @pytest.mark.parametrize("shape", [LONG_VIDEOS, SQUARE], ids=["long", "square"])
 @pytest.mark.parametrize("form", ["{f:04}_{v}", "{f}_{v}", "img{f}_{v}", "{f:04}_chole{v}"])
 def test_a_number_that_may_count_frames_is_never_taken_for_the_video(form, shape):
-    names = written(form, shape)
+    names = format_names(form, shape)
     with pytest.raises(BadFile, match=r"whether 0?4[45]0 or 11 numbers its video.*\\D\*\$"):
-        told(names)
-    assert told(names, r"(\d+)\D*$") == written("{v}", shape)
+        inferred_videos(names)
+    assert inferred_videos(names, r"(\d+)\D*$") == format_names("{v}", shape)
 
 
-def test_folders_that_part_a_named_video_are_refused():
+def test_folders_that_divide_a_named_video_are_refused():
     with pytest.raises(BadFile, match=r"'batch1', or to 'op11', which also has frames in 'batch0'"):
-        told(written("batch{k}/op{v}_{f}", SQUARE))
+        inferred_videos(format_names("batch{k}/op{v}_{f}", SQUARE))
 
 
 def test_forms_may_be_mixed():
     names = ["op1_0450", "0451_OP01", "op1_0451 (1)", "alice_7", "alice_8", "bob_7"]
-    assert told(names) == ["op1"] * 3 + ["alice", "alice", "bob"]
+    assert inferred_videos(names) == ["op1"] * 3 + ["alice", "alice", "bob"]
 
 
 def test_endoscapes_names_give_its_videos(real_data):
     names = [path.stem for path in (real_data / "endoscapes/images").iterdir()]
-    assert told(names) == [name.partition("_")[0] for name in names]
+    assert inferred_videos(names) == [name.partition("_")[0] for name in names]
 
 
 def test_spellings_of_one_video():

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from surg.data.splits.draw import VideoSummary, draw_splits
 from surg.errors import UserError
 from tests.data import downloads
-from tests.data.truth import Download
+from tests.data.expected import Download
 
 
 def video(shows=(1,), frames=10, source="own", split=None):
@@ -73,7 +73,7 @@ def test_a_missing_split_comes_from_the_training_videos(held_out):
     assert splits.count("train") == 5
 
 
-def test_folds_leave_a_stated_test_set_alone():
+def test_folds_leave_a_given_test_set_alone():
     videos = [video(split="train") for _ in range(6)] + [video(split="test")]
     folds = np.array(draw_splits(videos, {}, 3, 0)[1])
     assert (folds == "test").sum(axis=0).tolist() == [0] * 6 + [3]
@@ -86,7 +86,7 @@ def test_each_source_is_in_each_split_and_lone_videos_are_pooled():
     assert set(splits[:3]) == set(splits[3:10]) == set(splits[10:]) == {"train", "val", "test"}
 
 
-def test_few_videos_serve_training_first():
+def test_few_videos_go_to_training_first():
     assert draw_splits([video()], {}, None, 0)[0] == ["train"]
     assert sorted(draw_splits([video(), video()], {}, None, 0)[0]) == ["train", "val"]
     with pytest.raises(UserError, match="2 videos"):
@@ -98,7 +98,7 @@ def videos_in(dataset, split, fold=None):
     return {name for name, each in zip(names, dataset.splits(fold), strict=True) if each == split}
 
 
-def test_endovis_2017_has_its_published_folds(root, load, refusal):
+def test_endovis_2017_has_its_published_folds(root, load, import_error):
     downloads.isinet2017(root)
     dataset = load(root)
     for fold, numbers in enumerate([(1, 3), (2, 5), (4, 8), (6, 7)]):
@@ -107,7 +107,7 @@ def test_endovis_2017_has_its_published_folds(root, load, refusal):
     assert dataset.splits() == dataset.splits(0)
     with pytest.raises(UserError, match="0 to 3"):
         dataset.splits(4)
-    assert "4 published folds" in refusal(root, folds=5)
+    assert "4 published folds" in import_error(root, folds=5)
 
 
 def test_official_test_frames_may_continue_training_videos_but_no_fold_uses_them(root, load):
@@ -135,8 +135,8 @@ def test_a_test_video_may_be_named_by_its_number(root, load):
     assert videos_in(load(root, test_videos=["0", "02"]), "test") == {"op00", "op02"}
 
 
-def test_unknown_test_video_and_missing_folds_are_named(root, load, refusal):
+def test_unknown_test_video_and_missing_folds_are_named(root, load, import_error):
     downloads.cholecseg8k(root)
-    assert "Did you mean 'video48'" in refusal(root, test_videos=["vidoe48"])
+    assert "Did you mean 'video48'" in import_error(root, test_videos=["vidoe48"])
     with pytest.raises(UserError, match="--folds"):
         load(root).splits(0)

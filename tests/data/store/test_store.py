@@ -1,4 +1,4 @@
-"""The store's promises: digests of content, versions that sweeps keep, and nothing half-made."""
+"""Tests the store's digests, its versions, and its recovery from interrupted imports."""
 
 import io
 import json
@@ -16,7 +16,7 @@ from surg.data.store.dataset import SPLITS
 from surg.data.store.frames import Frames, decode_dataset
 from surg.errors import UserError
 from tests.data.downloads import frames_csv
-from tests.data.truth import LEFT, painted, picture, save
+from tests.data.expected import LEFT, draw_image, draw_mask, save
 
 
 def start_sweep(home, name, dataset):
@@ -104,7 +104,7 @@ def test_remove_names_the_sweeps_unless_forced(root, load, home):
     assert load(root).id == dataset.id
 
 
-def test_removing_one_name_spares_its_twin(root, load):
+def test_removing_a_name_keeps_data_that_has_another_name(root, load):
     frames_csv(root)
     assert load(root, name="one").id == load(root, name="two").id
     catalog.remove_dataset("one")
@@ -117,34 +117,36 @@ import os, signal, sys
 from pathlib import Path
 from surg.data.store import catalog, draft
 from surg.data.importing import import_dataset
-{victim} = lambda *args, **named: os.kill(os.getpid(), signal.SIGKILL)
+{killed_at} = lambda *args, **named: os.kill(os.getpid(), signal.SIGKILL)
 import_dataset([Path(sys.argv[1])], "set")
 """
 
 
-@pytest.mark.parametrize("victim", ["draft.FrameRecord", "catalog.write_atomically"])
-def test_killed_import_harms_nothing_and_is_swept_up(root, load, home, victim):
+@pytest.mark.parametrize("killed_at", ["draft.FrameRecord", "catalog.write_atomically"])
+def test_killed_import_harms_nothing_and_is_cleaned_up(root, load, home, killed_at):
     frames_csv(root)
     before = load(root)
     shutil.copytree(root, changed := root.with_name("changed"))
     CHANGES["pixel"](changed)
-    killed = subprocess.run([sys.executable, "-c", KILLED_IMPORT.format(victim=victim), changed])
+    killed = subprocess.run(
+        [sys.executable, "-c", KILLED_IMPORT.format(killed_at=killed_at), changed]
+    )
     assert killed.returncode == -9
     assert len(stored(home)) > 1
     assert catalog.open_dataset("set").id == before.id
-    assert np.array_equal(catalog.open_dataset("set").image(0), picture(20))
+    assert np.array_equal(catalog.open_dataset("set").image(0), draw_image(20))
     load(root, name="next")
     assert stored(home) == {before.id}
 
 
-def test_full_disk_is_one_message_and_harms_nothing(root, load, refusal, home, monkeypatch):
+def test_full_disk_is_one_message_and_harms_nothing(root, load, import_error, home, monkeypatch):
     def no_space(*args, **named):
         raise OSError(28, "No space left on device")
 
     frames_csv(root)
     before = load(root)
     monkeypatch.setattr(draft.Draft, "add", no_space)
-    assert "No space left" in refusal(root)
+    assert "No space left" in import_error(root)
     assert stored(home) == {before.id}
 
 
@@ -163,12 +165,12 @@ def test_newer_format_is_refused(root, load):
         catalog.open_dataset("set")
 
 
-def test_damaged_dataset_says_so_and_importing_mends_it(root, load):
+def test_damaged_dataset_is_reported_and_importing_again_fixes_it(root, load):
     frames_csv(root)
     (load(root).folder / "pixels.arrow").write_bytes(b"ARROW1")
     with pytest.raises(UserError, match="Import it again"):
         catalog.open_dataset("set").image(0)
-    assert np.array_equal(load(root).image(0), picture(20))
+    assert np.array_equal(load(root).image(0), draw_image(20))
 
 
 def test_written_frames_come_back_and_decode_without_new_values(tmp_path):
@@ -176,10 +178,10 @@ def test_written_frames_come_back_and_decode_without_new_values(tmp_path):
         Image.fromarray(pixels).save(buffer := io.BytesIO(), "PNG")
         return buffer.getvalue()
 
-    mask = painted([(LEFT, 2), (np.s_[30:], 255)])
+    mask = draw_mask([(LEFT, 2), (np.s_[30:], 255)])
     frames = [
         catalog.LabelledFrame(
-            name=s, video=s, source="x", split=s, image=png(picture(n)), mask=png(mask)
+            name=s, video=s, source="x", split=s, image=png(draw_image(n)), mask=png(mask)
         )
         for n, s in enumerate(SPLITS)
     ]

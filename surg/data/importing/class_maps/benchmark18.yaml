@@ -28,7 +28,7 @@ tasks: [13-1, 13-5, 9-3, 17-1]
 # Each source may have:
 #   rename:      its class -> one of the classes above
 #   background:  its classes that become background
-#   ignore:      its classes whose pixels count for nothing
+#   ignore:      its classes whose pixels are left out of loss and score
 #   lacking:     what holds for the classes that it lacks: absent (predicting one is a false
 #                positive) or unlabelled (left out of loss and score on its frames)
 #   unlabelled:  the lacking classes that are unlabelled, where only some are

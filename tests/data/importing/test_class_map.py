@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
-from surg.data.importing.class_map import class_map_path
+from surg.data.importing.class_map import class_map_path, read_class_map
 from surg.data.store.frames import Frames, decode_dataset
 from tests.data import downloads
 
 
 @pytest.fixture
-def two(root):
+def two_sources(root):
     downloads.frames_csv(root / "clinic")
     downloads.cholecseg8k(root / "public")
     return root / "clinic", root / "public"
@@ -37,8 +37,8 @@ def test_benchmark_has_the_18_classes_and_four_tasks(root, load):
     }
 
 
-def test_sources_merge_by_name_whatever_its_case(two, load):
-    dataset = load(*two)
+def test_sources_merge_by_name_whatever_its_case(two_sources, load):
+    dataset = load(*two_sources)
     assert dataset.classes[:4] == ["background", "grasper", "pince à clips", "Abdominal Wall"]
     hook = dataset.classes.index("L-hook Electrocautery")
     expected = {"clinic": {0, 1, 2, 255}, "cholecseg8k": {0, 1, hook, 255}}
@@ -52,9 +52,11 @@ def test_sources_of_one_name_keep_their_videos_apart(root, load):
     assert dataset.index["source"].to_pylist() == ["data"] * 4 + ["data-2"] * 4
 
 
-def test_unlabelled_marks_reach_the_digest_and_the_frames(two, load, refusal, tmp_path):
-    absent = load(*two)
-    marked = load(*two, unlabelled=["cholecseg8k", "clinic:l-hook electrocautery"])
+def test_unlabelled_marks_reach_the_digest_and_the_frames(
+    two_sources, load, import_error, tmp_path
+):
+    absent = load(*two_sources)
+    marked = load(*two_sources, unlabelled=["cholecseg8k", "clinic:l-hook electrocautery"])
     assert marked.unlabelled == {
         "clinic": ["L-hook Electrocautery"],
         "cholecseg8k": ["pince à clips"],
@@ -62,20 +64,25 @@ def test_unlabelled_marks_reach_the_digest_and_the_frames(two, load, refusal, tm
     assert marked.digest != absent.digest
     decode_dataset(marked, (8, 8), None, tmp_path / "frames.arrow")
     assert Frames(tmp_path / "frames.arrow").unlabelled[:, 2].tolist() == [False] * 3 + [True] * 3
-    assert "not a class that it lacks" in refusal(*two, unlabelled=["clinic:grasper"])
-    assert "Did you mean 'clinic'" in refusal(*two, unlabelled=["clinc"])
+    assert "not a class that it lacks" in import_error(*two_sources, unlabelled=["clinic:grasper"])
+    assert "Did you mean 'clinic'" in import_error(*two_sources, unlabelled=["clinc"])
 
 
-def test_edited_benchmark_map(two, load, tmp_path):
+def test_edited_benchmark_map(two_sources, load, tmp_path):
     text = class_map_path("benchmark18").read_text("utf-8")
     text += "  clinic:\n    lacking: Unlabeled\n    rename: {pince à clips: clip applier}\n"
     (tmp_path / "mine.yaml").write_text(text.replace("\n", "\r\n"), "utf-8-sig")
-    dataset = load(*two, class_map=str(tmp_path / "mine.yaml"))
+    dataset = load(*two_sources, class_map=str(tmp_path / "mine.yaml"))
     assert labels_by_source(dataset)["clinic"] == {0, 10, 11, 255}
     assert set(dataset.classes[1:]) - set(dataset.unlabelled["clinic"]) == {
         "Grasper",
         "Clip Applier",
     }
+
+
+def test_class_names_are_read_as_text(tmp_path):
+    (tmp_path / "map.yaml").write_text("classes: [no, 012, 1e3, null]")
+    assert read_class_map(tmp_path / "map.yaml").classes == ["no", "012", "1e3", "null"]
 
 
 BOTH = "classes: [grasper, pince à clips]\n"
@@ -88,7 +95,7 @@ BOTH = "classes: [grasper, pince à clips]\n"
         ("classes: [grasper", "at line 1"),
         ("classes: [grasper]", "does not map these classes of clinic: pince à clips"),
         ("classes: [grasper, Grasper]", "twice"),
-        (BOTH + BOTH, "'classes' is repeated"),
+        (BOTH + BOTH, "'classes' is repeated on line 2"),
         (BOTH + "task: 1-1", "Did you mean 'tasks'"),
         (BOTH + "tasks: 2-1", "does not fit 2 classes"),
         (BOTH + "sources: {clinc: }", "Did you mean 'clinic'"),
@@ -99,9 +106,9 @@ BOTH = "classes: [grasper, pince à clips]\n"
         (f"classes: {list(range(255))}", "the limit is 254"),
     ],
 )
-def test_mistakes_in_a_class_map_are_named(root, refusal, text, message):
+def test_mistakes_in_a_class_map_are_named(root, import_error, text, message):
     downloads.frames_csv(root / "clinic")
     (root / "map.yaml").write_text(text, "utf-8")
-    said = refusal(root / "clinic", class_map=str(root / "map.yaml"))
-    assert message in said
-    assert "map.yaml" in said
+    output = import_error(root / "clinic", class_map=str(root / "map.yaml"))
+    assert message in output
+    assert "map.yaml" in output
