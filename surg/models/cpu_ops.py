@@ -16,13 +16,13 @@ def use_channels_last(module: nn.Module) -> None:
 def to_channels_first(logits: Tensor) -> Tensor:
     """Return the logits in the default memory format.
 
-    With as few channels as logits have, upsampling and the losses are faster in this format.
+    Logits have few channels, and with channels last, MiB's losses take 40% longer on a CPU.
     """
     return logits.contiguous()
 
 
 def argmax_channels(logits: Tensor) -> Tensor:
-    """Return `logits.argmax(1)`, which on a CPU takes twenty times as long as this does."""
+    """Return `logits.argmax(1)`, which on a CPU takes at least five times as long as this does."""
     return logits.max(1).indices
 
 

@@ -104,6 +104,7 @@ class ConvBlock(nn.Module):
         return F.relu(self.norm(maps), inplace=True)
 
 
+# segmentation-models-pytorch's decoder is no faster, and upsamples differently, changing outputs.
 class Head(nn.Module):
     """The ASPP, decoder and classifier. Rebalancing trains these, and not the backbone.
 

@@ -3,7 +3,7 @@
 Images are uint8 (batch × height × width × 3), and labels are batch × height × width.
 """
 
-# torchvision v2 draws one transform per batch; called per frame, it took 24 ms against our 18.
+# torchvision v2 draws one transform per batch. Called per frame, it took 1.3 to 3.3 times as long.
 
 import numpy as np
 import torch

@@ -87,15 +87,28 @@ def rank_mean(value: Tensor) -> Tensor:
     return total / world_size()
 
 
-def average_gradients(parameters: Iterable[Tensor]) -> None:
-    """Average the gradients over all ranks, which must have them for the same parameters."""
-    if world_size() == 1:
-        return
-    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    flat = torch.cat([gradient.flatten() for gradient in gradients])
-    means = rank_mean(flat).split([gradient.numel() for gradient in gradients])
-    for gradient, mean in zip(gradients, means, strict=True):
-        gradient.copy_(mean.view(gradient.shape))
+# DistributedDataParallel was 2-8% faster on a CPU, but it changes the results of three ranks.
+class GradientAverager:
+    """Averages float32 gradients over all ranks, with one all-reduce per update."""
+
+    def __init__(self, device: torch.device) -> None:
+        # Reused, since on a CPU a new buffer this large costs many page faults.
+        self._buffer = torch.empty(0, device=device)
+
+    def average(self, parameters: Iterable[Tensor]) -> None:
+        """Average the gradients in place. Every rank must have them for the same parameters."""
+        if world_size() == 1:
+            return
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        sizes = [gradient.numel() for gradient in gradients]
+        parts = self._buffer.resize_(sum(sizes)).split(sizes)
+        for gradient, part in zip(gradients, parts, strict=True):
+            part.view(gradient.shape).copy_(gradient)
+        with _detect_lost_rank():
+            dist.all_reduce(self._buffer)
+        self._buffer /= world_size()
+        for gradient, part in zip(gradients, parts, strict=True):
+            gradient.copy_(part.view(gradient.shape))
 
 
 class _DifferentiableRankMean(torch.autograd.Function):

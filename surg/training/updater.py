@@ -5,7 +5,7 @@ from torch import Tensor
 
 from surg.training.device import autocast
 from surg.training.learner import Batch, Learner, TrainingContext
-from surg.training.ranks import average_gradients, shard_batch, world_size
+from surg.training.ranks import GradientAverager, shard_batch, world_size
 from surg.training.schedule import Schedule
 
 # Capture needs the optimiser's state, and cuDNN's choice of kernels, to exist already.
@@ -43,6 +43,7 @@ class Updater:
         self._learner = learner
         self._context = context
         self._on_gpu = context.device.type == "cuda"
+        self._averager = GradientAverager(context.device)
         self._warm_ups_done = 0
         self._stream = torch.cuda.Stream(context.device) if self._on_gpu else None
         self._graph: torch.cuda.CUDAGraph | None = None
@@ -103,7 +104,7 @@ class Updater:
             losses = self._learner.losses(batch)
         total = torch.stack([loss.float() for loss in losses.values()]).sum()
         total.backward()
-        average_gradients(self._learner.parameters())
+        self._averager.average(self._learner.parameters())
         self._learner.after_backward()
         self.optimizer.step()
         return {name: loss.detach().float() for name, loss in losses.items()}
