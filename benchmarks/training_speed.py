@@ -144,7 +144,12 @@ def time_plain(learner, schedule, context, updates, folder):
     # On a CPU, more loader processes would only take cores from the training.
     loader_count = min(12, os.cpu_count() - 1) if on_gpu else 1
     loader = DataLoader(
-        batches, None, num_workers=loader_count, pin_memory=on_gpu, prefetch_factor=4
+        batches,
+        batch_size=None,
+        num_workers=loader_count,
+        pin_memory=on_gpu,
+        prefetch_factor=4,
+        multiprocessing_context="fork",  # the loaders must inherit the patched `Frames`
     )
     losses = []
     learner.train()
