@@ -80,7 +80,7 @@ class Pool:
         self._monitor.start()
 
     def close(self) -> None:
-        """End the trainers, and wait for the pool's threads.
+        """End the trainers and the broker, and wait for the pool's threads.
 
         A thread that called Ray after its shutdown would end the whole process.
         """
@@ -89,6 +89,8 @@ class Pool:
         self._monitor.join(CLOSE_TIMEOUT_SECONDS)
         for thread in self._trainer_sizes:
             thread.join(CLOSE_TIMEOUT_SECONDS)
+        # Tune has pickled its handle, so Ray would keep it for as long as the driver is connected.
+        ray.kill(self.broker)
 
     def _monitor_workload(self) -> None:
         while not self._closing.wait(POLL_SECONDS):

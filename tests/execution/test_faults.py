@@ -1,6 +1,6 @@
 """Sweeps that meet faults, on a real Ray head with two logical GPUs. Their stages do no real work.
 
-A command that starts no trial runs in this process (`cli`), which saves its imports.
+Where it can, a command runs in this process (`cli`), which saves its imports.
 """
 
 import signal
@@ -152,10 +152,10 @@ def test_stopping_leaves_no_process_and_no_running_run(
 
 
 @pytest.mark.parametrize("seconds", [0, 3])  # before any trial has begun, and during one
-def test_a_time_budget_ends_the_sweep(sweep_arguments, seconds):
-    arguments = sweep_arguments(configurations=[{"evaluate.seconds": 600}])
-    summary = surg_json(*arguments, "--timeout", seconds)
-    states = [trial["state"] for trial in summary["trials"]]
+def test_a_time_budget_ends_the_sweep_and_its_actors(sweep_arguments, cli, seconds):
+    """The driver stays connected afterwards, as in a notebook, so Ray cleans up nothing for it."""
+    cli(*sweep_arguments(configurations=[{"evaluate.seconds": 600}]), "--timeout", seconds)
+    states = [trial.state for trial in trials_of("s")]
     assert states in ([], ["WAITING"], ["COMPLETE"], ["COMPLETE", "WAITING"])  # as far as it got
     wait_for(cluster_is_idle, 20)
 

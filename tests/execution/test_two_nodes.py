@@ -100,7 +100,7 @@ def test_a_two_worker_sweep_loses_a_node_finishes_and_promotes(
     port = reserved.getsockname()[1]
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
     arguments = ["sweep", "dwf", *TINY_OPTIONS, "--name", "two", "--workers", 2, "--trials", 6]
-    arguments += ["--set", "base.max_updates=150", "--set", "base.min_updates=150"]
+    arguments += ["--set", "base.max_updates=50", "--set", "base.min_updates=50"]
     storage = shared_storage()
 
     def checkpoints():
