@@ -6,9 +6,13 @@ from surg.engine.edits.snapshot import Edits, Names, current_code, qualified_nam
 from surg.engine.stage import BaseStage, Plan
 from surg.pipeline.recipe import Recipe
 
-# Modules of a recipe's folder that no trial depends on. A sweep records its preset's values.
-UNUSED_BY_TRIALS = ("presets", "package")
-PACKAGING_MODULE = "surg.inference.packaging"  # only promotion runs it
+# Code that a recipe names, and that only promotion runs.
+PROMOTION_ONLY = (
+    "surg.inference.bundle",
+    "surg.inference.packaging",
+    "surg.rosis.packaging",
+    "surg.rosis.scoring.score_segmenter",
+)
 
 
 def edits_within_reach(recipe: type[Recipe], plans: Iterable[Plan]) -> Edits:
@@ -23,7 +27,7 @@ def changed_code(
     code = current_code()
     in_stages = code.changes_since(recorded, _stage_classes(plans))
     # The recipe names every stage that it could plan, and only those in the plans count.
-    excluded = qualified_names(_subclasses(BaseStage)) | _modules_unused_by_trials(recipe)
+    excluded = qualified_names(_subclasses(BaseStage)) | _unused_by_trials(recipe)
     in_recipe = code.changes_since(recorded, qualified_names([recipe]), excluded)
 
     names_by_file: dict[str, list[str]] = {}
@@ -44,7 +48,8 @@ def _subclasses(base: type) -> Iterator[type]:
         yield from _subclasses(subclass)
 
 
-def _modules_unused_by_trials(recipe: type[Recipe]) -> Names:
+def _unused_by_trials(recipe: type[Recipe]) -> Names:
+    """Return the names of code that no trial depends on. A sweep records its preset's values."""
     packages = {cls.__module__.rpartition(".")[0] for cls in recipe.__mro__}
-    modules = [f"{package}.{name}" for package in packages for name in UNUSED_BY_TRIALS]
-    return frozenset([*modules, PACKAGING_MODULE])
+    presets = [f"{package}.presets" for package in packages]
+    return frozenset([*presets, *PROMOTION_ONLY])

@@ -6,6 +6,9 @@ import sys
 
 import pytest
 
+from surg.engine.edits.checksums import shipped_checksums
+from surg.pipeline.edits import changed_code
+from surg.pipeline.loading import recipe_class
 from tests.support import (
     ROOT,
     TINY_OPTIONS,
@@ -158,3 +161,17 @@ def test_an_edit_stops_a_running_sweep_until_it_is_undone(site, tmp_path):
     (site / "lab.py").write_text(PIPELINE)
     states = [trial["state"] for trial in surg_json(*sweep, 2)["trials"]]
     assert states == ["COMPLETE"] * 2
+
+
+@pytest.mark.parametrize("pipeline", ["surgcss", "teach", "rosis"])
+def test_an_edit_to_packaging_does_not_stop_a_sweep(pipeline):
+    modules = ("surg.inference.bundle", "surg.inference.packaging", "surg.rosis.packaging")
+    names = [
+        f"{module}.{name}"
+        for module in modules
+        for name in shipped_checksums()[module]["definitions"]
+    ]
+    names.append("surg.rosis.scoring.score_segmenter")
+    recipe = recipe_class(pipeline)
+    assert not changed_code(recipe, [], dict.fromkeys(names, "edited"))
+    assert changed_code(recipe, [], {"surg.recipes.decode.decode_node": "edited"})

@@ -124,10 +124,11 @@ def promote_parent():
 def write_video(path, frames, times=None, codec="libx264", pixels="yuv420p", turn=0, **options):
     with av.open(path, "w", options=options) as container:
         video = container.add_stream(codec, 25)
-        video.height, video.width = frames[0].shape[:2]
-        video.pix_fmt = pixels
+        encoder = video.codec_context
+        encoder.height, encoder.width = frames[0].shape[:2]
+        encoder.pix_fmt = pixels
         if times:
-            video.codec_context.time_base = Fraction(1, 1000)
+            encoder.time_base = Fraction(1, 1000)
         if turn:
             video.set_display_rotation(turn)
         for index, image in enumerate(frames):

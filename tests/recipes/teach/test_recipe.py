@@ -12,8 +12,7 @@ import pytest
 
 from surg.engine.dotted_keys import top_level_name
 from surg.errors import UserError
-from surg.pipeline.edits import changed_code
-from surg.pipeline.loading import build_recipe, recipe_class, recipe_values, resolve_recipe
+from surg.pipeline.loading import build_recipe, recipe_values, resolve_recipe
 from tests.support import make_tiny
 
 RELEASED_RECIPE = Path(__file__).with_name("released_recipe.yaml")
@@ -69,10 +68,3 @@ def test_a_surgcss_recipe_file_is_converted(tmp_path, first_line):
     path.write_text(f"{first_line}\nreplay: {{enabled: false}}\nfuse: {{top_k: 0.3}}")
     recipe = load(path, {"pipeline": "teach"})
     assert (recipe.pipeline, recipe.fuse.top_k) == ("teach", 0.3)
-
-
-@pytest.mark.parametrize("pipeline", ["surgcss", "teach"])
-def test_an_edit_to_packaging_does_not_stop_a_sweep(pipeline):
-    config = recipe_class(pipeline)
-    assert not changed_code(config, [], {"surg.inference.packaging.package_deeplab": "edited"})
-    assert changed_code(config, [], {"surg.recipes.surgcss.evaluate.evaluate_node": "edited"})
