@@ -19,7 +19,7 @@ from surg.pipeline.loading import build_recipe
 from surg.rebalance.blend import Blender, majority_classes
 from surg.rebalance.compose import Backgrounds, Composer, Composites
 from surg.rebalance.memory import Cutouts
-from surg.rebalance.trainer import RebalanceLearner, encode
+from surg.rebalance.trainer import RebalanceLearner, encode_composites
 from surg.recipes.decode import FRAMES_FILE
 from surg.recipes.surgcss.inpaint import BACKGROUNDS_FILE
 from surg.recipes.surgcss.memory import CUTOUTS_FILE
@@ -36,7 +36,7 @@ class UncachedLearner(RebalanceLearner):
 
     def __init__(self, model, composites, count, stage):
         super().__init__(model.head, [], count, stage.channels, stage.schedule)
-        self._encode = lambda batch: encode(model.backbone, batch, stage.precision)
+        self._encode = lambda batch: encode_composites(model.backbone, batch, stage.precision)
         self._composites = composites
 
     def batch(self, indices, rng):

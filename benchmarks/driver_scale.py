@@ -19,9 +19,9 @@ from surg.data.phantom import make_phantom
 from surg.digests import derive_seed
 from surg.execution.task import Outcome
 from surg.progress import console, ignore_progress
-from surg.search.define import define_sweep, read_space, space_file
 from surg.search.driver import Budget, Driver
-from surg.search.record import drive_sweep
+from surg.search.record import open_as_driver
+from surg.search.space_loading import define_sweep, read_space, space_file
 
 REPORT_AT = (200, 2000)  # trials
 TRIALS_AVERAGED = 100
@@ -36,7 +36,7 @@ def main() -> None:
     definition = define_sweep(space, "few", "demo", {})
     console.quiet = True
     seconds = []  # of each trial
-    with drive_sweep("scale", definition) as record:
+    with open_as_driver("scale", definition) as record:
         no_mlflow = Mock(queue_trial=lambda trial: None)
         driver = Driver(record, Budget(trials=REPORT_AT[-1]), no_mlflow, ignore_progress)
         started = time.process_time()

@@ -32,9 +32,9 @@ from surg.execution.task import Outcome
 from surg.pipeline.runner import Runner
 from surg.pipeline.stage import Node
 from surg.pipeline.workspace import Workspace
-from surg.search.define import define_sweep, read_space, space_file
 from surg.search.definition import Definition
 from surg.search.space import Parameter, combinations
+from surg.search.space_loading import define_sweep, read_space, space_file
 from surg.search.strategy.cost_aware import SECONDS_PER_TRIAL, group_into_levels
 from surg.search.strategy.proposals import Proposer
 from surg.search.trial import Trial

@@ -27,10 +27,10 @@ from surg.execution.worker import run_task
 from surg.pipeline.runner import Runner
 from surg.progress import Progress
 from surg.registry.teaching import prepare_teaching
-from surg.search.define import define_sweep
-from surg.search.record import drive_sweep
+from surg.search.record import open_as_driver
 from surg.search.space import Space
-from surg.search.winner import promote_sweep
+from surg.search.space_loading import define_sweep
+from surg.search.trial_promotion import promote_sweep
 from surg.training.device import best_precision
 
 CLASS_IDS = {"grasper": 1, "hook": 2, "clipper": 3}
@@ -71,7 +71,7 @@ def train_and_promote(name: str, data: str, values: dict) -> dict[str, float]:
     """Run a sweep of one trial in this process, promote it, and return its metrics."""
     started = time.perf_counter()
     definition = define_sweep(Space(), data, "small", values)
-    with Progress() as progress, drive_sweep(name, definition) as record:
+    with Progress() as progress, open_as_driver(name, definition) as record:
         runner = Runner(report=progress)
         task = Task(
             number=record.begin({}).number,

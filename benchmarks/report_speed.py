@@ -21,9 +21,9 @@ import numpy as np
 from surg.execution.task import Task
 from surg.execution.worker import run_task
 from surg.pipeline.runner import Runner
-from surg.search.define import define_sweep, read_space, space_file
 from surg.search.mlflow_sync import MlflowSync
-from surg.search.record import Record, drive_sweep, sweep_names
+from surg.search.record import Record, open_as_driver, sweep_names
+from surg.search.space_loading import define_sweep, read_space, space_file
 from surg.search.trial import Rerun, Trial
 
 
@@ -50,7 +50,7 @@ def create_sweep(name: str, trial_count: int, real_count: int) -> None:
         {"fuse.mode": "weighted", "fuse.top_k": top_k, "fuse.lambda": weight}
         for top_k, weight in (10 ** rng.uniform(-3, 0, (real_count - 1, 2))).tolist()
     ]
-    with drive_sweep(name, definition) as record:
+    with open_as_driver(name, definition) as record:
         real_trials = [
             run_and_record(record, record.begin(params), runner)
             for params in [definition.space.baseline, *sampled_params]

@@ -29,7 +29,7 @@ from surg.pipeline.runner import Runner
 from surg.recipes.decode import FRAMES_FILE
 from surg.rosis.model.cpu_tuning import OneDNNLinear
 from surg.rosis.model.text import tokenise_batch
-from surg.training.device import best_precision, default_device, exact_inference
+from surg.training.device import best_precision, default_device, float32_inference
 
 WARM_UP_UPDATES = 5
 ROUNDS = 3
@@ -103,7 +103,7 @@ def time_prompting(options):
 
     def one_by_one(network):
         masks = []
-        with exact_inference():
+        with float32_inference():
             for image, text in product(images.to(DEVICE), texts):
                 token_ids, token_mask = tokenise_batch(predictor.tokenizer, [text])
                 token_ids, token_mask = token_ids[None].to(DEVICE), token_mask[None].to(DEVICE)

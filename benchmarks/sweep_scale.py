@@ -21,9 +21,9 @@ from unittest.mock import patch
 import psutil
 
 from surg.execution.local import start_local_head
-from surg.search.define import define_sweep
 from surg.search.driver import Budget, run_sweep
 from surg.search.space import Space
+from surg.search.space_loading import define_sweep
 from tests import standin
 from tests.execution.watching import start, trials_of
 from tests.support import make_tiny

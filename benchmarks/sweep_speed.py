@@ -18,8 +18,8 @@ from benchmarks.measure import measure
 from surg.home import surg_home
 from surg.pipeline.runner import Runner
 from surg.progress import Progress
-from surg.search.define import define_sweep, read_space, space_file
 from surg.search.record import open_sweep
+from surg.search.space_loading import define_sweep, read_space, space_file
 from surg.training.device import best_precision
 
 INTERFACES = ("surg sweep", "ray job submit", "Python API")

@@ -86,8 +86,8 @@ def predict_in_a_loop(segmenter, source: Path, out: Path, careful: bool) -> None
             batch = torch.from_numpy(np.array(small))[None].to(segmenter.device)
             coarse = segmenter.model(batch).coarse_logits.contiguous()
             logits = torch.nn.functional.interpolate(coarse, image.shape[:2], mode="bilinear")
-            best_channels = logits.max(1).indices if careful else logits.argmax(1)
-            labels = class_ids[best_channels[0].cpu().numpy()]
+            upsampled_argmax = logits.max(1).indices if careful else logits.argmax(1)
+            labels = class_ids[upsampled_argmax[0].cpu().numpy()]
             label_map = Image.fromarray(labels)
             label_map.putpalette(PALETTE.tobytes())
             label_map.save(out / f"labels/video/{number:06}.png", compress_level=1)

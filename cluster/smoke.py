@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from surg.cli.doctor import print_results_and_exit
-from surg.cli.output import JsonOption, run_reporting_mistakes
+from surg.cli.output import JsonOption, run_with_error_handling
 
 
 def smoke(
@@ -33,4 +33,4 @@ def smoke(
 if __name__ == "__main__":
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     app.command()(smoke)
-    run_reporting_mistakes(app)
+    run_with_error_handling(app)

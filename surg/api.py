@@ -19,7 +19,7 @@ if TYPE_CHECKING:  # each function imports what it needs, so `trials` never load
     import torch
 
     from surg.registry.promotion import Promoted
-    from surg.report.write import Written
+    from surg.report.write import WrittenReport
     from surg.single_run import RunResult
 
 NameOrPath = str | os.PathLike[str]
@@ -116,7 +116,9 @@ def trials(sweep: str) -> "pandas.DataFrame":
     return trial_table(rows).to_pandas().set_index("number")
 
 
-def write_report(sweep: str, out: NameOrPath | None = None, *, frames: bool = True) -> "Written":
+def write_report(
+    sweep: str, out: NameOrPath | None = None, *, frames: bool = True
+) -> "WrittenReport":
     """Write a sweep's report, as `surg report` does.
 
     The suffix of `out` chooses the format: .html, .csv, .parquet or .tex.
@@ -138,7 +140,7 @@ def promote(
 
     The result has the model's `uri`, its `metrics`, and the `verdict` on the test split.
     """
-    from surg.search.winner import promote_sweep
+    from surg.search.trial_promotion import promote_sweep
 
     with Progress() as progress:
         return promote_sweep(
@@ -154,9 +156,9 @@ def load_model(model: NameOrPath, device: "str | torch.device | None" = None) ->
     import torch
 
     from surg.inference.bundle import open_bundle
-    from surg.registry.versions import BUNDLE_PATH, fetched_model
+    from surg.registry.versions import BUNDLE_PATH, fetch_model
 
-    with fetched_model(os.fspath(model), BUNDLE_PATH) as bundle:
+    with fetch_model(os.fspath(model), BUNDLE_PATH) as bundle:
         return open_bundle(bundle, None if device is None else torch.device(device))
 
 

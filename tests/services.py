@@ -30,7 +30,7 @@ def find_program(name):
     return shutil.which(name) or (debian and str(debian[-1])) or None
 
 
-def kill_family(pid):
+def kill_process_tree(pid):
     with suppress(psutil.NoSuchProcess):
         parent = psutil.Process(pid)
         for process in [parent, *parent.children(recursive=True)]:
@@ -53,7 +53,7 @@ def serving(port, words, stop=signal.SIGKILL, **options):
             yield
         finally:
             if stop == signal.SIGKILL:
-                kill_family(server.pid)
+                kill_process_tree(server.pid)
             else:
                 server.send_signal(stop)
 
@@ -148,7 +148,7 @@ class TwoNodes:
 
     def lose_node(self):
         """Kill the second node and delete its files. Then add an empty node."""
-        kill_family(self._second.all_processes["raylet"][0].process.pid)
+        kill_process_tree(self._second.all_processes["raylet"][0].process.pid)
         self._cluster.remove_node(self._second, allow_graceful=False)
         shutil.rmtree(self.homes[-1], ignore_errors=True)
         self._second = self._add()

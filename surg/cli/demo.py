@@ -17,11 +17,11 @@ def demo(
     assignments: SetOption = None,
 ) -> None:
     """Sweep, promote and predict on generated frames. It downloads nothing."""
-    from surg.data.phantom import NAME, PHANTOM_REMARK, first_test_frame
-    from surg.inference.inputs import claim_folders
+    from surg.data.phantom import NAME, PHANTOM_WARNING, first_test_frame
+    from surg.inference.inputs import create_output_folders
 
-    claim_folders(out)  # first, so that a wrong --out fails before the sweep
-    print(PHANTOM_REMARK)
+    create_output_folders(out)  # first, so that a wrong --out fails before the sweep
+    print(PHANTOM_WARNING)
     sweep.sweep("dwf", data=NAME, name=SWEEP_NAME, trials=trials, assignments=assignments)
     models.promote(SWEEP_NAME)
     frame = out / "phantom-frame.png"

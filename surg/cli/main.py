@@ -18,7 +18,7 @@ from surg.cli import (
     settings,
     sweep,
 )
-from surg.cli.output import run_reporting_mistakes
+from surg.cli.output import run_with_error_handling
 
 app = typer.Typer(
     help="Hyperparameter sweeps for surgical-instrument segmentation.",
@@ -47,4 +47,4 @@ app.command()(doctor.doctor)
 
 
 def main() -> None:
-    run_reporting_mistakes(app)
+    run_with_error_handling(app)

@@ -82,9 +82,9 @@ def show(model: ModelArgument, as_json: JsonOption = False) -> None:
     """Print a model's card."""
     from surg.registry.lineage import LINEAGE_FILE
     from surg.registry.model_card import CARD_FILE
-    from surg.registry.versions import fetched_model
+    from surg.registry.versions import fetch_model
 
-    with fetched_model(model, LINEAGE_FILE if as_json else CARD_FILE) as path:
+    with fetch_model(model, LINEAGE_FILE if as_json else CARD_FILE) as path:
         print(path.read_text("utf-8").rstrip())
 
 
@@ -107,9 +107,9 @@ def rollback(
     as_json: JsonOption = False,
 ) -> None:
     """Move an alias back to an earlier version. No version is deleted."""
-    from surg.registry.versions import changing_registry
+    from surg.registry.versions import locked_registry
 
-    with changing_registry() as registry:
+    with locked_registry() as registry:
         before, after = registry.roll_back(model, alias, to)
     uri = f"models:/{model}@{alias}"
     if as_json:

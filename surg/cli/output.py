@@ -47,7 +47,7 @@ def _format_cell(cell: object) -> str:
     return f"{cell:.2f}" if isinstance(cell, float) else str(cell)
 
 
-def run_reporting_mistakes(command: Callable[[], object]) -> None:
+def run_with_error_handling(command: Callable[[], object]) -> None:
     """Run a command, and print an expected error as one line instead of a traceback.
 
     The exit status is 2 for a user's mistake, and 1 for work that could not continue.

@@ -26,12 +26,12 @@ def predict(
     from surg.inference.inputs import plan_prediction
 
     job = plan_prediction(source, out)  # before the model, which takes seconds to load
-    from surg.inference.predict import predict_all
+    from surg.inference.predict import predict_with_bundle
     from surg.progress import Progress
-    from surg.registry.versions import BUNDLE_PATH, fetched_model
+    from surg.registry.versions import BUNDLE_PATH, fetch_model
 
-    with fetched_model(model, BUNDLE_PATH) as bundle, Progress() as progress:
-        result = predict_all(bundle, job, prompt, progress)
+    with fetch_model(model, BUNDLE_PATH) as bundle, Progress() as progress:
+        result = predict_with_bundle(bundle, job, prompt, progress)
     if as_json:
         print_json(asdict(result))
     elif result.frames:
@@ -47,9 +47,9 @@ def export(
     """Write a class-incremental model as ONNX, checked against PyTorch with ONNX Runtime."""
     require_extra("onnx", "surg export")
     from surg.inference.onnx_export import export_onnx
-    from surg.registry.versions import BUNDLE_PATH, fetched_model
+    from surg.registry.versions import BUNDLE_PATH, fetch_model
 
-    with fetched_model(model, BUNDLE_PATH) as bundle:
+    with fetch_model(model, BUNDLE_PATH) as bundle:
         exported = export_onnx(bundle, out)
     if as_json:
         print_json(asdict(exported))

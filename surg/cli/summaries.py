@@ -3,7 +3,7 @@
 from typing import Any
 
 from surg.cli.output import print_table
-from surg.report.wording import count_states
+from surg.report.formatting import count_states
 
 MAX_TRIALS_SHOWN = 10
 

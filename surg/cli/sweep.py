@@ -17,7 +17,7 @@ from surg.cli.options import (
     parse_overrides,
     resolve_from_option,
 )
-from surg.cli.output import JsonOption, print_json, run_reporting_mistakes
+from surg.cli.output import JsonOption, print_json, run_with_error_handling
 from surg.cli.summaries import print_dry_run, print_sweep, print_sweeps
 
 
@@ -104,7 +104,7 @@ def sweep_script(space: str) -> None:
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     app.command()(sweep)
     script, *arguments = sys.argv
-    run_reporting_mistakes(lambda: app([space, *arguments], prog_name=Path(script).name))
+    run_with_error_handling(lambda: app([space, *arguments], prog_name=Path(script).name))
 
 
 def status(
@@ -135,16 +135,16 @@ def ui(
     """Browse sweeps, stages and models in the MLflow UI, on this machine only."""
     from surg.execution.head import free_port
     from surg.search.mlflow_sync import sync_all_sweeps
-    from surg.tracking.ui import is_served, serve_ui, ui_address, view_addresses
+    from surg.tracking.ui import serve_ui, ui_url, uses_tracking_server, view_urls
 
     names = sync_all_sweeps()
     port = free_port(port)
-    address = ui_address(port)
-    if is_served():
+    address = ui_url(port)
+    if uses_tracking_server():
         print(f"MLflow is at {address}")
     else:
         print(f"MLflow is at {address} in a moment. Ctrl-C stops it.")
-    for name, link in view_addresses(address, names).items():
+    for name, link in view_urls(address, names).items():
         print(f"  {name}, best first: {link}")
-    if not is_served():
+    if not uses_tracking_server():
         serve_ui(port)

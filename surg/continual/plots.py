@@ -30,7 +30,7 @@ STYLE: dict[Any, Any] = {
 
 
 @dataclass(frozen=True)
-class Classes:
+class PlotClasses:
     """The class of each of a model's channels: background, the base step's, then the added ones."""
 
     ids: Sequence[int]
@@ -64,7 +64,7 @@ def _saved_figure(path: Path, width: float, height: float) -> Iterator["Figure"]
         figure.savefig(path, dpi=110)
 
 
-def _add_legend(figure: "Figure", classes: Classes, channels: Sequence[int]) -> None:
+def _add_legend(figure: "Figure", classes: PlotClasses, channels: Sequence[int]) -> None:
     from matplotlib.lines import Line2D
 
     handles = [Line2D([], [], linestyle="", **classes.style(channel)) for channel in channels]
@@ -72,7 +72,7 @@ def _add_legend(figure: "Figure", classes: Classes, channels: Sequence[int]) -> 
     figure.legend(handles, labels, loc="outside right center", frameon=False)
 
 
-def _figure_height(classes: Classes) -> float:
+def _figure_height(classes: PlotClasses) -> float:
     return max(3.8, 1.4 + 0.27 * len(classes.ids))
 
 
@@ -82,7 +82,7 @@ def _style_scatter_axes(axes: "Axes", title: str) -> None:
 
 
 def draw_head_bias(
-    path: Path, classes: Classes, quantities: Mapping[str, Mapping[str, Points]]
+    path: Path, classes: PlotClasses, quantities: Mapping[str, Mapping[str, Points]]
 ) -> None:
     """Draw a bar chart of each quantity of the classifier, such as its bias.
 
@@ -108,7 +108,7 @@ def draw_head_bias(
         figure.legend(handles, labels, loc="outside lower center", ncols=2, frameon=False)
 
 
-def draw_weight_tsne(path: Path, classes: Classes, heads: Points) -> None:
+def draw_weight_tsne(path: Path, classes: PlotClasses, heads: Points) -> None:
     """Draw a t-SNE of the classifier's rows, with a line from each one's first head to its last.
 
     `heads` is heads × classes × 2, with the scored head last.
@@ -126,7 +126,7 @@ def draw_weight_tsne(path: Path, classes: Classes, heads: Points) -> None:
 
 
 def draw_feature_tsne(
-    path: Path, classes: Classes, channels: NDArray[np.int64], panels: Mapping[str, Points]
+    path: Path, classes: PlotClasses, channels: NDArray[np.int64], panels: Mapping[str, Points]
 ) -> None:
     """Draw t-SNEs of instrument features side by side.
 
@@ -156,7 +156,7 @@ def _draw_heat_map(axes: "Axes", values: Points, **scale: Any) -> None:
     axes.spines[:].set_visible(False)
 
 
-def draw_confusion(path: Path, classes: Classes, confusion: Counts) -> None:
+def draw_confusion(path: Path, classes: PlotClasses, confusion: Counts) -> None:
     """Draw a confusion matrix (truth × prediction), with each row in per cent."""
     totals = confusion.sum(1, keepdims=True)
     percentages = np.where(totals > 0, 100 * confusion / np.maximum(totals, 1), np.nan)
@@ -171,7 +171,7 @@ def draw_confusion(path: Path, classes: Classes, confusion: Counts) -> None:
 
 
 def draw_forgetting(
-    path: Path, classes: Classes, steps: Sequence[str], scores: Points, lost: Points
+    path: Path, classes: PlotClasses, steps: Sequence[str], scores: Points, lost: Points
 ) -> None:
     """Draw each class's IoU after each step, and the points that it has lost since it was learned.
 

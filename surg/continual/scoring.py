@@ -12,11 +12,11 @@ from surg.data.store.frames import Frames, Pixels, Rows
 from surg.data.store.overlay import overlay, sheet
 from surg.errors import UserError
 from surg.metrics.confusion import Counts, confusion_matrix, iou_metrics
-from surg.models.deeplab import DeepLab, best_channels
-from surg.training.device import exact_inference
+from surg.models.deeplab import DeepLab, upsampled_argmax
+from surg.training.device import float32_inference
 
 # Takes a batch of frame rows, and returns the model's logits at stride 4.
-Predict = Callable[[Rows], Tensor]
+Predictor = Callable[[Rows], Tensor]
 
 # Fixed, since a convolution's rounding can depend on the size of its batch.
 SCORING_BATCH = 8
@@ -36,7 +36,7 @@ class SplitScores:
         return {"videos": self.videos, "confusion": self.confusion}
 
 
-def full_model_predictor(model: DeepLab, frames: Frames) -> Predict:
+def full_model_predictor(model: DeepLab, frames: Frames) -> Predictor:
     """Return a function for `score_split` that runs the backbone and the head on frames."""
     device = model.backbone.mean.device
 
@@ -49,7 +49,7 @@ def full_model_predictor(model: DeepLab, frames: Frames) -> Predict:
 
 
 def score_split(
-    predict: Predict, frames: Frames, split: str, channels: Sequence[int], base_count: int
+    predict: Predictor, frames: Frames, split: str, channels: Sequence[int], base_count: int
 ) -> SplitScores:
     """Predict every frame of a split, and return the counts, the IoUs and some examples.
 
@@ -64,13 +64,13 @@ def score_split(
     counts = np.zeros((len(videos), class_count, class_count), np.int64)
     example_rows = _choose_examples(frames, rows, channels)
     example_predictions: dict[int, Pixels] = {}
-    with exact_inference():
+    with float32_inference():
         for start in range(0, len(rows), SCORING_BATCH):
             batch = rows[start : start + SCORING_BATCH]
             logits = predict(batch)
             if not logits.sum().isfinite():
                 raise FloatingPointError("The model's output is not a number.")
-            predictions = best_channels(logits, frames.size).cpu().numpy()
+            predictions = upsampled_argmax(logits, frames.size).cpu().numpy()
             for index, truth in enumerate(frames.masks(batch)):
                 row, predicted = batch[index], predictions[index]
                 video = video_indices[start + index]

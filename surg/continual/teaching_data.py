@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from surg.data.checks.findings import counted, examples
 from surg.data.checks.leaks import rows_seen_in_training
-from surg.data.findings import counted, examples
-from surg.data.names import word_key
-from surg.data.run_length import RunLengthMask
+from surg.data.names import name_key
 from surg.data.store.catalog import commit_draft, open_draft
 from surg.data.store.dataset import HELD_OUT_SPLITS, IGNORE, SPLITS, Dataset
 from surg.data.store.draft import Draft, FrameRecord
+from surg.data.store.run_length import RunLengthMask
 from surg.errors import UserError
 from surg.progress import ReportProgress
 
@@ -96,9 +96,9 @@ class TeachingData:
         new_ids = []
         for own_id in data.own_ids_present("train"):
             name = data.dataset.classes[own_id]
-            if word_key(name) not in map(word_key, self.classes):
+            if name_key(name) not in map(name_key, self.classes):
                 self.classes.append(name)
-            class_id = [word_key(listed) for listed in self.classes].index(word_key(name))
+            class_id = [name_key(listed) for listed in self.classes].index(name_key(name))
             if class_id != 0 and class_id not in self.known:
                 new_ids.append(class_id)
         if not new_ids:
@@ -111,10 +111,10 @@ class TeachingData:
         return new_ids
 
     def _match_classes(self) -> None:
-        ids_by_name = {word_key(self.classes[i]): i for i in self.known + self.new}
+        ids_by_name = {name_key(self.classes[i]): i for i in self.known + self.new}
         for data in self._inputs:
             for own_id in data.own_ids_present():
-                key = word_key(data.dataset.classes[own_id])
+                key = name_key(data.dataset.classes[own_id])
                 if key in ids_by_name:
                     data.model_ids[own_id] = ids_by_name[key]
 

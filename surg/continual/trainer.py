@@ -32,7 +32,7 @@ def freeze_norm_statistics(module: nn.Module) -> None:
             layer.eval()
 
 
-def head_groups(head: nn.Module, schedule: HeadSchedule) -> list[ParameterGroup]:
+def head_parameter_groups(head: nn.Module, schedule: HeadSchedule) -> list[ParameterGroup]:
     """Return two groups of parameters, since the classifier has its own learning rate."""
     named = list(head.named_parameters())
     classifier = [weight for name, weight in named if name.startswith("classifier.")]
@@ -136,7 +136,7 @@ class StepLearner(Learner):
         backbone = list(self.student.backbone.parameters())
         return [
             ParameterGroup(backbone, self._schedule.backbone_lr_scale),
-            *head_groups(self.student.head, self._schedule),
+            *head_parameter_groups(self.student.head, self._schedule),
             ParameterGroup(list(self.method.parameters())),
         ]
 

@@ -9,7 +9,7 @@ def fold_case(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold()
 
 
-def word_key(text: str) -> str:
+def name_key(text: str) -> str:
     """Return a key that ignores case and separators: 'L-hook' and 'l_Hook' give 'lhook'."""
     return re.sub(r"[\s_\-‐–]+", "", fold_case(text))
 
@@ -20,7 +20,7 @@ def natural_key(text: str) -> list[str | int]:
     return [int(part) if position % 2 else part for position, part in enumerate(parts)]
 
 
-def clean(text: str) -> str:
+def clean_name(text: str) -> str:
     """Return a name on one line, without control or invisible characters."""
     one_line = " ".join(unicodedata.normalize("NFC", text).split())
     return one_line if one_line.isprintable() else "".join(filter(str.isprintable, one_line))

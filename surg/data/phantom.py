@@ -67,7 +67,9 @@ INSTRUMENTS = [
 CLASSES = ["background", *(instrument.name for instrument in INSTRUMENTS)]
 
 
-PHANTOM_REMARK = "The phantom's frames are generated, so its scores say nothing about real surgery."
+PHANTOM_WARNING = (
+    "The phantom's frames are generated, so its scores say nothing about real surgery."
+)
 
 
 def is_phantom(dataset: Dataset) -> bool:

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from surg.data.findings import Findings, counted, examples
-from surg.data.names import clean
-from surg.data.readers.files import Tree
+from surg.data.checks.findings import Findings, counted, examples
+from surg.data.names import clean_name
+from surg.data.readers.files import FileTree
 from surg.data.readers.masks import Mask
 from surg.data.readers.pictures import Box, Size
 
@@ -70,7 +70,7 @@ class DataSource:
     @classmethod
     def for_folder(cls, folder: Path, classes: Sequence[str], samples: list[Sample]) -> Self:
         """Return a source of a user's own data, which is named for its folder."""
-        return cls(name=clean(folder.name), classes=classes, samples=samples, folder=folder)
+        return cls(name=clean_name(folder.name), classes=classes, samples=samples, folder=folder)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,12 +78,12 @@ class Importer:
     """A reader of one layout. Each module of `surg.data.importers` defines one, as `IMPORTER`."""
 
     name: str  # the value of --format
-    recognises: Callable[[Tree], bool]
-    read: Callable[[Tree, Options, Findings], list[DataSource]]
+    recognises: Callable[[FileTree], bool]
+    read: Callable[[FileTree, Options, Findings], list[DataSource]]
     rank: int = 1  # of the importers that recognise a path, the lowest rank reads it
     public: bool = True  # all paths in a public layout are read together, as one download
     # While this layout is being imported, it also reads the paths for which this returns True.
-    also_reads: Callable[[Tree], bool] | None = None
+    also_reads: Callable[[FileTree], bool] | None = None
     replaces: Sequence[str] = ()  # the importers that would otherwise read such a path
 
 

@@ -105,15 +105,15 @@ def _check_shared_storage() -> CheckResult:
 
 
 def _check_studies() -> CheckResult:
-    from surg.data.findings import counted
-    from surg.search.studies import VARIABLE, studies
+    from surg.data.checks.findings import counted
+    from surg.search.study_storage import VARIABLE, studies
 
     sweeps = counted(len(studies().names()), "sweep")
     return CheckResult("ok", f"{sweeps} in {os.environ.get(VARIABLE) or 'SURG_HOME'}")
 
 
 def _check_tracking() -> CheckResult:
-    from surg.data.findings import counted
+    from surg.data.checks.findings import counted
     from surg.tracking.store import connect, tracking_uri
 
     models = connect().search_registered_models(max_results=1000)

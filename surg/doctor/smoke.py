@@ -11,7 +11,7 @@ from typing import Any
 
 from pyarrow import fs
 
-from surg.data.findings import counted
+from surg.data.checks.findings import counted
 from surg.doctor.checks import Check, CheckResult, run_checks
 from surg.doctor.installation import INSTALLATION_CHECKS, MAIN_PACKAGES
 from surg.engine.storage import VARIABLE, Storage, shared_storage

@@ -62,7 +62,7 @@ def _folder_size(folder: Path) -> int:
     return size
 
 
-def on_this_node(cache: StageCache) -> Iterator[DiskUse]:
+def local_disk_use(cache: StageCache) -> Iterator[DiskUse]:
     """Yield the disk use of each entry in this node's cache folder."""
     for folder in filter(Path.is_dir, cache.root.iterdir()):
         manifest = None
@@ -71,7 +71,7 @@ def on_this_node(cache: StageCache) -> Iterator[DiskUse]:
         yield DiskUse(folder.name, _stage_name(manifest), _folder_size(folder))
 
 
-def in_shared_storage(cache: StageCache) -> Iterator[DiskUse]:
+def shared_disk_use(cache: StageCache) -> Iterator[DiskUse]:
     """Yield the size of each entry in shared storage."""
     assert cache.storage is not None
     sizes = Counter[str]()

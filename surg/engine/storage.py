@@ -49,7 +49,7 @@ class Storage:
         return f"{self._root}/{name}"
 
     @contextmanager
-    def first_contact(self) -> Iterator[None]:
+    def checking_settings(self) -> Iterator[None]:
         """Report an OSError as a mistake in the user's settings. Use it for a first request."""
         try:
             yield
@@ -60,7 +60,7 @@ class Storage:
     def check(self) -> None:
         """Raise UserError unless a file can be written and removed."""
         name = f"probes/{uuid.uuid4().hex}"
-        with self.first_contact():
+        with self.checking_settings():
             self.write(name, b"")
             self.remove(name)
 

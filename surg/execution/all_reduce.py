@@ -57,7 +57,7 @@ def choose_worker_group(
     By default the group fills the live nodes, or asks an autoscaler for two workers.
     """
     if workers:
-        return workers, choose_worker_resources(capacity, ResourceRequest(gang=workers))
+        return workers, choose_worker_resources(capacity, ResourceRequest(group_size=workers))
     resources = choose_worker_resources(capacity, ResourceRequest(concurrency=2))
     wanted = max(resources.count_slots(live), 2)
     return min(wanted, resources.count_slots(capacity), MAX_WORKERS), resources

@@ -18,7 +18,7 @@ MAX_NODES_PER_TYPE = 1024
 class ResourceRequest:
     """What a sweep asks of a cluster."""
 
-    gang: int = 1  # the most workers that any stage trains on
+    group_size: int = 1  # the most workers that any stage trains on
     light: bool = False  # trials differ only in light stages, so several can share a GPU
     gpu_share: float | None = None
     concurrency: int | None = None
@@ -56,19 +56,19 @@ def choose_worker_resources(nodes: list[Resources], request: ResourceRequest) ->
         resources = _choose_for_cpus(nodes, request)
 
     slots = resources.count_slots(nodes)
-    if slots < request.gang:
+    if slots < request.group_size:
         unit = "GPU" if resources.gpus else "core"
         raise UserError(
-            f"Training needs {request.gang} worker(s), and the cluster can never hold more "
+            f"Training needs {request.group_size} worker(s), and the cluster can never hold more "
             f"than {slots}, with a {unit} each. Lower --workers or add nodes."
         )
     return resources
 
 
 def _choose_for_gpus(gpu_nodes: list[Resources], request: ResourceRequest) -> WorkerResources:
-    default_share = LIGHT_GPU_SHARE if request.light and request.gang == 1 else 1
+    default_share = LIGHT_GPU_SHARE if request.light and request.group_size == 1 else 1
     share = request.gpu_share or default_share
-    if share < 1 and request.gang > 1:
+    if share < 1 and request.group_size > 1:
         raise UserError("Each of --workers needs a whole GPU. Leave out --gpu-share.")
     fewest_cores_per_gpu = min(node.get("CPU", 0) / node["GPU"] for node in gpu_nodes)
     cores_per_gpu = min(MAX_CORES_PER_GPU, fewest_cores_per_gpu)
@@ -79,7 +79,7 @@ def _choose_for_cpus(nodes: list[Resources], request: ResourceRequest) -> Worker
     """Return the largest worker of which enough fit, or else a worker with one core."""
     node_cores = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1]
     max_cores = min(min(node_cores, default=1), MAX_CORES_PER_CPU_WORKER)
-    workers_wanted = max(request.gang, request.concurrency or 1)
+    workers_wanted = max(request.group_size, request.concurrency or 1)
     for cores in range(max_cores, 1, -1):
         resources = WorkerResources(cpus=cores, gpus=0)
         if resources.count_slots(nodes) >= workers_wanted:

@@ -36,7 +36,7 @@ from surg.pipeline.stage import Node
 from surg.pipeline.workspace import Workspace
 from surg.redact import without_credentials
 from surg.training.device import Precision, best_precision
-from surg.training.ranks import RankLostError
+from surg.training.distributed import RankLostError
 
 REPORT_INTERVAL_SECONDS = 0.5
 

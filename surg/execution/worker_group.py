@@ -25,7 +25,7 @@ from surg.execution.task import Outcome, Task
 from surg.execution.worker import make_runner, outcome_from_error, plan_task, run_task
 from surg.home import state_folder
 from surg.pipeline.runner import Runner
-from surg.training.ranks import RankLostError, broadcast_object, is_rank_zero, world_size
+from surg.training.distributed import RankLostError, broadcast_object, is_rank_zero, world_size
 
 # Ranks wait for one another while one of them saves, uploads or scores.
 COLLECTIVE_TIMEOUT = timedelta(hours=1)

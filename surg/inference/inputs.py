@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from surg.data.names import fold_case, natural_key
-from surg.data.readers.files import PICTURE, Tree, check_reachable
+from surg.data.readers.files import IMAGE_SUFFIX, FileTree, check_reachable
 from surg.errors import UserError
 
 VIDEO = r"\.(?:mp4|m4v|mov|avi|mkv|webm|mpe?g|wmv|m2?ts|ts|h264)"
@@ -58,7 +58,7 @@ def plan_prediction(source: Path, out: Path) -> PredictionJob:
     return PredictionJob(_name_outputs(root, paths), labels, overlays, table)
 
 
-def claim_folders(out: Path) -> None:
+def create_output_folders(out: Path) -> None:
     """Create the output folders in `out`, and mark them as ours."""
     try:
         for folder in _check_output_folders(out):
@@ -71,7 +71,7 @@ def claim_folders(out: Path) -> None:
 
 
 def _is_video(path: Path) -> bool:
-    return re.fullmatch(PICTURE, path.suffix, re.IGNORECASE) is None
+    return re.fullmatch(IMAGE_SUFFIX, path.suffix, re.IGNORECASE) is None
 
 
 def _check_output_folders(out: Path) -> list[Path]:
@@ -97,10 +97,10 @@ def _find_inputs(source: Path, output_folders: list[Path]) -> tuple[Path, list[P
         raise UserError(f"{source} lies where the results would go. Choose another --out.")
     if not source.is_dir():
         return source.parent, [source]
-    tree = Tree([source])
+    tree = FileTree([source])
     real_root = tree.root.resolve()
     paths = []
-    for path, _ in tree.find(f"[^/]*(?:{PICTURE}|{VIDEO})"):
+    for path, _ in tree.find(f"[^/]*(?:{IMAGE_SUFFIX}|{VIDEO})"):
         if not is_output(path):
             paths.append(path)
         elif path.resolve() != real_root / path.relative_to(tree.root):

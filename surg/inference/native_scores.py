@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
-from surg.data.run_length import RunLengthMask
 from surg.data.store.dataset import Dataset
 from surg.data.store.frames import Frames
+from surg.data.store.run_length import RunLengthMask
 from surg.digests import json_digest
-from surg.metrics.tally import MetricAccumulator
+from surg.metrics.accumulator import MetricAccumulator
 from surg.progress import ReportProgress
 
 BATCH_SIZE = 8

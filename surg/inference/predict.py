@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from surg.data.findings import BadFile, counted
+from surg.data.checks.findings import BadFile, counted
 from surg.data.store.frames import Pixels
 from surg.data.store.overlay import PALETTE
 from surg.errors import StoppedError, UserError
@@ -59,7 +59,7 @@ class PredictionSummary:
             raise error_class("\n  ".join([heading, *self.failed]))
 
 
-def predict_all(
+def predict_with_bundle(
     bundle: Path,
     job: PredictionJob,
     prompt: str | None = None,

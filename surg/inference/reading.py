@@ -11,9 +11,9 @@ import cv2
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from surg.data.findings import BadFile, counted
-from surg.data.readers.pictures import read_picture
-from surg.data.readers.video import opened_video
+from surg.data.checks.findings import BadFile, counted
+from surg.data.readers.pictures import read_image
+from surg.data.readers.video import open_video
 from surg.data.store.frames import Pixels
 from surg.inference.inputs import InputFile
 
@@ -52,7 +52,7 @@ def read_frames(source: InputFile) -> Iterator[InputFrame]:
     if source.is_video:
         yield from _read_video(source)
     else:
-        pixels = read_picture(source.path).pixels
+        pixels = read_image(source.path).pixels
         yield InputFrame(source, np.asarray(cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB)))
 
 
@@ -65,7 +65,7 @@ def _read_video(source: InputFile) -> Iterator[InputFrame]:
     time = -1
     duration = 0
     is_damaged = False
-    with opened_video(source.path) as (container, stream):
+    with open_video(source.path) as (container, stream):
         for frame in _decode_frames(container, stream):
             if frame is None or frame.is_corrupt:
                 is_damaged = True

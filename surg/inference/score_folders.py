@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from surg.data.checks.findings import BadFile, Findings, counted, examples
 from surg.data.checks.mask_values import Legend
-from surg.data.findings import BadFile, Findings, counted, examples
 from surg.data.names import fold_case
 from surg.data.readers.classes import read_classes
-from surg.data.readers.files import PICTURE, Tree
+from surg.data.readers.files import IMAGE_SUFFIX, FileTree
 from surg.data.readers.masks import MaskFile
-from surg.data.readers.pictures import describe
+from surg.data.readers.pictures import format_size
 from surg.data.store.dataset import IGNORE
 from surg.errors import UserError
+from surg.metrics.accumulator import run_length_confusion
 from surg.metrics.confusion import Counts, class_iou
-from surg.metrics.frame_iou import Rules, frame_metrics, frame_terms, overlaps
-from surg.metrics.tally import run_confusion
+from surg.metrics.frame_iou import ScoringRules, frame_metrics, frame_terms, overlaps
 from surg.progress import ReportProgress, ignore_progress
 
 MAX_PROBLEMS_SHOWN = 10
@@ -32,7 +32,7 @@ def score_folders(
     predicted: Path,
     *,
     classes: Path | None = None,
-    rules: Rules = "isinet",
+    rules: ScoringRules = "isinet",
     only_predicted: bool = False,
     report: ReportProgress = ignore_progress,
 ) -> dict[str, Any]:
@@ -107,11 +107,11 @@ def _raise_if_any(problems: list[str]) -> None:
 
 def _find_label_maps(folder: Path) -> dict[str, Path]:
     """Return the folder's pictures by relative path, without extension and ignoring case."""
-    tree = Tree([folder])
+    tree = FileTree([folder])
     if not tree.root.is_dir():
         raise UserError(f"{folder} is not a folder. Give a folder of label maps.")
     files: dict[str, Path] = {}
-    for path, _ in tree.find(f"[^/]*{PICTURE}"):
+    for path, _ in tree.find(f"[^/]*{IMAGE_SUFFIX}"):
         name = fold_case(path.relative_to(tree.root).with_suffix("").as_posix())
         if files.setdefault(name, path) != path:
             raise UserError(f"{files[name]} and {path} name the same frame. Remove one of them.")
@@ -146,14 +146,14 @@ def _confusion(truth: MaskFile, predicted: MaskFile, class_count: int) -> Counts
     true_runs = truth.read()
     predicted_runs = predicted.read()
     if true_runs.shape != predicted_runs.shape:
-        true_size = describe(true_runs.shape[::-1])
-        predicted_size = describe(predicted_runs.shape[::-1])
+        true_size = format_size(true_runs.shape[::-1])
+        predicted_size = format_size(predicted_runs.shape[::-1])
         raise BadFile(
             predicted.path,
             f"is {predicted_size}, but {truth.path} is {true_size}. "
             "Predict at the annotation's size.",
         )
-    confusion = run_confusion(true_runs, predicted_runs)[:class_count]
+    confusion = run_length_confusion(true_runs, predicted_runs)[:class_count]
     if confusion[:, IGNORE].any():
         raise BadFile(
             predicted.path,

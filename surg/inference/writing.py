@@ -15,7 +15,7 @@ from PIL import Image
 from surg.data.readers.tables import TableWriter
 from surg.data.store.frames import Pixels
 from surg.inference.drawing import OverlayRenderer
-from surg.inference.inputs import InputFile, PredictionJob, claim_folders
+from surg.inference.inputs import InputFile, PredictionJob, create_output_folders
 from surg.inference.reading import InputFrame, VideoTiming
 
 # Overlays are only for viewing. At x264's default preset, encoding takes longer than the model.
@@ -102,7 +102,7 @@ class PredictionWriter:
         self.frame_count = 0
         self.seen_counts = dict.fromkeys(names.values(), 0)  # name → frames that show it
         self.max_existence: float | None = None  # the prompt's highest probability in any frame
-        claim_folders(job.labels.parent)
+        create_output_folders(job.labels.parent)
         _open_new_file(job.table).close()
         header = ["file", "frame", "seconds", "instruments"]
         header += [f"{name} (% of frame)" for name in names.values()]

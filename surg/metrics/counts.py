@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from safetensors.numpy import load, save
 
 from surg.metrics.confusion import class_groups
-from surg.metrics.frame_iou import RATIOS, Terms, overlaps, term_names
+from surg.metrics.frame_iou import FRAME_METRICS, Terms, overlaps, term_names
 
 COUNTS_FILE = "counts.safetensors"  # an output of every `evaluate` stage
 
@@ -94,11 +94,11 @@ class VideoCounts:
         names = term_names(self.names)
         if terms is None or metric not in (*names, "mc_iou"):
             return None
-        per_class = terms[:, len(RATIOS) :]
+        per_class = terms[:, len(FRAME_METRICS) :]
         selected = per_class if metric == "mc_iou" else terms[:, [names.index(metric)]]
         return _stack_ratios(selected[..., 0], selected[..., 1])
 
-    def on(self, videos: Sequence[int]) -> Self:
+    def reindex(self, videos: Sequence[int]) -> Self:
         """Return these counts with a row for each of `videos`; the added rows are zero.
 
         `videos` must be in ascending order, and include all of `self.videos`.

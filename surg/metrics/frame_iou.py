@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 from surg.metrics.confusion import Counts
 
 # The two conventions differ on frames without instruments: TP-SIS scores cases that ISINet skips.
-Rules = Literal["isinet", "tpsis"]
-# … × (`RATIOS`, then each instrument class) × (numerator, denominator)
+ScoringRules = Literal["isinet", "tpsis"]
+# … × (`FRAME_METRICS`, then each instrument class) × (numerator, denominator)
 Terms = NDArray[np.float64]
 
-RATIOS = ("challenge_iou", "isi_iou", "presence_precision", "presence_recall", "absent_area")
+FRAME_METRICS = ("challenge_iou", "isi_iou", "presence_precision", "presence_recall", "absent_area")
 
 
 def overlaps(confusion: Counts) -> Counts:
@@ -33,7 +33,7 @@ def overlaps(confusion: Counts) -> Counts:
     return np.stack([intersection, confusion.sum(-1), confusion.sum(-2)], axis=-2)
 
 
-def frame_terms(counts: Counts, rules: Rules = "isinet") -> Terms:
+def frame_terms(counts: Counts, rules: ScoringRules = "isinet") -> Terms:
     """Return each metric's numerator and denominator, from the `overlaps` of single frames.
 
     `counts` is … × 3 × classes, where class 0 is background.
@@ -67,7 +67,7 @@ def frame_terms(counts: Counts, rules: Rules = "isinet") -> Terms:
     all_pixels = counts[..., 1, :].sum(-1)
     absent_area = (absent_class_pixels, all_pixels)
 
-    pairs = (challenge, isi, precision, recall, absent_area)  # in the order of RATIOS
+    pairs = (challenge, isi, precision, recall, absent_area)  # in the order of FRAME_METRICS
     overall = np.stack([np.stack(pair, -1) for pair in pairs], -2)  # … × 5 × 2
     per_class = np.stack([iou, is_scored], -1)  # … × instruments × 2
     return np.concatenate([overall, per_class], -2)
@@ -75,7 +75,7 @@ def frame_terms(counts: Counts, rules: Rules = "isinet") -> Terms:
 
 def term_names(class_names: Sequence[str]) -> list[str]:
     """Return the metric name of each row of `Terms`."""
-    return [*RATIOS, *(f"class_iou/{name}" for name in class_names[1:])]
+    return [*FRAME_METRICS, *(f"class_iou/{name}" for name in class_names[1:])]
 
 
 def frame_metrics(terms: Terms, class_names: Sequence[str]) -> dict[str, float]:
@@ -89,7 +89,7 @@ def frame_metrics(terms: Terms, class_names: Sequence[str]) -> dict[str, float]:
         for name, (numerator, denominator) in zip(names, terms, strict=True)
         if denominator
     }
-    class_ious = [metrics[name] for name in names[len(RATIOS) :] if name in metrics]
+    class_ious = [metrics[name] for name in names[len(FRAME_METRICS) :] if name in metrics]
     if class_ious:
         metrics["mc_iou"] = float(np.mean(class_ious))
     return metrics

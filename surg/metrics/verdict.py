@@ -22,7 +22,7 @@ VerdictLabel = Literal["better", "worse", "cannot tell"]
 
 CONFIDENCE = 0.95
 # Four videos all favour one side by chance once in 16 times, which is more than 5%.
-FEWEST_VIDEOS = 5
+MIN_VIDEOS = 5
 # With leave-one-out, a lucky trial would be selected for nearly every video, and "better" would be
 # wrong about one time in ten. Two folds would cost much power.
 FOLDS = 3
@@ -151,7 +151,7 @@ def _verdict_from_gains(gains: Floats, has_support: NDArray[np.bool_], sign: int
     gain = float(repeat_gains.mean())
     videos = int(has_support.sum())
     runs = gains.shape[1]
-    if videos < FEWEST_VIDEOS:
+    if videos < MIN_VIDEOS:
         return Verdict(word="cannot tell", gain=gain, low=None, high=None, videos=videos, runs=runs)
 
     rng = np.random.default_rng(0)

@@ -42,7 +42,7 @@ def upsample_logits(coarse_logits: Tensor, size: tuple[int, int]) -> Tensor:
     return upsample(to_channels_first(coarse_logits), size)
 
 
-def best_channels(coarse_logits: Tensor, size: tuple[int, int]) -> Tensor:
+def upsampled_argmax(coarse_logits: Tensor, size: tuple[int, int]) -> Tensor:
     """Upsample the logits, and return each pixel's highest channel (batch × height × width)."""
     logits = upsample_logits(coarse_logits, size)
     return argmax_channels(logits).to(torch.uint8)

@@ -15,7 +15,7 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor
 
-from .deeplab import Backbone, DeepLab, Head, best_channels
+from .deeplab import Backbone, DeepLab, Head, upsampled_argmax
 
 
 class DeepLabSegmenter:
@@ -61,7 +61,7 @@ class DeepLabSegmenter:
         candidates = [0, *exceeds_background.nonzero().flatten().tolist()]
         if len(candidates) == 1:
             return np.zeros(size, np.uint8)
-        winners = best_channels(logits[None, candidates], size)[0].cpu().numpy()
+        winners = upsampled_argmax(logits[None, candidates], size)[0].cpu().numpy()
         id_table = bytes(self.class_ids[channel] for channel in candidates).ljust(256, b"\0")
         # NumPy's indexing would first widen each pixel to 64 bits; `translate` does not.
         class_ids = bytearray(winners.data).translate(id_table)

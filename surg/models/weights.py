@@ -34,7 +34,7 @@ def read_metadata(path: Path) -> Any:
 
 
 @contextmanager
-def downloading(name: str, what: str, key: str | None = None) -> Iterator[None]:
+def explain_download_errors(name: str, what: str, key: str | None = None) -> Iterator[None]:
     """Turn any failure to download `what` from the repository `name` into a UserError.
 
     The message starts with `key`, the setting that holds the name, if there is one.
@@ -64,7 +64,7 @@ def pretrained_file(name: str, filename: str = WEIGHTS_FILE) -> Path:
         return local / filename
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    with downloading(name, filename):
+    with explain_download_errors(name, filename):
         cached = try_to_load_from_cache(name, filename)
         return Path(cached if isinstance(cached, str) else hf_hub_download(name, filename))
 

@@ -8,7 +8,7 @@ import torch
 
 from surg.training.cpu_tuning import reuse_freed_memory
 from surg.training.device import default_device
-from surg.training.features import FeatureCache, default_budget
+from surg.training.feature_cache import FeatureCache, default_budget
 
 MAX_OBJECTS = 8
 

@@ -10,9 +10,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from surg.models.deeplab import DeepLab, best_channels
+from surg.models.deeplab import DeepLab, upsampled_argmax
 from surg.progress import ReportProgress, ignore_progress
-from surg.rebalance.compose import CHUNK, Composer, Composites, Placements
+from surg.rebalance.compose import CHUNK_SIZE, Composer, Composites, Placements
 from surg.settings import Settings
 
 # Takes placements with one paste each, and returns the class id that a model predicts for each.
@@ -60,7 +60,7 @@ class BlendSettings(Settings):
 def majority_classes(model: DeepLab, channels: tuple[int, ...], composites: Composites) -> Tensor:
     """Return the class id that the model predicts most often within each sample's only paste."""
     output = model(composites.images)
-    predicted = best_channels(output.coarse_logits, output.size)
+    predicted = upsampled_argmax(output.coarse_logits, output.size)
     predicted = predicted.flatten(1).long()  # samples × pixels
     in_paste = composites.pastes.flatten(1).float()
     votes = torch.zeros(len(predicted), len(channels), device=predicted.device)
@@ -108,13 +108,13 @@ class Blender:
 
         Without a probe, the later pastes have random classes.
         """
-        chunk_count = math.ceil(self.sample_count / CHUNK)
+        chunk_count = math.ceil(self.sample_count / CHUNK_SIZE)
         chunks = []
         for chunk in range(chunk_count):
-            rngs = [np.random.default_rng([self._seed, chunk, row]) for row in range(CHUNK)]
+            rngs = [np.random.default_rng([self._seed, chunk, row]) for row in range(CHUNK_SIZE)]
             samples = [[self._random_background(rng)] for rng in rngs]
             if paste:
-                self._add_pastes(chunk * CHUNK, samples, rngs, probe)
+                self._add_pastes(chunk * CHUNK_SIZE, samples, rngs, probe)
             chunks.append(self._to_placements(samples))
             report("blend", chunk + 1, chunk_count)
         return Placements.concatenate(chunks)
@@ -131,7 +131,9 @@ class Blender:
         first_classes = [rng.choice(self._classes) for rng in rngs]
         if self._settings.per_class:
             class_count = len(self._classes)
-            first_classes = [self._classes[(start + row) % class_count] for row in range(CHUNK)]
+            first_classes = [
+                self._classes[(start + row) % class_count] for row in range(CHUNK_SIZE)
+            ]
         for layers, class_id, rng in zip(samples, first_classes, rngs, strict=True):
             layers.append(self._random_paste(class_id, layers[0], rng))
 

@@ -28,7 +28,7 @@ def fit_offsets(logits: Tensor, labels: Tensor, real_shares: Tensor, strength: f
 
 
 @torch.no_grad()
-def fold_offsets(classifier: nn.Conv2d, offsets: Tensor) -> None:
+def add_offsets_to_bias(classifier: nn.Conv2d, offsets: Tensor) -> None:
     """Add the offsets to the classifier's bias, so that the saved model needs no extra step."""
     assert classifier.bias is not None
     classifier.bias += offsets

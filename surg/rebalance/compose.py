@@ -16,7 +16,7 @@ from surg.rebalance.memory import OPAQUE, Cutouts
 
 # Composites are probed, encoded and cached in full chunks of this many samples, so that a sample's
 # results are the same in a small set and in a large one.
-CHUNK = 16
+CHUNK_SIZE = 16
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Placements:
         return type(self)(*moved)
 
     def chunks(self) -> list[Self]:
-        splits = [tensor.split(CHUNK) for tensor in self.tensors().values()]
+        splits = [tensor.split(CHUNK_SIZE) for tensor in self.tensors().values()]
         return [type(self)(*tensors) for tensors in zip(*splits, strict=True)]
 
     @classmethod

@@ -9,14 +9,14 @@ import torch
 from numpy.typing import NDArray
 
 from surg.continual.plots import (
-    Classes,
+    PlotClasses,
     draw_confusion,
     draw_feature_tsne,
     draw_forgetting,
     draw_head_bias,
     draw_weight_tsne,
 )
-from surg.continual.scoring import SCORING_BATCH, Predict
+from surg.continual.scoring import SCORING_BATCH, Predictor
 from surg.data.readers.tables import write_table
 from surg.data.store.frames import Frames
 from surg.engine.entry import Curves
@@ -25,7 +25,7 @@ from surg.metrics.embedding import Points, separation, tsne
 from surg.metrics.forgetting import forgetting
 from surg.models.deeplab import Head
 from surg.rebalance.regions import choose_regions, region_features
-from surg.training.device import exact_inference
+from surg.training.device import float32_inference
 
 # Metric → the title of its column in sources.csv.
 SOURCE_COLUMNS = {
@@ -53,7 +53,7 @@ class DiagnosticsWriter:
         self._channels = channels
         self._base_count = base_count
         self._names = [frames.classes[class_id] for class_id in channels]
-        self._classes = Classes(channels, self._names, base_count)
+        self._classes = PlotClasses(channels, self._names, base_count)
 
     def write_source_scores(self, sources: NDArray[np.str_], confusion: Counts) -> None:
         """Score each data source on its own videos.
@@ -139,7 +139,7 @@ class DiagnosticsWriter:
         draw_weight_tsne(self._folder / "head_tsne.png", self._classes, points_by_head)
 
     def write_feature_tsne(
-        self, heads: Mapping[str, Head], make_predictor: Callable[[Head], Predict]
+        self, heads: Mapping[str, Head], make_predictor: Callable[[Head], Predictor]
     ) -> None:
         """Plot a t-SNE of instrument features for each head, and score how well classes part."""
         chosen = choose_regions(self._frames, self._split, self._channels[1:])  # frames × classes
@@ -161,11 +161,11 @@ class DiagnosticsWriter:
             panels[f"{title}\n{caption}".strip()] = points
         draw_feature_tsne(self._folder / "feature_tsne.png", self._classes, channels, panels)
 
-    def _region_vectors(self, compute_features: Predict, chosen: NDArray[np.bool_]) -> Points:
+    def _region_vectors(self, compute_features: Predictor, chosen: NDArray[np.bool_]) -> Points:
         """Return the mean feature of each chosen region, as regions × features."""
         rows = np.flatnonzero(chosen.any(1))
         vectors = []
-        with exact_inference():
+        with float32_inference():
             for start in range(0, len(rows), SCORING_BATCH):
                 batch = rows[start : start + SCORING_BATCH]
                 features = compute_features(batch)  # batch × features × height/4 × width/4

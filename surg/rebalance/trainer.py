@@ -11,14 +11,14 @@ from torch import Tensor
 
 from surg.continual.losses import cross_entropy
 from surg.continual.schedule import HeadSchedule
-from surg.continual.trainer import freeze_norm_statistics, head_groups
+from surg.continual.trainer import freeze_norm_statistics, head_parameter_groups
 from surg.data.store.dataset import IGNORE
 from surg.models.deeplab import Backbone, Head, Output
 from surg.rebalance.cdl import binary_cross_entropy, contrastive, soft_dice
-from surg.rebalance.compose import CHUNK, Composites
+from surg.rebalance.compose import CHUNK_SIZE, Composites
 from surg.training.cpu_tuning import speed_up_depthwise
 from surg.training.device import Precision, autocast
-from surg.training.features import Chunk
+from surg.training.feature_cache import Chunk
 from surg.training.learner import Batch, Learner, ParameterGroup, TrainingContext
 
 CHUNK_FIELDS = ("fine", "coarse", "labels", "coverage", "class_ids")
@@ -55,7 +55,7 @@ class RebalanceSchedule(HeadSchedule):
 
 
 @torch.no_grad()
-def encode(backbone: Backbone, composites: Composites, precision: Precision) -> Chunk:
+def encode_composites(backbone: Backbone, composites: Composites, precision: Precision) -> Chunk:
     """Run the backbone on a chunk, and return what training needs, in the order of CHUNK_FIELDS.
 
     The two feature maps are samples × height × width × channels.
@@ -107,7 +107,7 @@ class RebalanceLearner(Learner):
         self.register_buffer("channel_of_class", channel_of_class, persistent=False)
 
     def batch(self, indices: NDArray[np.int64], rng: np.random.Generator) -> Batch:
-        locations = [divmod(index, CHUNK) for index in indices.tolist()]
+        locations = [divmod(index, CHUNK_SIZE) for index in indices.tolist()]
         device = self.channel_of_class.device
         batch = {}
         for field, name in enumerate(CHUNK_FIELDS):
@@ -144,9 +144,9 @@ class RebalanceLearner(Learner):
         rng = np.random.default_rng(context.seed)
         indices = np.arange(min(self.sample_count, CALIBRATION_SAMPLES))
         all_logits, all_labels = [], []
-        for start in range(0, len(indices), CHUNK):
+        for start in range(0, len(indices), CHUNK_SIZE):
             with autocast(context.device, context.precision):
-                batch = self.batch(indices[start : start + CHUNK], rng)
+                batch = self.batch(indices[start : start + CHUNK_SIZE], rng)
                 output, labels = self._forward(batch)
             labels = subsample_labels(labels, output.coarse_logits.shape[2:], rng)
             valid = labels != IGNORE
@@ -155,7 +155,7 @@ class RebalanceLearner(Learner):
         return torch.cat(all_logits), torch.cat(all_labels)
 
     def parameter_groups(self) -> list[ParameterGroup]:
-        return head_groups(self.head, self._schedule)
+        return head_parameter_groups(self.head, self._schedule)
 
     def train(self, mode: bool = True) -> "RebalanceLearner":
         super().train(mode)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from surg.errors import UserError
-from surg.registry.versions import TRIAL_TAG, Registry, Version, fetched_model
+from surg.registry.versions import TRIAL_TAG, Registry, Version, fetch_model
 
 # The version tags that are listed. MLflow stores each as text.
 TAG_TYPES = {"sweep": str, "trial": int, "data": str, "objective": str, "val": float, "test": float}
@@ -41,7 +41,7 @@ def save_copy(model: str, out: Path) -> None:
     is_empty_folder = out.is_dir() and not any(out.iterdir())
     if out.exists() and not is_empty_folder:
         raise UserError(f"{out} exists, and is not an empty folder. Choose another --out.")
-    with fetched_model(model) as folder:
+    with fetch_model(model) as folder:
         try:
             out.mkdir(parents=True, exist_ok=True)
             mode = out.stat().st_mode

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from surg import __version__
-from surg.data.phantom import PHANTOM_REMARK, is_phantom
+from surg.data.phantom import PHANTOM_WARNING, is_phantom
 from surg.data.store.dataset import Dataset
 from surg.data.store.frames import Frames
 from surg.digests import json_digest
@@ -35,7 +35,7 @@ from surg.registry.versions import (
     TRIAL_TAG,
     Registry,
     Version,
-    changing_registry,
+    locked_registry,
 )
 from surg.tracking.runs import Experiment, Run
 from surg.training.device import Precision
@@ -97,7 +97,7 @@ def promote(
             `force` skips this check.
         StoppedError: The packaged model does not reproduce the trial's score.
     """
-    with changing_registry() as registry:
+    with locked_registry() as registry:
         current = None if force else registry.version_with_alias(model, alias)
         existing = _find_existing_version(registry, model, candidate)
         if existing:
@@ -198,7 +198,7 @@ def _build_lineage(
     dataset = candidate.dataset
     size = read_bundle_metadata(bundle)["size"]
     evaluate_stage = recipe.plan(dataset, "float32")[-1].stage
-    phantom_remarks = [PHANTOM_REMARK] if is_phantom(dataset) else []
+    phantom_remarks = [PHANTOM_WARNING] if is_phantom(dataset) else []
     return Lineage(
         surg_version=__version__,
         sweep=candidate.sweep,

@@ -19,7 +19,7 @@ from surg.recipes.surgcss.inpaint import BACKGROUNDS_FILE
 from surg.recipes.surgcss.memory import CUTOUTS_FILE
 from surg.recipes.teach.recipe import ParentSettings, Teach
 from surg.registry.lineage import LINEAGE_FILE, Lineage
-from surg.registry.versions import BUNDLE_PATH, fetched_model
+from surg.registry.versions import BUNDLE_PATH, fetch_model
 from surg.training.device import Precision
 
 # Of the new data's name within the joined dataset's, which is part of a sweep's default name.
@@ -52,7 +52,7 @@ def prepare_teaching(
     """
     new_data = (data, find_dataset(data))
     evaluation = (eval_data, find_dataset(eval_data)) if eval_data else None
-    with fetched_model(model) as folder:
+    with fetch_model(model) as folder:
         bundle = folder / BUNDLE_PATH
         size = read_bundle_metadata(bundle)["size"]
         lineage = Lineage.read(folder / LINEAGE_FILE)

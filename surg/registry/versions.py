@@ -216,7 +216,7 @@ class Registry:
 
 
 @contextmanager
-def changing_registry() -> Iterator[Registry]:
+def locked_registry() -> Iterator[Registry]:
     """Yield the registry under a lock, to change it.
 
     Without the lock, two promotions could both be compared with the same champion.
@@ -233,7 +233,7 @@ def _is_registered(model: str) -> bool:
 
 
 @contextmanager
-def fetched_model(model: str, part: str = "") -> Iterator[Path]:
+def fetch_model(model: str, part: str = "") -> Iterator[Path]:
     """Yield the path of a model's files, or of a part of them.
 
     `model` is a saved folder, or a URI for `Registry.resolve`, which is downloaded temporarily.

@@ -15,7 +15,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from numpy.typing import NDArray
 
 from surg.report.contents import ReportContents, TrialRow, TrialTable
-from surg.report.wording import is_number
+from surg.report.formatting import is_number
 
 TEXT_COLOUR = "#1d2733"
 MUTED_COLOUR = "#9aa7b5"

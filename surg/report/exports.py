@@ -9,9 +9,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from surg.data.readers.tables import never_a_formula
+from surg.data.readers.tables import escape_formula
 from surg.report.contents import TrialRow, TrialTable
-from surg.report.wording import format_exact, format_short, is_number
+from surg.report.formatting import format_exact, format_short, is_number
 
 LATEX_TOP_TRIALS = 10
 LATEX_ESCAPES = str.maketrans(
@@ -80,7 +80,7 @@ def as_csv(trials: TrialTable) -> bytes:
     buffer = io.StringIO()
     writer = csv.writer(buffer)
     for row in [table.column_names, *rows]:
-        writer.writerow(map(never_a_formula, row))
+        writer.writerow(map(escape_formula, row))
     return buffer.getvalue().encode("utf-8")
 
 

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from surg.data.run_length import RunLengthMask
 from surg.data.store.dataset import IGNORE
 from surg.data.store.frames import Frames, Pixels
 from surg.data.store.overlay import PALETTE, overlay, sheet
+from surg.data.store.run_length import RunLengthMask
 from surg.engine.cache import StageCache
 from surg.engine.entry import DamagedEntryError
 from surg.errors import UserError
 from surg.inference.bundle import open_bundle
-from surg.metrics.tally import MetricAccumulator
+from surg.metrics.accumulator import MetricAccumulator
 from surg.recipes.decode import FRAMES_FILE
 from surg.report.contents import Gallery, GalleryFrame
 from surg.search.definition import Definition

@@ -18,7 +18,7 @@ from surg.search.trial import Trial
 from surg.search.verdicts.on_validation import (
     compare_on_validation,
     confirmation_reruns,
-    stored_test_comparison,
+    stored_test_comparisons,
     video_counts,
 )
 
@@ -44,7 +44,7 @@ def gather_trials(record: Record, trials: list[Trial]) -> TrialTable:
         winner=winner.number if winner else None,
         front=[trial.number for trial in record.pareto_front(trials)] if space.against else (),
         rerun_scores=rerun_scores,
-        comparisons=[*on_validation, *stored_test_comparison(record)],
+        comparisons=[*on_validation, *stored_test_comparisons(record)],
     )
 
 
@@ -103,7 +103,7 @@ def gather_contents(record: Record, *, frames: bool) -> ReportContents:
     return ReportContents(
         trials=table,
         pipeline=definition.pipeline,
-        running=record.is_live(),
+        running=record.is_running(),
         log_scale_keys=[key for key, parameter in definition.space.params.items() if parameter.log],
         reseeded_stages=list(dict.fromkeys(reseeded)),
         class_gains=class_gains,

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from surg.report.contents import TrialTable
-from surg.report.wording import format_exact, is_number
+from surg.report.formatting import format_exact, is_number
 
 MIN_IMPORTANCE_TRIALS = 10
 TREE_COUNT = 48

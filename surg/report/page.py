@@ -12,10 +12,10 @@ from surg import __version__
 from surg.progress import duration
 from surg.report import charts
 from surg.report.contents import ReportContents
+from surg.report.formatting import count_states, format_short
 from surg.report.importance import MIN_IMPORTANCE_TRIALS, parameter_importance
 from surg.report.sharing import stage_sharing
-from surg.report.wording import count_states, format_short
-from surg.search.verdicts.comparison import Comparison, signed
+from surg.search.verdicts.comparison import Comparison, format_signed
 
 TEMPLATES = Path(__file__).with_name("templates")
 MAX_FAILURES_SHOWN = 10
@@ -65,7 +65,7 @@ def _environment() -> Environment:
         "gain": "{:+z.2f}".format,
         "mean": fmean,
         "points": "{:.2f}".format,
-        "signed_points": signed,
+        "signed_points": format_signed,
         "interval_positions": _interval_positions,
     }
     return environment

@@ -7,7 +7,7 @@ from contextlib import suppress
 from surg.engine.dotted_keys import Values, parse_assignments
 from surg.errors import UserError
 from surg.pipeline.loading import build_recipe, recipe_class, recipe_values
-from surg.search.space import canonical
+from surg.search.space import canonical_json
 
 
 def rebuild_command(pipeline: str, data: str, values: Values) -> str:
@@ -19,7 +19,8 @@ def rebuild_command(pipeline: str, data: str, values: Values) -> str:
         return {
             key: value
             for key, value in values.items()
-            if key not in preset_values or canonical(preset_values[key]) != canonical(value)
+            if key not in preset_values
+            or canonical_json(preset_values[key]) != canonical_json(value)
         }
 
     presets = recipe_class(pipeline).presets
@@ -39,6 +40,6 @@ def _assignment(key: str, value: object) -> str:
         assignment = f"{key}={text}"
         with suppress(UserError):
             parsed = parse_assignments([assignment])
-            if assignment.isprintable() and canonical(parsed) == canonical({key: value}):
+            if assignment.isprintable() and canonical_json(parsed) == canonical_json({key: value}):
                 return assignment
     return f"{key}={json.dumps(value)}"

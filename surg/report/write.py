@@ -20,7 +20,7 @@ ARTIFACT_NAME = "report.html"
 
 
 @dataclass(frozen=True)
-class Written:
+class WrittenReport:
     """What `write_report` returns."""
 
     path: str
@@ -30,7 +30,7 @@ class Written:
 
 def write_report(
     sweep: str, out: str | os.PathLike[str] | None = None, *, frames: bool = True
-) -> Written:
+) -> WrittenReport:
     """Write the sweep's report to `out`, by default `SWEEP.html`.
 
     The file's suffix chooses its format: `.html`, `.csv`, `.parquet` or `.tex`.
@@ -52,7 +52,7 @@ def write_report(
         page = as_html(contents)
         _write_file(path, page)
         run_id = _log_to_mlflow(record, page)
-    return Written(str(path), trials.comparisons[0].as_json(), run_id)
+    return WrittenReport(str(path), trials.comparisons[0].as_json(), run_id)
 
 
 def _write_file(path: Path, content: bytes) -> None:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from surg.data.checks.leaks import leaked_frames
-from surg.data.findings import counted, examples
-from surg.data.names import word_key
+from surg.data.checks.findings import counted, examples
+from surg.data.checks.leaks import find_leaked_frames
+from surg.data.names import name_key
 from surg.data.store.dataset import Dataset
 from surg.errors import UserError
 from surg.rosis.prompts import PromptSet
@@ -30,11 +30,11 @@ def match_classes(
     Raises:
         UserError: No class but the background matches, or two classes have the same prompt.
     """
-    trained_by_key = {word_key(prompt_set.prompt_name(name)): name for name in trained_names}
+    trained_by_key = {name_key(prompt_set.prompt_name(name)): name for name in trained_names}
     other_names = [other_classes[class_id] for class_id in class_ids]
     names, shared_ids = [], []
     for class_id, name in zip(class_ids, other_names, strict=True):
-        trained_name = trained_by_key.get(word_key(prompt_set.prompt_name(name)))
+        trained_name = trained_by_key.get(name_key(prompt_set.prompt_name(name)))
         names.append(trained_name or name)
         if trained_name:
             shared_ids.append(class_id)
@@ -59,7 +59,7 @@ def check_held_out(
             f"evaluate.cross_fold is {fold}, but '{other_name}' has "
             f"{counted(other.fold_count, 'fold')}. They are numbered from 0."
         )
-    if leaked := leaked_frames(trained, trained_fold, other, fold):
+    if leaked := find_leaked_frames(trained, trained_fold, other, fold):
         raise UserError(
             f"evaluate.cross_data: the model would train on {counted(len(leaked), 'frame')} that "
             f"'{other_name}' holds out ({examples(leaked)}). Choose a dataset of other videos."

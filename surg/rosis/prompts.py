@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict
 from tokenizers import Tokenizer
 
 from surg.data.importers._endovis import TYPES
-from surg.data.names import clean, word_key
+from surg.data.names import clean_name, name_key
 from surg.digests import json_digest
 from surg.engine.validation import validate
 from surg.engine.yaml_files import format_yaml, read_yaml
@@ -28,7 +28,7 @@ PromptKind = Literal["label", "name", "description", "location"]
 def _validate_text(text: str) -> str:
     if not any(character.isalnum() for character in text):
         raise ValueError("it is empty. Write the text, or remove the line.")
-    return clean(text)
+    return clean_name(text)
 
 
 def _template_validator(*fields: str) -> AfterValidator:
@@ -40,7 +40,7 @@ def _template_validator(*fields: str) -> AfterValidator:
         if set(found) != set(placeholders):
             expected = " and ".join(placeholders)
             raise ValueError(f"'{template}' must hold {expected}, and no other braces.")
-        return clean(template)
+        return clean_name(template)
 
     return AfterValidator(check)
 
@@ -89,10 +89,10 @@ class PromptFile(Settings):
 
     def check_classes(self, known: Sequence[str], path: str) -> None:
         """Raise UserError if the file names a class twice, or one that is not in `known`."""
-        known_keys = {word_key(name) for name in known}
+        known_keys = {name_key(name) for name in known}
         seen_keys = set()
         for name in self.classes:
-            key = word_key(name)
+            key = name_key(name)
             if key not in known_keys:
                 raise UserError(f"{path}: the data has no class '{name}'. {suggest(name, known)}")
             if key in seen_keys:
@@ -102,7 +102,7 @@ class PromptFile(Settings):
     def entry(self, class_name: str) -> ClassWording:
         """Return a class's entry, ignoring case and hyphens, or an empty one."""
         for name, wording in self.classes.items():
-            if word_key(name) == word_key(class_name):
+            if name_key(name) == name_key(class_name):
                 return wording
         return ClassWording()
 
@@ -118,7 +118,7 @@ def default_prompts(*class_lists: Sequence[str]) -> PromptFile:
     Papers call EndoVis2017's `Other` the ultrasound probe, which is EndoVis2018's name for it. The
     first dataset that has an `Other` decides whether that applies.
     """
-    first_with_other = next((names for names in class_lists if "other" in map(word_key, names)), ())
+    first_with_other = next((names for names in class_lists if "other" in map(name_key, names)), ())
     if tuple(first_with_other) == TYPES[2017]:
         return PromptFile(classes={"other": ClassWording(name="ultrasound probe")})
     return PromptFile()
@@ -155,7 +155,7 @@ class PromptSet:
         for file in self._files:
             if name := file.entry(class_name).name:
                 return name
-        return clean(class_name.replace("_", " ").lower())
+        return clean_name(class_name.replace("_", " ").lower())
 
     def description(self, class_name: str) -> str | None:
         """Return a class's description. One renamed to a built-in class gets that class's."""

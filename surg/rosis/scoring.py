@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from surg.data.run_length import RunLengthMask
 from surg.data.store.dataset import IGNORE, Dataset
 from surg.data.store.frames import Frames, Pixels, Rows
 from surg.data.store.overlay import overlay, sheet
-from surg.metrics.frame_iou import RATIOS, Rules
-from surg.metrics.tally import MetricAccumulator
+from surg.data.store.run_length import RunLengthMask
+from surg.metrics.accumulator import MetricAccumulator
+from surg.metrics.frame_iou import FRAME_METRICS, ScoringRules
 from surg.rosis.model.combine import (
     CombineRule,
     FramePrediction,
@@ -51,7 +51,7 @@ def load_annotations(dataset: Dataset, rows: Rows) -> list[RunLengthMask]:
 
 def metric_names(classes: Sequence[str]) -> list[str]:
     """Return the names that `score_predictions` can report."""
-    names = [*RATIOS, "mc_iou", "miou", "miou_instruments"]
+    names = [*FRAME_METRICS, "mc_iou", "miou", "miou_instruments"]
     names += ["existence_precision", "existence_recall"]
     names += [f"oracle/{name}" for name in ORACLE_METRICS]
     names += [f"class_iou/{name}" for name in classes[1:]]
@@ -66,7 +66,7 @@ def score_predictions(
     *,
     class_ids: Sequence[int],
     threshold: float,
-    rules: Rules,
+    rules: ScoringRules,
 ) -> PromptScores:
     """Score a prediction for each row. Its classes are in the order of `class_ids`.
 
@@ -133,7 +133,7 @@ def score_predictions(
 
 
 def score_segmenter(
-    segmenter: PromptedSegmenter, dataset: Dataset, frames: Frames, split: str, rules: Rules
+    segmenter: PromptedSegmenter, dataset: Dataset, frames: Frames, split: str, rules: ScoringRules
 ) -> PromptScores:
     """Run a packaged model on a split, and score it as the `evaluate` stage does."""
     rows = frames.rows(split)

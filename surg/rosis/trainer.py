@@ -20,8 +20,8 @@ from surg.rosis.model.network import PromptOutput
 from surg.rosis.model.predictor import PromptPredictor
 from surg.rosis.model.text import tokenise_batch
 from surg.rosis.sampling import PromptDataset, PromptExample
+from surg.training.distributed import mean_over_ranks
 from surg.training.learner import Batch, Learner, ParameterGroup
-from surg.training.ranks import rank_mean
 from surg.training.reductions import masked_mean
 from surg.training.schedule import Schedule
 
@@ -59,7 +59,7 @@ def mask_loss(logits: Tensor, target: Tensor, valid: Tensor, foreground_weight: 
         return masked_mean(per_pixel, valid)
     weights = torch.where(target, foreground_weight, 2 - foreground_weight)
     weighted_loss = masked_mean(per_pixel * weights, valid)
-    mean_weight = rank_mean(masked_mean(weights, valid))
+    mean_weight = mean_over_ranks(masked_mean(weights, valid))
     return weighted_loss / mean_weight.clamp(min=1e-6)
 
 

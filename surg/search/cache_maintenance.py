@@ -34,8 +34,8 @@ def _keys_needed_by_sweep(record: Record, cache: StageCache) -> Iterator[str]:
     """Yield all keys of an unfinished sweep, or else those of its baseline, winner and front."""
     trials = record.trials()
     trials_and_reruns = [*trials, *record.reruns()]
-    unfinished = [trial for trial in trials_and_reruns if not trial.is_over]
-    if unfinished or record.is_live():
+    unfinished = [trial for trial in trials_and_reruns if not trial.is_finished]
+    if unfinished or record.is_running():
         needed = trials_and_reruns
     else:
         needed = [*trials[:1], *record.pareto_front(trials)]
@@ -62,10 +62,10 @@ def _planned_keys(record: Record, params: Values, cache: StageCache) -> Iterator
 
 def _disk_use(cache: StageCache, shared: bool) -> list[maintenance.DiskUse]:
     if not shared:
-        return list(maintenance.on_this_node(cache))
+        return list(maintenance.local_disk_use(cache))
     if cache.storage is None:
         raise UserError(f"--shared needs {VARIABLE}, which is not set.")
-    return list(maintenance.in_shared_storage(cache))
+    return list(maintenance.shared_disk_use(cache))
 
 
 def cache_status(*, shared: bool) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from surg.engine.dotted_keys import Values
 from surg.redact import redacted
-from surg.search.space import Parameter, Space, canonical
+from surg.search.space import Parameter, Space, canonical_json
 from surg.search.trial import Trial
 from surg.settings import Settings
 
@@ -78,7 +78,7 @@ class Definition(Settings):
             for key, value in params.items()
             if key not in self.values or self.values[key] != value
         }
-        return canonical(changed)
+        return canonical_json(changed)
 
     def conflicts_with(self, earlier: "Definition") -> list[str]:
         """Describe each change that makes new trials incomparable with earlier ones.
@@ -100,7 +100,7 @@ class Definition(Settings):
         # Only the earlier keys are compared, since a later release may have added fields.
         keys = list(before) if earlier.pipeline == self.pipeline else ["pipeline"]
         for key in keys:
-            if canonical(before[key]) != canonical(after.get(key)):
+            if canonical_json(before[key]) != canonical_json(after.get(key)):
                 conflicts.append(f"{key}: was {before[key]}, now {after.get(key)}")
         for key in earlier.space.params | self.space.params:
             old, new = earlier.space.params.get(key), self.space.params.get(key)

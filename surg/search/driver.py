@@ -17,8 +17,8 @@ from surg.execution.task import LATENCY, Outcome, Task
 from surg.progress import Progress, ReportProgress, console
 from surg.search.definition import Definition
 from surg.search.mlflow_sync import BackgroundSync
-from surg.search.record import Record, drive_sweep
-from surg.search.strategy.confirm import Confirm, plan_confirmation
+from surg.search.record import Record, open_as_driver
+from surg.search.strategy.confirm import ConfirmationRequest, plan_confirmation
 from surg.search.strategy.proposals import Proposer
 from surg.search.strategy.pruning import PruningThresholds
 from surg.search.trial import Rerun, Trial
@@ -36,7 +36,7 @@ class Budget:
     seconds: float | None = None
     gpu_share: float | None = None  # per worker; by default it depends on whether trials train
     concurrency: int | None = None  # by default, as many trials as there can be workers
-    confirm: Confirm | None = None  # runs after the search
+    confirm: ConfirmationRequest | None = None  # runs after the search
 
 
 class Driver:
@@ -63,7 +63,7 @@ class Driver:
         self._failure_count = 0
         self._requeue_counts = Counter[int]()  # by trial number
         self._running: dict[int, Trial] = {}
-        self._interrupted = deque(trial for trial in earlier if not trial.is_over)
+        self._interrupted = deque(trial for trial in earlier if not trial.is_finished)
         self._best = record.best(earlier)
 
         self._proposer = Proposer(record.definition, earlier)
@@ -218,7 +218,7 @@ def run_sweep(
     """
     with (
         _sigterm_as_interrupt(),
-        drive_sweep(name, definition) as record,
+        open_as_driver(name, definition) as record,
         Progress() as progress,
     ):
         mlflow_sync = BackgroundSync(record)
@@ -252,7 +252,7 @@ def _run_on_ray(
 ) -> None:
     """Run the driver's trials. `cleanup` later stops the workers, and `ray_cleanup` Ray."""
     from surg.execution.cluster import connected
-    from surg.search.resources import prepare_resource_request
+    from surg.search.resource_request import prepare_resource_request
 
     scratch = record.folder / "ray"
     cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)

@@ -14,9 +14,9 @@ from surg.search.cost_estimate import CostEstimator
 from surg.search.definition import Definition
 from surg.search.driver import Budget
 from surg.search.record import Record, sweep_names
-from surg.search.strategy.confirm import Confirm
+from surg.search.strategy.affected_stages import stage_signatures
+from surg.search.strategy.confirm import ConfirmationRequest
 from surg.search.strategy.proposals import Proposer
-from surg.search.strategy.reach import signatures
 from surg.search.trial import Trial
 from surg.training.device import best_precision
 
@@ -38,7 +38,7 @@ class _StageCounter:
             self._add_plan(plan)
 
     def _add_plan(self, plan: Plan) -> None:
-        signature_of = signatures(plan)
+        signature_of = stage_signatures(plan)
         for node in plan:
             if signature_of[node.name] in self._entries:
                 continue
@@ -130,13 +130,16 @@ def _likely_trials(definition: Definition, earlier: list[Trial], count: int) -> 
     sampler = "grid" if definition.space.sampler == "grid" else "random"
     space = definition.space.model_copy(update={"sampler": sampler, "cost_aware": False})
     proposer = Proposer(definition.model_copy(update={"space": space}), earlier)
-    interrupted = [trial.params for trial in earlier if not trial.is_over][:count]
+    interrupted = [trial.params for trial in earlier if not trial.is_finished][:count]
     proposals = iter(proposer.propose, None)
     return interrupted + list(islice(proposals, count - len(interrupted)))
 
 
 def _likely_reruns(
-    definition: Definition, record: Record | None, new_trials: list[Values], confirm: Confirm
+    definition: Definition,
+    record: Record | None,
+    new_trials: list[Values],
+    confirm: ConfirmationRequest,
 ) -> list[Values]:
     """Return the params of the reruns still to do, assuming that the last new trials score best."""
     ranked = record.ranked() if record else []
@@ -145,6 +148,6 @@ def _likely_reruns(
     needed = [params | fresh for fresh in confirm.fresh for params in confirmed]
     needed_by_id = {definition.configuration_id(params): params for params in needed}
     for rerun in record.reruns() if record else []:
-        if rerun.is_over:
+        if rerun.is_finished:
             needed_by_id.pop(definition.configuration_id(rerun.params), None)
     return list(needed_by_id.values())

@@ -151,7 +151,7 @@ class MlflowSync:
         )
         if trial.started:
             run.started = trial.started.timestamp()
-        if trial.is_over:
+        if trial.is_finished:
             # With a prefix, a rerun's scores are not sorted among those of the trials.
             prefix = "rerun/" if isinstance(trial, Rerun) else ""
             run.metrics = {prefix + name: value for name, value in outcome.metrics.items()}
@@ -186,7 +186,7 @@ def sync_to_mlflow(record: Record) -> None:
 
     A running sweep is left to its driver.
     """
-    if record.is_live():
+    if record.is_running():
         return
     trials = _trials_and_reruns(record)
     if record.note(SYNCED_NOTE) == _fingerprint(trials):
@@ -270,7 +270,7 @@ class BackgroundSync:
     def _write_final(self, sync: MlflowSync | None) -> None:
         """Write every trial, with the unfinished ones as interrupted, and end the sweep's run."""
         trials = [
-            trial if trial.is_over else replace(trial, state="WAITING")
+            trial if trial.is_finished else replace(trial, state="WAITING")
             for trial in _trials_and_reruns(self._record)
         ]
         sync = sync or MlflowSync(self._record)
@@ -305,12 +305,12 @@ def _writer_lock(record: Record) -> FileLock:
 
 def _fingerprint(trials: list[Trial]) -> list[object]:
     """Return a value that changes when a trial begins or ends, or the MLflow store changes."""
-    ended_count = sum(trial.is_over for trial in trials)
+    ended_count = sum(trial.is_finished for trial in trials)
     return [without_credentials(tracking_uri()), len(trials), ended_count]
 
 
 def _final_status(trials: list[Trial]) -> str:
     """Return the MLflow status of a sweep that is no longer running."""
-    if not all(trial.is_over for trial in trials):
+    if not all(trial.is_finished for trial in trials):
         return "KILLED"
     return "FINISHED" if any(trial.uses_budget for trial in trials) else "FAILED"

@@ -17,11 +17,11 @@ from surg.execution.task import Outcome
 from surg.home import check_name, state_folder, write_atomically
 from surg.redact import redacted
 from surg.search.definition import FORMAT_VERSION, Definition
-from surg.search.space import canonical
-from surg.search.studies import studies
+from surg.search.space import canonical_json
+from surg.search.study_storage import studies
 from surg.search.trial import Confirmation, ConfirmedTrial, Rerun, Trial
 
-LOCK_WAIT_SECONDS = 1.0  # `is_live` holds the lock for an instant
+LOCK_WAIT_SECONDS = 1.0  # `is_running` holds the lock for an instant
 RERUNS_SUFFIX = "/reruns"  # names a sweep's second study; no sweep's own name has a slash
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -40,7 +40,7 @@ def open_sweep(name: str) -> "Record":
 
 
 @contextmanager
-def drive_sweep(name: str, definition: Definition) -> Iterator["Record"]:
+def open_as_driver(name: str, definition: Definition) -> Iterator["Record"]:
     """Yield the record of a new or continued sweep, while holding its driver lock."""
     folder = state_folder("sweeps") / check_name(name, "sweep")
     folder.mkdir(exist_ok=True)
@@ -123,7 +123,7 @@ class Record:
         # This file keeps the dataset in the store, even after its name is removed or reused.
         write_atomically(self.folder / "dataset", definition.dataset_id)
 
-    def is_live(self) -> bool:
+    def is_running(self) -> bool:
         """Return whether a driver is running this sweep."""
         try:
             with studies().lock(self.name, 0):
@@ -146,7 +146,7 @@ class Record:
     def trials(self) -> list[Trial]:
         """Return all trials, in order. Without a driver, an unfinished one is WAITING."""
         assert self.study is not None
-        has_driver = self.is_live()
+        has_driver = self.is_running()
         return [
             _from_optuna(frozen, has_driver) for frozen in self.study.get_trials(deepcopy=False)
         ]
@@ -182,7 +182,7 @@ class Record:
             study_id = self._storage.get_study_id_from_name(self.name + RERUNS_SUFFIX)
         except KeyError:
             return []
-        has_driver = self.is_live()
+        has_driver = self.is_running()
         stored = self._storage.get_all_trials(study_id, deepcopy=False)
         return [cast(Rerun, _from_optuna(frozen, has_driver)) for frozen in stored]
 
@@ -191,8 +191,8 @@ class Record:
         confirmation = self.confirmation()
         if confirmation is None:
             return []
-        reruns = {(rerun.of, canonical(rerun.fresh)): rerun for rerun in self.reruns()}
-        fresh_ids = [canonical(fresh) for fresh in confirmation.fresh]
+        reruns = {(rerun.of, canonical_json(rerun.fresh)): rerun for rerun in self.reruns()}
+        fresh_ids = [canonical_json(fresh) for fresh in confirmation.fresh]
         confirmed = [
             ConfirmedTrial(trial, [reruns.get((trial.number, fresh_id)) for fresh_id in fresh_ids])
             for trial in self.ranked(trials)
@@ -209,7 +209,7 @@ class Record:
         best = self.best(trials)
         ranking = self.confirmation_ranking(trials)
         includes_best = any(confirmed.trial is best for confirmed in ranking)
-        if includes_best and all(confirmed.is_over for confirmed in ranking):
+        if includes_best and all(confirmed.is_finished for confirmed in ranking):
             return [confirmed for confirmed in ranking if confirmed.mean is not None]
         return []
 

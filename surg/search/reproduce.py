@@ -19,12 +19,12 @@ from surg.pipeline.loading import recipe_class
 from surg.pipeline.runner import Runner
 from surg.progress import Progress, console
 from surg.recipes.decode import Decode
-from surg.search.define import define_sweep
 from surg.search.definition import Definition
 from surg.search.driver import Budget, run_sweep
-from surg.search.paper import Paper, PaperTable, paper_file, read_paper
+from surg.search.paper_tables import Paper, PaperTable, paper_file, read_paper
 from surg.search.record import Record
 from surg.search.space import Space
+from surg.search.space_loading import define_sweep
 from surg.search.trial import FOLD, Trial
 
 Split = Literal["val", "test"]
@@ -65,7 +65,7 @@ def reproduce(
                 f"--table: {source} has no table '{number}'. {suggest('', paper.tables)}"
             )
     plans = {
-        number: fit_table(paper, paper.tables[number], data, preset, overrides)
+        number: plan_table(paper, paper.tables[number], data, preset, overrides)
         for number in tables or paper.tables
     }
     for plan in plans.values():
@@ -91,7 +91,7 @@ def reproduce(
     return {"paper": path.stem, "data": data, "preset": preset, "tables": filled}
 
 
-def fit_table(
+def plan_table(
     paper: Paper, table: PaperTable, data: str, preset: str | None, overrides: Mapping[str, Any]
 ) -> TablePlan:
     """Return the sweep for a table, without the rows and columns that do not fit the data.

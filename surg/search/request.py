@@ -4,10 +4,10 @@ from pydantic import Field
 
 from surg.engine.dotted_keys import Values
 from surg.engine.validation import validate
-from surg.search.define import define_sweep, read_space, space_file
 from surg.search.definition import Definition
 from surg.search.driver import Budget
-from surg.search.strategy.confirm import ConfirmOn, confirm_request
+from surg.search.space_loading import define_sweep, read_space, space_file
+from surg.search.strategy.confirm import ConfirmOn, request_confirmation
 from surg.settings import Settings
 
 
@@ -35,6 +35,8 @@ def request_sweep(
         seconds=checked.timeout,
         gpu_share=checked.gpu_share,
         concurrency=checked.concurrency,
-        confirm=confirm_request(definition, checked.confirm, checked.confirm_on, checked.repeats),
+        confirm=request_confirmation(
+            definition, checked.confirm, checked.confirm_on, checked.repeats
+        ),
     )
     return name or f"{path.stem}-{data}", definition, budget

@@ -24,7 +24,7 @@ BUILT_IN_SPACES = next(folder for folder in _CANDIDATES if folder.is_dir())
 STEP_TOLERANCE = 1e-9  # as a share of one step; it absorbs rounding errors
 
 
-def canonical(values: object) -> str:
+def canonical_json(values: object) -> str:
     """Return JSON with sorted keys, by which values can be compared and hashed."""
     return json.dumps(values, sort_keys=True)
 
@@ -131,7 +131,7 @@ class Parameter(Settings):
 
     def encode(self, value: Any) -> Any:
         """Convert a recipe's value for Optuna, whose choices must be scalars."""
-        return canonical(value) if isinstance(value, list) else value
+        return canonical_json(value) if isinstance(value, list) else value
 
     def decode(self, encoded: Any) -> Any:
         """Convert Optuna's value for the recipe, and remove rounding errors."""

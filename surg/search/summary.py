@@ -5,7 +5,7 @@ from typing import Any
 from surg.redact import redacted
 from surg.search.record import Record
 from surg.search.trial import ConfirmedTrial, Trial
-from surg.search.verdicts.on_validation import compare_on_validation, stored_test_comparison
+from surg.search.verdicts.on_validation import compare_on_validation, stored_test_comparisons
 
 
 def summarise(record: Record) -> dict[str, Any]:
@@ -52,11 +52,11 @@ def summarise(record: Record) -> dict[str, Any]:
         "objective": definition.space.objective.model_dump(),
         "against": [objective.model_dump() for objective in definition.space.against],
         "precision": notes.get("precision"),
-        "running": record.is_live(),
+        "running": record.is_running(),
         "mlflow_run_id": notes.get("mlflow/sweep"),
         "best": describe_trial(winner) if winner else None,
         "verdict": compare_on_validation(record, trials).as_json(),
-        "test_verdicts": [comparison.as_json() for comparison in stored_test_comparison(record)],
+        "test_verdicts": [comparison.as_json() for comparison in stored_test_comparisons(record)],
         "front": front,
         "confirmation": confirmation,
         "trials": [describe_trial(trial) for trial in trials],

@@ -37,7 +37,7 @@ class Trial:
         return self.state in ("COMPLETE", "PRUNED")
 
     @property
-    def is_over(self) -> bool:
+    def is_finished(self) -> bool:
         return self.state not in ("RUNNING", "WAITING")
 
 
@@ -73,8 +73,8 @@ class ConfirmedTrial:
     reruns: list[Rerun | None]
 
     @property
-    def is_over(self) -> bool:
-        return all(rerun and rerun.is_over for rerun in self.reruns)
+    def is_finished(self) -> bool:
+        return all(rerun and rerun.is_finished for rerun in self.reruns)
 
     @property
     def scores(self) -> list[float | None]:

@@ -9,16 +9,20 @@ from surg.tracking.runs import view_link
 from surg.tracking.store import artifact_root, connect, tracking_uri
 
 
-def is_served() -> bool:
+def uses_tracking_server() -> bool:
     """Return whether MLflow is a tracking server, which has a UI of its own."""
     return artifact_root() is None
 
 
-def ui_address(port: int) -> str:
-    return without_credentials(tracking_uri()) if is_served() else f"http://127.0.0.1:{port}"
+def ui_url(port: int) -> str:
+    return (
+        without_credentials(tracking_uri())
+        if uses_tracking_server()
+        else f"http://127.0.0.1:{port}"
+    )
 
 
-def view_addresses(address: str, sweeps: list[str]) -> dict[str, str]:
+def view_urls(address: str, sweeps: list[str]) -> dict[str, str]:
     """Return the URL of each sweep's table of trials, for the sweeps that MLflow has."""
     client = connect()
     experiments = {name: client.get_experiment_by_name(name) for name in sweeps}

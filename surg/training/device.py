@@ -35,7 +35,7 @@ def autocast(device: torch.device, precision: Precision) -> torch.autocast:
 
 
 @contextmanager
-def exact_inference() -> Iterator[None]:
+def float32_inference() -> Iterator[None]:
     """Turn off gradients and cuDNN's TF32.
 
     Scoring needs full float32: bfloat16 or TF32 would round away a small fusion of weights.

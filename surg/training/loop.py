@@ -11,14 +11,14 @@ from torch import Tensor
 from surg.digests import derive_seed
 from surg.engine.entry import Curves
 from surg.training.checkpoint import LoopState, load_checkpoint, save_checkpoint
-from surg.training.learner import Batch, Learner, TrainingContext
-from surg.training.ranks import (
+from surg.training.distributed import (
     broadcast_object,
     broadcast_state,
     is_rank_zero,
-    rank_mean,
+    mean_over_ranks,
     sync_batch_norm,
 )
+from surg.training.learner import Batch, Learner, TrainingContext
 from surg.training.schedule import Schedule, batch_indices
 from surg.training.updater import Updater
 
@@ -79,7 +79,7 @@ def _train(learner: Learner, schedule: Schedule, context: TrainingContext) -> Lo
             if score is not None:
                 context.pruner.check(state.update, update_count, score)
         if is_last or state.update % log_every == 0:
-            mean_losses = rank_mean(torch.stack(recent_losses).mean(0))
+            mean_losses = mean_over_ranks(torch.stack(recent_losses).mean(0))
             values = mean_losses.tolist()  # the loop's only wait for the GPU
             _log_losses(state, dict(zip(losses, values, strict=True)), context.label)
             recent_losses.clear()

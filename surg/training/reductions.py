@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from surg.training.ranks import rank_mean, world_size
+from surg.training.distributed import mean_over_ranks, world_size
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
@@ -13,5 +13,5 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     results average to the global mean.
     """
     total = torch.where(mask, values, 0).sum()
-    count = rank_mean(mask.sum())
+    count = mean_over_ranks(mask.sum())
     return total / count.clamp(min=1 / world_size())

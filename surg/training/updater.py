@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from surg.training.device import autocast
+from surg.training.distributed import GradientAverager, shard_batch, world_size
 from surg.training.learner import Batch, Learner, TrainingContext
-from surg.training.ranks import GradientAverager, shard_batch, world_size
 from surg.training.schedule import Schedule
 
 # Capture needs the optimiser's state, and cuDNN's choice of kernels, to exist already.

@@ -15,11 +15,11 @@ from surg.settings_page import settings_page
 from tests.documented import blocks, commands, follow
 from tests.registry.sweeps import (
     FUSIONS,
-    SHORT_OPTIONS,
-    fill_sweep,
-    labelling,
+    QUICK_TEACHING_OPTIONS,
+    make_labelled_subset,
     promote_parent,
-    ranked,
+    run_sweep_in_process,
+    trials_best_first,
     write_video,
 )
 from tests.support import ROOT, TINY_OPTIONS
@@ -101,7 +101,9 @@ def test_a_first_sweep(folder, frames, cli, monkeypatch):
 
 
 def test_the_page_on_models(folder, cli, model_name):
-    fill_sweep("first", [FUSIONS[number] for number in ranked("main")])  # trial 0 is the best
+    run_sweep_in_process(
+        "first", [FUSIONS[number] for number in trials_best_first("main")]
+    )  # trial 0 is the best
     skipped = ["MLFLOW_DISABLE", "OMP_NUM_THREADS", "python -m benchmarks"]
     printed = follow("docs/models.md", folder, skip=skipped, in_process=cli)
     assert "is version 1; it was version 2" in printed["surg models rollback my-model"]
@@ -116,7 +118,7 @@ def test_the_page_on_teaching(folder, cli, model_name):
     client = Registry().client
     client.copy_model_version("models:/parent/1", model_name)
     client.set_registered_model_alias(model_name, "champion", "1")
-    write_dataset_files(folder / "clipper", labelling("clipper-source", ["clipper"]))
+    write_dataset_files(folder / "clipper", make_labelled_subset("clipper-source", ["clipper"]))
     # The same videos are in `held-out`, so the split must be the same too.
     table = folder / "clipper/frames.csv"
     splits = ["split", *open_dataset("tiny").splits()]
@@ -124,7 +126,7 @@ def test_the_page_on_teaching(folder, cli, model_name):
     table.write_text("\n".join(f"{line},{split}" for line, split in lines))
 
     # test_teach.py sweeps and promotes, without the seconds that Ray takes to start.
-    quick = {"surg run": SHORT_OPTIONS, "surg sweep": ["--dry-run"]}
+    quick = {"surg run": QUICK_TEACHING_OPTIONS, "surg sweep": ["--dry-run"]}
     skipped = ["surg promote", "python -m benchmarks"]
     printed = follow("docs/new-instrument.md", folder, skip=skipped, append=quick, in_process=cli)
     assert any("val/iou/clipper" in output for output in printed.values())

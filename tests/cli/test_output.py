@@ -7,10 +7,10 @@ from tests.support import command
 
 SCRIPT = """
 import atexit, sys
-from surg.cli.output import run_reporting_mistakes
+from surg.cli.output import run_with_error_handling
 
 atexit.register(lambda: print("a late message", file=sys.stderr))
-run_reporting_mistakes(lambda: __import__("triton"))
+run_with_error_handling(lambda: __import__("triton"))
 """
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from surg.cli.main import app, run_reporting_mistakes
+from surg.cli.main import app, run_with_error_handling
 from surg.data.importing import decoding, import_dataset
 from surg.data.store.overlay import PALETTE
 from tests.data.downloads import frames_csv
@@ -15,7 +15,7 @@ from tests.data.downloads import frames_csv
 def surg_data(capsys):
     def run(*arguments):
         with pytest.raises(SystemExit) as ended:
-            run_reporting_mistakes(lambda: app(["data", *map(str, arguments)]))
+            run_with_error_handling(lambda: app(["data", *map(str, arguments)]))
         return ended.value.code, *capsys.readouterr()
 
     return run
@@ -81,11 +81,11 @@ def test_mistakes_end_with_status_2(root, load, surg_data, arguments, message):
 def test_import_decodes_on_every_core_at_once_and_reports_progress(root, monkeypatch):
     def read_together(*arguments):
         together.wait(timeout=20)
-        return read_picture(*arguments)
+        return read_image(*arguments)
 
     frames_csv(root)
-    together, read_picture, reports = threading.Barrier(4), decoding.read_picture, []
+    together, read_image, reports = threading.Barrier(4), decoding.read_image, []
     monkeypatch.setattr(decoding, "core_count", lambda: 4)
-    monkeypatch.setattr(decoding, "read_picture", read_together)
+    monkeypatch.setattr(decoding, "read_image", read_together)
     import_dataset([root], "own", report=lambda *state: reports.append(state))
     assert reports[-1] == ("Checking frames", 4, 4)

@@ -2,8 +2,8 @@ import pytest
 
 from surg.errors import UserError
 from surg.execution.resources import ResourceRequest, WorkerResources, choose_worker_resources
-from surg.search.define import define_sweep, read_space, space_file
-from surg.search.resources import prepare_resource_request
+from surg.search.resource_request import prepare_resource_request
+from surg.search.space_loading import define_sweep, read_space, space_file
 from tests.support import make_tiny
 
 HEAD = {"CPU": 0}
@@ -14,12 +14,12 @@ GPU_NODE = {"CPU": 32, "GPU": 4}
     ("nodes", "wanted", "resources", "slots"),
     [
         ([{"CPU": 2}], ResourceRequest(), WorkerResources(2, 0), 1),
-        ([{"CPU": 2}], ResourceRequest(gang=2), WorkerResources(1, 0), 2),
+        ([{"CPU": 2}], ResourceRequest(group_size=2), WorkerResources(1, 0), 2),
         ([{"CPU": 64}, HEAD], ResourceRequest(), WorkerResources(8, 0), 8),
         ([{"CPU": 8}], ResourceRequest(concurrency=4), WorkerResources(2, 0), 4),
         ([{"CPU": 64}, GPU_NODE, GPU_NODE], ResourceRequest(), WorkerResources(4, 1), 8),
         ([HEAD, GPU_NODE], ResourceRequest(light=True), WorkerResources(1, 0.25), 16),
-        ([HEAD, GPU_NODE], ResourceRequest(light=True, gang=2), WorkerResources(4, 1), 4),
+        ([HEAD, GPU_NODE], ResourceRequest(light=True, group_size=2), WorkerResources(4, 1), 4),
         ([{"CPU": 2, "GPU": 1}], ResourceRequest(light=True), WorkerResources(0, 0.25), 4),
         ([GPU_NODE], ResourceRequest(gpu_share=0), WorkerResources(8, 0), 4),
     ],
@@ -33,8 +33,8 @@ def test_workers_fit_the_cluster(nodes, wanted, resources, slots):
     ("nodes", "wanted", "message"),
     [
         ([HEAD], ResourceRequest(), "never hold more than 0"),
-        ([GPU_NODE], ResourceRequest(gang=5), "never hold more than 4"),
-        ([GPU_NODE], ResourceRequest(gang=2, gpu_share=0.5), "whole GPU"),
+        ([GPU_NODE], ResourceRequest(group_size=5), "never hold more than 4"),
+        ([GPU_NODE], ResourceRequest(group_size=2, gpu_share=0.5), "whole GPU"),
         ([{"CPU": 8}], ResourceRequest(gpu_share=1), "has none"),
     ],
 )

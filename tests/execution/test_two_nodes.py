@@ -15,7 +15,7 @@ from benchmarks.faults import TARGETS, count_losses, run_with_kills
 from surg.engine.cache import StageCache
 from surg.engine.storage import shared_storage
 from surg.errors import BusyError
-from surg.search.studies import studies
+from surg.search.study_storage import studies
 from tests import services
 from tests.execution.watching import mlflow_differences, start, wait_for
 from tests.support import TINY_OPTIONS, command, make_tiny, surg

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from surg.data.run_length import RunLengthMask
+from surg.data.store.run_length import RunLengthMask
+from surg.metrics.accumulator import MetricAccumulator
 from surg.metrics.confusion import iou_metrics
 from surg.metrics.counts import VideoCounts, ratio_score
-from surg.metrics.tally import MetricAccumulator
 
 NAMES = ["background", "hook", "a/b", "never true", "never seen"]
 VIDEOS = np.array([2, 5, 9])
@@ -52,6 +52,6 @@ def test_other_metrics_have_no_ratios(counts, metric):
 
 
 def test_added_videos_get_rows_of_zeros(counts):
-    padded = counts.on([1, 2, 5, 7, 9]).ratios("miou")
+    padded = counts.reindex([1, 2, 5, 7, 9]).ratios("miou")
     assert (padded[[1, 2, 4]] == counts.ratios("miou")).all()
     assert not padded[[0, 3]].any()

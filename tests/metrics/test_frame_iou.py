@@ -9,11 +9,11 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from surg.cli.main import app
-from surg.data.run_length import RunLengthMask
+from surg.data.store.run_length import RunLengthMask
 from surg.errors import UserError
 from surg.inference.score_folders import score_folders
+from surg.metrics.accumulator import MetricAccumulator, run_length_confusion
 from surg.metrics.confusion import confusion_matrix
-from surg.metrics.tally import MetricAccumulator, run_confusion
 
 NAMES = ["background", "a", "b", "c"]
 MAIN_METRICS = ("challenge_iou", "isi_iou", "mc_iou")
@@ -97,7 +97,7 @@ def test_agrees_with_sets_of_pixels(seed):
         if scores:
             isi.append(mean(scores))
         assert np.array_equal(
-            run_confusion(RunLengthMask.of(truth), RunLengthMask.of(predicted), 4),
+            run_length_confusion(RunLengthMask.of(truth), RunLengthMask.of(predicted), 4),
             confusion_matrix(truth, predicted, 4),
         )
     metrics = accumulate(frames, videos=[7, 3, 9] * 3).frame_metrics()

@@ -7,7 +7,7 @@ from scipy import stats
 from benchmarks.verdict import COMMON, Scenario, simulate
 from surg.metrics.counts import ratio_score
 from surg.metrics.verdict import Reruns, cross_fitted_verdict, gain_by_video, paired_verdict
-from surg.search.verdicts.comparison import Comparison, signed
+from surg.search.verdicts.comparison import Comparison, format_signed
 
 
 def ratios(scores, sizes=1000.0):
@@ -150,4 +150,9 @@ def test_the_verdicts_text():
         "but that rests on 2 test videos, and a verdict needs at least 5."
     )
     assert text_for([50] * 6, [50] * 6).endswith("the same test/miou on each of the 6 test videos.")
-    assert [signed(x) for x in (12.345, 0.0031, -0.3, 0)] == ["+12.35", "+0.003", "-0.30", "+0.00"]
+    assert [format_signed(x) for x in (12.345, 0.0031, -0.3, 0)] == [
+        "+12.35",
+        "+0.003",
+        "-0.30",
+        "+0.00",
+    ]

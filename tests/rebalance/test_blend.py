@@ -7,7 +7,7 @@ import torch
 
 from surg.models.deeplab import Output
 from surg.rebalance.blend import Blender, BlendSettings, majority_classes
-from surg.rebalance.compose import CHUNK, Backgrounds, Composer, Composites
+from surg.rebalance.compose import CHUNK_SIZE, Backgrounds, Composer, Composites
 from surg.rebalance.memory import Cutouts
 
 CPU = torch.device("cpu")
@@ -67,7 +67,7 @@ def test_the_probe_sees_the_first_paste_at_its_final_position():
         probed.append(first_pastes)
         return true_classes(first_pastes)
 
-    placements = place(probe, samples=CHUNK)
+    placements = place(probe, samples=CHUNK_SIZE)
     assert torch.equal(probed[0].cutout_warp, placements.cutout_warp[:, :1])
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from surg.data.store.dataset import IGNORE
 from surg.models.deeplab import Head
-from surg.rebalance.calibration import fit_offsets, fold_offsets
+from surg.rebalance.calibration import add_offsets_to_bias, fit_offsets
 from surg.rebalance.cdl import binary_cross_entropy, contrastive, soft_dice
 from surg.rebalance.trainer import RebalanceLearner, RebalanceSchedule, subsample_labels
 
@@ -143,5 +143,5 @@ def test_folded_offsets_shift_the_logits():
     classifier, features = nn.Conv2d(4, 3, 1), torch.rand(2, 4, 3, 3)
     offsets = torch.tensor([0.0, -1.5, 2.0])
     expected = classifier(features) + offsets[:, None, None]
-    fold_offsets(classifier, offsets)
+    add_offsets_to_bias(classifier, offsets)
     torch.testing.assert_close(classifier(features), expected)

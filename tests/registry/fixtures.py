@@ -5,13 +5,13 @@ import shutil
 import pytest
 
 from surg.cli.main import app
-from surg.cli.output import run_reporting_mistakes
+from surg.cli.output import run_with_error_handling
 from surg.data.store.catalog import open_dataset
 from surg.inference.bundle import open_bundle
 from surg.registry.listing import save_copy
 from surg.registry.versions import BUNDLE_PATH
-from surg.search.winner import promote_sweep
-from tests.registry.sweeps import ROSIS, fill_sweep, frames_of
+from surg.search.trial_promotion import promote_sweep
+from tests.registry.sweeps import ROSIS, frames_of, run_sweep_in_process
 from tests.support import make_tiny
 
 
@@ -22,7 +22,7 @@ def shared_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SURG_HOME", str(folder / "home"))
         make_tiny()
-        fill_sweep("main")
+        run_sweep_in_process("main")
         promote_sweep("main")
         save_copy("main", folder / "surgcss")
     return folder
@@ -53,7 +53,9 @@ def model(shared_folder):
 @pytest.fixture
 def text_model(shared_folder, promoted_home):
     if not (shared_folder / "rosis").exists():
-        fill_sweep("text", [{}], recipe="rosis", values=ROSIS, objective="val/challenge_iou")
+        run_sweep_in_process(
+            "text", [{}], recipe="rosis", values=ROSIS, objective="val/challenge_iou"
+        )
         promote_sweep("text")
         save_copy("text", shared_folder / "rosis")
     return shared_folder / "rosis"
@@ -76,7 +78,7 @@ def cli(capsys):
     def run(*words, status=0):
         capsys.readouterr()
         with pytest.raises(SystemExit) as exit_info:
-            run_reporting_mistakes(lambda: app(list(map(str, words))))
+            run_with_error_handling(lambda: app(list(map(str, words))))
         output = capsys.readouterr()
         assert exit_info.value.code == status, output
         return output

@@ -13,11 +13,11 @@ from surg.execution.task import Task
 from surg.execution.worker import run_task
 from surg.pipeline.runner import Runner
 from surg.registry.versions import Registry
-from surg.search.define import define_sweep
 from surg.search.mlflow_sync import sync_to_mlflow
-from surg.search.record import drive_sweep, open_sweep
+from surg.search.record import open_as_driver, open_sweep
 from surg.search.space import Space
-from surg.search.winner import promote_sweep
+from surg.search.space_loading import define_sweep
+from surg.search.trial_promotion import promote_sweep
 from tests.support import TINY
 
 # Long enough that the model predicts instruments, and that fusion changes its score.
@@ -29,13 +29,13 @@ QUICK_TEACHING = {
     for key, value in TRAINED.items()
     if key.startswith(("incremental", "blend", "rebalance", "precision"))
 }
-SHORT_OPTIONS = [
+QUICK_TEACHING_OPTIONS = [
     part for key, value in QUICK_TEACHING.items() for part in ("--set", f"{key}={value}")
 ]
 OLD_CLASSES = ["grasper", "hook"]
 
 
-def fill_sweep(
+def run_sweep_in_process(
     name, trials=FUSIONS, *, data="tiny", recipe="surgcss", values=TRAINED, objective="val/miou"
 ):
     """Define a sweep of these configurations, run them, and return its record."""
@@ -44,7 +44,7 @@ def fill_sweep(
 
 
 def run_trials(name, definition, trials, edit_outcome=lambda outcome: None):
-    with drive_sweep(name, definition) as record:
+    with open_as_driver(name, definition) as record:
         for params in trials:
             trial = record.begin(params)
             task = Task(
@@ -63,7 +63,7 @@ def run_trials(name, definition, trials, edit_outcome=lambda outcome: None):
     return record
 
 
-def ranked(sweep):
+def trials_best_first(sweep):
     """Return a sweep's trial numbers, best first."""
     trials = sorted(open_sweep(sweep).trials(), key=lambda trial: -trial.value)
     assert len({trial.value for trial in trials}) == len(trials)
@@ -75,7 +75,7 @@ def frames_of(dataset, split):
     return np.stack([np.asarray(dataset.image(row)) for row in rows])
 
 
-def labelling(name, classes, splits=("train", "val", "test"), rename=str, move=str):
+def make_labelled_subset(name, classes, splits=("train", "val", "test"), rename=str, move=str):
     """Store a copy of the tiny phantom whose masks label only these classes.
 
     `rename` changes each class's name, and `move` each frame's split.
@@ -107,8 +107,8 @@ def promote_parent():
     It has one step and no rebalancing, and its training frames are removed afterwards.
     """
     if "parent" not in Registry().names:
-        labelling("old", OLD_CLASSES)
-        fill_sweep(
+        make_labelled_subset("old", OLD_CLASSES)
+        run_sweep_in_process(
             "parent",
             [{}],
             data="old",
@@ -116,8 +116,8 @@ def promote_parent():
         )
         promote_sweep("parent")
         remove_dataset("old", force=True)
-        labelling("held-out", OLD_CLASSES[::-1], ("val", "test"), rename=str.upper)
-        labelling("scissors", ["scissors"])
+        make_labelled_subset("held-out", OLD_CLASSES[::-1], ("val", "test"), rename=str.upper)
+        make_labelled_subset("scissors", ["scissors"])
     return "models:/parent@champion"
 
 

@@ -17,10 +17,17 @@ from surg.registry.guard import reason_to_refuse
 from surg.registry.lineage import Lineage
 from surg.registry.model_card import model_card
 from surg.registry.versions import Registry
-from surg.search.record import drive_sweep, open_sweep
-from surg.search.winner import candidate_of, promote_sweep
+from surg.search.record import open_as_driver, open_sweep
+from surg.search.trial_promotion import build_candidate, promote_sweep
 from surg.single_run import RUNS_EXPERIMENT
-from tests.registry.sweeps import FUSIONS, ROSIS, TRAINED, fill_sweep, ranked, run_trials
+from tests.registry.sweeps import (
+    FUSIONS,
+    ROSIS,
+    TRAINED,
+    run_sweep_in_process,
+    run_trials,
+    trials_best_first,
+)
 from tests.support import surg
 
 pytestmark = pytest.mark.usefixtures("promoted_home")
@@ -63,7 +70,7 @@ def test_promoting_twice_makes_no_second_version(cli):
 
 
 def test_a_worse_trial_is_refused_until_forced_and_rollback_undoes_that(cli):
-    best, second, third = ranked("main")
+    best, second, third = trials_best_first("main")
     promote = ("promote", "main", "--model", "compared", "--trial")
     cli(*promote, second)
     assert "it is worse" in cli(*promote, third, status=2).err
@@ -89,7 +96,7 @@ def test_only_the_same_validation_frames_make_models_comparable(cli):
     make_phantom("more-training", {"train": 7, "val": 6, "test": 1})
     make_phantom("other-frames", {"train": 6, "val": 6}, seed=1)
     for name in ("more-training", "other-frames"):
-        fill_sweep(name, [{}], data=name, values=BARELY_TRAINED)
+        run_sweep_in_process(name, [{}], data=name, values=BARELY_TRAINED)
     refusal = cli("promote", "other-frames", "--model", "main", status=2)
     assert "cannot be compared" in refusal.err and not refusal.out
     assert "it is worse" in cli("promote", "more-training", "--model", "main", status=2).err
@@ -118,8 +125,8 @@ def test_models_are_compared_only_by_metrics_measured_alike(lineage, changes, sc
 
 
 def test_a_worse_model_that_ties_on_an_earlier_stage_is_refused(cli):
-    best, _, worst = ranked("main")
-    fill_sweep("early", objective="val/miou_before_fusion")
+    best, _, worst = trials_best_first("main")
+    run_sweep_in_process("early", objective="val/miou_before_fusion")
     cli("promote", "early", "--trial", best)
     assert "it is worse" in cli("promote", "early", "--trial", worst, status=2).err
     assert "MLFLOW_TRACKING_URI" not in os.environ
@@ -138,7 +145,7 @@ def test_a_folder_with_a_registered_models_name_is_ambiguous(cli, model, tmp_pat
 
 
 def test_credentials_are_hidden_in_a_models_files(cli, tmp_path):
-    fill_sweep("secret", [{"inpaint.score.weights": "https://me:hunter2@store/w"}])
+    run_sweep_in_process("secret", [{"inpaint.score.weights": "https://me:hunter2@store/w"}])
     promote_sweep("secret")
     cli("models", "save", "secret", "--out", tmp_path)
     for name in ("MODEL_CARD.md", "lineage.json", "recipe.yaml"):
@@ -199,21 +206,23 @@ def test_without_the_cache_the_weights_come_from_mlflow(
 def test_weights_that_a_second_training_left_in_the_cache_are_not_packaged(
     promoted_home, without_cache, monkeypatch
 ):
-    record = fill_sweep("twice", [{}], values=BARELY_TRAINED | {"seed": 6})
-    first = candidate_of(record, record.best()).entries["base"].path(HEAD_FILE).read_bytes()
+    record = run_sweep_in_process("twice", [{}], values=BARELY_TRAINED | {"seed": 6})
+    first = build_candidate(record, record.best()).entries["base"].path(HEAD_FILE).read_bytes()
     shutil.rmtree(promoted_home / "cache")
     with monkeypatch.context() as patch:  # as on a GPU, a second training differs
         patch.setattr("surg.training.loop.derive_seed", lambda seed, update: update)
         again = Runner().run(record.definition.plan({}, open_dataset("tiny"), "float32"))
     assert again.entries["base"].path(HEAD_FILE).read_bytes() != first
-    entries = candidate_of(record, record.best()).entries
+    entries = build_candidate(record, record.best()).entries
     assert entries["base"].path(HEAD_FILE).read_bytes() == first
 
 
 def test_a_prompt_file_that_changed_since_the_sweep_is_not_packaged(cli, tmp_path):
     (prompts := tmp_path / "prompts.yaml").write_text("name: A {name}")
     values = ROSIS | {"train.max_updates": 1, "predict.file": str(prompts)}
-    fill_sweep("worded", [{}], recipe="rosis", values=values, objective="val/challenge_iou")
+    run_sweep_in_process(
+        "worded", [{}], recipe="rosis", values=values, objective="val/challenge_iou"
+    )
     prompts.write_text("name: One {name}")
     assert "prompts.yaml' is not what it was" in cli("promote", "worded", status=2).err
 
@@ -237,7 +246,7 @@ def test_promotion_prints_no_warning_and_copies_nothing_from_the_working_folder(
 
 
 def test_weights_in_neither_the_cache_nor_mlflow_are_trained_again(promoted_home, without_cache):
-    fill_sweep("lost", [{}], values=BARELY_TRAINED | {"seed": 5})
+    run_sweep_in_process("lost", [{}], values=BARELY_TRAINED | {"seed": 5})
     client = Registry().client
     base = client.get_run(open_sweep("lost").note("mlflow/0")).data.tags["stage.incremental-1"]
     shutil.rmtree(promoted_home / "mlflow/artifacts/surg stages" / base)
@@ -247,7 +256,7 @@ def test_weights_in_neither_the_cache_nor_mlflow_are_trained_again(promoted_home
 
 
 def test_only_a_complete_trial_can_be_promoted(cli):
-    with drive_sweep("failing", open_sweep("main").definition) as record:
+    with open_as_driver("failing", open_sweep("main").definition) as record:
         record.end(record.begin(FUSIONS[0]).number, Outcome(error="out of memory"))
     assert "no complete trial" in cli("promote", "failing", status=2).err
     assert "is FAIL" in cli("promote", "failing", "--trial", 0, status=2).err

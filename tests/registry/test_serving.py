@@ -15,7 +15,7 @@ from PIL import Image
 from surg.inference.bundle import open_bundle
 from surg.registry.versions import BUNDLE_PATH
 from surg.tracking.store import tracking_uri
-from tests.services import kill_family
+from tests.services import kill_process_tree
 from tests.support import ROOT, TOOLS, command, environment
 
 pytestmark = pytest.mark.usefixtures("promoted_home")
@@ -84,7 +84,7 @@ def served(uri, folder, changes):
         try:
             yield partial(post, announced_address(server))
         finally:
-            kill_family(server.pid)
+            kill_process_tree(server.pid)
 
 
 def announced_address(server):

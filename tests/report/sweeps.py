@@ -3,8 +3,8 @@
 from benchmarks.report_speed import run_and_record
 from surg.pipeline.runner import Runner
 from surg.report.contents import TrialRow, TrialTable
-from surg.search.define import define_sweep, read_space, space_file
-from surg.search.record import drive_sweep, open_sweep
+from surg.search.record import open_as_driver, open_sweep
+from surg.search.space_loading import define_sweep, read_space, space_file
 from surg.search.strategy.confirm import plan_confirmation
 from surg.search.verdicts.comparison import Comparison
 from tests.support import TINY
@@ -37,7 +37,7 @@ def make_definition(space="dwf", values=SHORT_TRAINING, **changes):
 def run_trials(name, trials, definition=None, confirm=None):
     """Run a trial for each set of parameters, without Ray, and return the sweep's record."""
     runner = Runner()
-    with drive_sweep(name, definition or make_definition()) as record:
+    with open_as_driver(name, definition or make_definition()) as record:
         for params in trials:
             trial = run_and_record(record, record.begin(params), runner)
             assert trial.state == "COMPLETE", trial.outcome.traceback

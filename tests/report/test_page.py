@@ -11,7 +11,7 @@ import surg
 from surg.execution.task import Outcome
 from surg.report.contents import ReportContents
 from surg.report.page import as_html
-from surg.search.record import drive_sweep, open_sweep
+from surg.search.record import open_as_driver, open_sweep
 from tests.report.sweeps import (
     FUSION_PARAMS,
     HOSTILE_NAMES,
@@ -162,7 +162,7 @@ def test_names_stay_text_in_tables_and_charts(show):
 
 
 def test_a_sweep_without_a_finished_trial(sweeps, show):
-    with drive_sweep("unfinished", make_definition()) as record:
+    with open_as_driver("unfinished", make_definition()) as record:
         assert "No trial is complete yet." in show("unfinished").text_content(".verdict")
         record.begin(FUSION_PARAMS[0])
         record.begin(FUSION_PARAMS[1])

@@ -18,8 +18,8 @@ from surg.metrics.counts import COUNTS_FILE, VideoCounts, ratio_score
 from surg.pipeline.loading import build_recipe, recipe_values, resolve_recipe
 from surg.report.gather import gather_contents
 from surg.report.rebuild_command import rebuild_command
-from surg.search.record import drive_sweep, open_sweep
-from surg.search.strategy.confirm import Confirm, plan_confirmation
+from surg.search.record import open_as_driver, open_sweep
+from surg.search.strategy.confirm import ConfirmationRequest, plan_confirmation
 from surg.search.verdicts.on_validation import metric_ratios, video_counts
 from surg.tracking.store import connect
 from tests.report.sweeps import FUSION_PARAMS, HOSTILE_NAMES, make_definition, run_trials
@@ -124,7 +124,9 @@ def test_promotion_gives_a_verdict_on_the_test_split():
 
 def test_a_confirmed_sweep_has_a_verdict_over_its_seeds():
     seeds = [{"seed": 1}, {"seed": 2}]
-    run_trials("confirmed", [FUSION_PARAMS[0], FUSION_PARAMS[-1]], confirm=Confirm(2, seeds))
+    run_trials(
+        "confirmed", [FUSION_PARAMS[0], FUSION_PARAMS[-1]], confirm=ConfirmationRequest(2, seeds)
+    )
     summary = surg.status("confirmed")
     means = {each["number"]: fmean(each["scores"]) for each in summary["confirmation"]["ranking"]}
     verdict = summary["verdict"]
@@ -225,11 +227,11 @@ def test_reruns_on_folds_add_their_videos():
         moved = replace(counts, videos=[video + 100 * fold for video in counts.videos])
         return outcome.model_copy(update={"counts": moved.pack()})
 
-    with drive_sweep("folds", make_definition()) as record:
+    with open_as_driver("folds", make_definition()) as record:
         for params, outcome in ((FUSION_PARAMS[0], baseline), (FUSION_PARAMS[-1], trial)):
             record.end(record.begin(params).number, outcome)
         unconfirmed = surg.status("folds")["verdict"]
-        folds = Confirm(2, [{"data.fold": 1}, {"data.fold": 2}])
+        folds = ConfirmationRequest(2, [{"data.fold": 1}, {"data.fold": 2}])
         for original, change in plan_confirmation(record, folds):
             assert surg.status("folds")["verdict"] == unconfirmed  # until the confirmation is over
             rerun = record.begin_rerun(original, change)
@@ -241,7 +243,7 @@ def test_reruns_on_folds_add_their_videos():
 
 @pytest.mark.parametrize("suffix", ["html", "csv", "tex"])
 def test_credentials_reach_no_report(tmp_path, suffix):
-    with drive_sweep("secret", make_definition()) as record:
+    with open_as_driver("secret", make_definition()) as record:
         trial = record.begin({"model.weights": "https://me:hunter2@store/w?token=hunter2"})
         record.end(trial.number, open_sweep("main").best().outcome)
     surg.write_report("secret", out := tmp_path / f"report.{suffix}", frames=False)

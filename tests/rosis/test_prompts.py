@@ -10,7 +10,7 @@ from surg.cli.main import app
 from surg.data import phantom
 from surg.data.importers import _endovis, cholecseg8k, endovis2018, sar_rarp50
 from surg.data.importing.class_map import class_map_path, read_class_map
-from surg.data.names import word_key
+from surg.data.names import name_key
 from surg.data.store.frames import Frames, decode_dataset
 from surg.errors import UserError
 from surg.rosis.prompts import PromptSet, default_prompts
@@ -40,7 +40,7 @@ def prompts_with_file(bars, tmp_path):
 def test_every_built_in_class_has_a_description_of_its_own():
     benchmark = read_class_map(class_map_path("benchmark18")).classes
     public = (*_endovis.JOINT_TYPES, *endovis2018.SCENE, *cholecseg8k.CLASSES, *sar_rarp50.CLASSES)
-    names = {word_key(name) for name in (*benchmark, *public, *phantom.CLASSES)}
+    names = {name_key(name) for name in (*benchmark, *public, *phantom.CLASSES)}
     descriptions = {PromptSet().description(name) for name in names}
     assert None not in descriptions
     assert len(descriptions) == len(names)

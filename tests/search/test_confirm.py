@@ -9,9 +9,9 @@ from surg.errors import UserError
 from surg.execution.task import Outcome
 from surg.search.definition import Definition
 from surg.search.mlflow_sync import sync_to_mlflow
-from surg.search.strategy.confirm import confirm_request
+from surg.search.strategy.confirm import request_confirmation
 from surg.search.summary import summarise
-from surg.search.winner import choose_trial
+from surg.search.trial_promotion import choose_trial
 from surg.tracking.store import connect
 from tests.search.toy import define, drive, fake_outcome, real_worker
 
@@ -23,7 +23,7 @@ def depths():
 
 
 def drive_and_confirm(definition, top, repeats=None, trials=None, **options):
-    request = confirm_request(definition, top, "seeds", repeats)
+    request = request_confirmation(definition, top, "seeds", repeats)
     return drive(definition, trials, confirm=request, **options)
 
 
@@ -110,9 +110,9 @@ def test_a_fresh_fold_validates_on_other_videos_and_on_no_test_video(depths):
         patch.object(Definition, "dataset", return_value=dataset),
         patch.object(Dataset, "splits", lambda self, fold: by_fold[fold]),
     ):
-        request = confirm_request(depths, 1, "folds")
+        request = request_confirmation(depths, 1, "folds")
         with pytest.raises(UserError, match="only 2 fresh folds"):
-            confirm_request(depths, 1, "folds", 3)
+            request_confirmation(depths, 1, "folds", 3)
     assert request.fresh == [{"data.fold": 1}, {"data.fold": 3}]
     winner = drive(depths, confirm=request, work=real_worker()).confirmation_ranking()[0]
     assert winner.reseeded == ["shared", "slow"]  # `slow` has the same output on any fold
@@ -120,8 +120,8 @@ def test_a_fresh_fold_validates_on_other_videos_and_on_no_test_video(depths):
 
 def test_an_impossible_confirmation_is_refused(depths):
     with pytest.raises(UserError, match="Import it with --folds K"):
-        confirm_request(depths, 1, "folds")
+        request_confirmation(depths, 1, "folds")
     with pytest.raises(UserError, match="Add --confirm K"):
-        confirm_request(depths, None, repeats=2)
+        request_confirmation(depths, None, repeats=2)
     with pytest.raises(UserError, match="--confirm changes seed"):
-        confirm_request(define(params={"seed": {"low": 0, "high": 3}}), 1)
+        request_confirmation(define(params={"seed": {"low": 0, "high": 3}}), 1)

@@ -3,8 +3,8 @@ from statistics import median
 import pytest
 
 from surg.execution.task import Outcome
-from surg.search.define import define_sweep, read_space, space_file
 from surg.search.space import Parameter
+from surg.search.space_loading import define_sweep, read_space, space_file
 from surg.search.strategy.cost_aware import group_into_levels
 from surg.search.strategy.sampling import MAX_STUDY_SIZE, Observation, SpaceSampler
 from tests.search.toy import STAGE_SECONDS, define, distinct, drive, fake_outcome, scores

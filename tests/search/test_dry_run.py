@@ -11,7 +11,7 @@ from surg.search import cost_estimate
 from surg.search.driver import Budget
 from surg.search.dry_run import estimate_sweep
 from surg.search.record import sweep_names
-from surg.search.strategy.confirm import confirm_request
+from surg.search.strategy.confirm import request_confirmation
 from tests.search.toy import define, drive, real_worker
 from tests.support import TINY
 
@@ -46,8 +46,8 @@ def test_long_sweeps_are_extrapolated():
 
 def test_only_the_reruns_that_a_confirmation_lacks_are_counted():
     definition = define(params=GRID, sampler="grid")
-    drive(definition, work=real_worker(), confirm=confirm_request(definition, 1, repeats=1))
-    budget = Budget(trials=6, confirm=confirm_request(definition, 1, repeats=3))
+    drive(definition, work=real_worker(), confirm=request_confirmation(definition, 1, repeats=1))
+    budget = Budget(trials=6, confirm=request_confirmation(definition, 1, repeats=3))
     result = estimate_sweep("s", definition, budget)
     assert (result["trials"], result["reruns"], counts(result)["slow"]) == (0, 4, (0, 4))
 

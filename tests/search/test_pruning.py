@@ -3,7 +3,7 @@ import pytest
 
 from surg.engine.pruner import PrunedError, Pruner
 from surg.execution.task import Outcome
-from surg.search.strategy.confirm import confirm_request
+from surg.search.strategy.confirm import request_confirmation
 from tests.search.toy import STAGE_SECONDS, define, drive, fake_outcome
 
 PARAMS = {"knobs.a": {"low": 0, "high": 1}}
@@ -58,5 +58,7 @@ def test_nothing_is_checked_unless_asked_for():
 def test_listed_configurations_and_reruns_are_never_pruned():
     listed = [{"knobs.a": a} for a in (0.9, 0.8, 0.0)]
     definition = define(params=PARAMS, configurations=listed, pruning={"after_trials": 1})
-    record = drive(definition, 4, work=pruning_worker([]), confirm=confirm_request(definition, 4))
+    record = drive(
+        definition, 4, work=pruning_worker([]), confirm=request_confirmation(definition, 4)
+    )
     assert {trial.state for trial in [*record.trials(), *record.reruns()]} == {"COMPLETE"}

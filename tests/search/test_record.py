@@ -10,9 +10,9 @@ from surg.execution.task import Outcome, Task
 from surg.execution.worker import run_task
 from surg.models.weights import save_weights
 from surg.pipeline.runner import Runner
-from surg.search.define import define_sweep, read_space, space_file
 from surg.search.mlflow_sync import MlflowSync, sync_to_mlflow
-from surg.search.record import drive_sweep, open_sweep
+from surg.search.record import open_as_driver, open_sweep
+from surg.search.space_loading import define_sweep, read_space, space_file
 from surg.search.summary import summarise
 from surg.tracking.store import connect
 from tests.execution.watching import mlflow_differences
@@ -44,29 +44,29 @@ def test_weights_that_change_during_a_sweep_stop_it(tmp_path):
 
 
 def test_only_a_sweep_without_a_result_restarts_with_other_settings():
-    with drive_sweep("s", define_dwf()) as record:
+    with open_as_driver("s", define_dwf()) as record:
         add_trials(record, 2, error="no weights")
     changed = define_dwf(values={"seed": 1})
-    with drive_sweep("s", changed) as record:
+    with open_as_driver("s", changed) as record:
         assert record.trials() == []
         add_trials(record, 1)
-    with pytest.raises(UserError, match="seed: was 1, now 0"), drive_sweep("s", define_dwf()):
+    with pytest.raises(UserError, match="seed: was 1, now 0"), open_as_driver("s", define_dwf()):
         pass
 
 
 def test_a_half_written_journal_line_loses_no_trial():
-    with drive_sweep("s", define_dwf()) as record:
+    with open_as_driver("s", define_dwf()) as record:
         add_trials(record, 2)
     with (record.folder / "study.journal").open("a") as journal:
         journal.write('{"op_code": 4, "worker')
-    with drive_sweep("s", define_dwf()) as record:
+    with open_as_driver("s", define_dwf()) as record:
         add_trials(record, 1)
     assert [trial.value for trial in open_sweep("s").trials()] == [1, 2, 3]
 
 
 def test_concurrent_syncs_duplicate_no_run_even_after_the_data_is_renamed():
     for data in ("tiny", "renamed"):
-        with drive_sweep("s", define_dwf(data)) as record:
+        with open_as_driver("s", define_dwf(data)) as record:
             add_trials(record, 4)
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(sync_to_mlflow, [open_sweep("s"), open_sweep("s")]))
@@ -74,7 +74,7 @@ def test_concurrent_syncs_duplicate_no_run_even_after_the_data_is_renamed():
 
 
 def test_a_sync_that_runs_out_of_time_leaves_no_run_running():
-    with drive_sweep("s", define_dwf()) as record:
+    with open_as_driver("s", define_dwf()) as record:
         add_trials(record, 5)
         running = record.begin({"fuse.top_k": 0.9})
         mlflow_sync = MlflowSync(record)
@@ -86,10 +86,10 @@ def test_a_sync_that_runs_out_of_time_leaves_no_run_running():
 
 
 def test_a_trial_that_is_interrupted_and_then_pruned_is_written_again():
-    with drive_sweep("s", define_dwf()) as record:
+    with open_as_driver("s", define_dwf()) as record:
         record.begin({"fuse.top_k": 0.9})
     sync_to_mlflow(record)
-    with drive_sweep("s", define_dwf()) as record:
+    with open_as_driver("s", define_dwf()) as record:
         record.end(0, Outcome(pruned=True, seconds=7))
     sync_to_mlflow(record)
     run = connect().get_run(record.note("mlflow/0")).data
@@ -100,7 +100,7 @@ def test_a_trial_that_is_interrupted_and_then_pruned_is_written_again():
 def test_credentials_reach_neither_mlflow_nor_a_summary(home):
     secret = "s3://me:hunter2@store/w"
     plain = define_dwf()
-    with drive_sweep("s", plain) as record:
+    with open_as_driver("s", plain) as record:
         record.begin({"model.weights": secret})
         record.end(0, Outcome(error=f"No {secret}.", traceback=secret))
         add_trials(record, 1)

@@ -15,9 +15,9 @@ from surg.errors import UserError
 from surg.inference.loader import load_segmenter
 from surg.pipeline.loading import build_recipe
 from surg.pipeline.runner import Runner
-from surg.search.paper import BUILT_IN_PAPERS, read_paper
+from surg.search.paper_tables import BUILT_IN_PAPERS, read_paper
 from surg.search.record import open_sweep, sweep_names
-from surg.search.reproduce import fill_table, fit_table, reproduce
+from surg.search.reproduce import fill_table, plan_table, reproduce
 from tests.search.toy import drive, real_worker
 from tests.support import TINY, TINY_OPTIONS, surg_json
 
@@ -44,7 +44,7 @@ def test_on_other_data_each_row_of_the_surgcss_tables_has_its_own_trial(tmp_path
     weights.touch()
     values = TINY | {"inpaint.score.weights": str(weights)}
     for table in paper.tables.values():
-        plan = fit_table(paper, table, "tiny", "demo", values)
+        plan = plan_table(paper, table, "tiny", "demo", values)
         rows = {
             row: plan.definition.configuration_id(params)
             for (row, *_), params in plan.cells.items()
@@ -88,7 +88,7 @@ def test_the_tables_of_blending_backgrounds_and_fusion_get_a_score_in_every_cell
         **{f"inpaint.{part}.max_updates": 2 for part in ("ldm.vae", "ldm.unet", "ddpm.unet")},
     }
     for number in "569":
-        plan = fit_table(paper, paper.tables[number], "tiny", "demo", values)
+        plan = plan_table(paper, paper.tables[number], "tiny", "demo", values)
         record = drive(plan.definition, work=real_worker(runner), name=f"table{number}")
         table = fill_table(plan, record, None, runner)
         assert not table["failed"] and not table["skipped"]
@@ -126,7 +126,7 @@ def small_paper(tmp_path):
     path = tmp_path / "small.yaml"
     path.write_text(yaml.safe_dump(content, sort_keys=False))
     paper = read_paper(path)
-    plan = fit_table(paper, paper.tables["1"], "tiny", "demo", TINY)
+    plan = plan_table(paper, paper.tables["1"], "tiny", "demo", TINY)
     drive(plan.definition, work=real_worker(), name="small-tiny-table1")
     return str(path)
 

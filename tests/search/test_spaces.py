@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from surg.errors import UserError
 from surg.execution.task import Outcome
-from surg.search.define import define_sweep, read_space, space_file
-from surg.search.resources import prepare_resource_request
+from surg.search.resource_request import prepare_resource_request
 from surg.search.space import BUILT_IN_SPACES, Parameter, combinations, extreme_configurations
+from surg.search.space_loading import define_sweep, read_space, space_file
 from surg.search.strategy.sampling import SpaceSampler
 from tests.search.toy import define, distinct, drive, fake_outcome
 

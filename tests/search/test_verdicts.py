@@ -5,8 +5,8 @@ import pytest
 
 from surg.execution.task import Outcome
 from surg.metrics.counts import VideoCounts
-from surg.search.strategy.confirm import confirm_request
-from surg.search.strategy.reach import signatures
+from surg.search.strategy.affected_stages import stage_signatures
+from surg.search.strategy.confirm import request_confirmation
 from surg.search.verdicts.on_validation import compare_on_validation
 from tests.search.toy import define, drive
 from tests.support import TINY
@@ -29,11 +29,11 @@ def run_sweep(*gains, repeats=None, top=3, **space):
         counts = VideoCounts.of({"videos": np.arange(9), "confusion": confusion}, "ab", [1], [])
         return Outcome(
             metrics=dict.fromkeys(["val/miou_old", "val/miou_instruments"], ious.mean()),
-            stages=signatures(definition.plan(task.values, dataset, None)),
+            stages=stage_signatures(definition.plan(task.values, dataset, None)),
             counts=counts.pack(),
         )
 
-    request = repeats and confirm_request(definition, top, "seeds", repeats)
+    request = repeats and request_confirmation(definition, top, "seeds", repeats)
     return drive(definition, work=work, confirm=request)
 
 

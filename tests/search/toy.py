@@ -16,9 +16,9 @@ from surg.pipeline.runner import Runner
 from surg.pipeline.stage import Node, Stage
 from surg.progress import ignore_progress
 from surg.recipes.decode import DataSettings
-from surg.search.define import define_sweep, read_space
 from surg.search.driver import Budget, Driver
-from surg.search.record import drive_sweep
+from surg.search.record import open_as_driver
+from surg.search.space_loading import define_sweep, read_space
 from surg.settings import Settings
 
 STAGE_SECONDS = {"shared": 500.0, "slow": 100.0, "evaluate": 0.1}
@@ -119,7 +119,7 @@ def drive(
     rng = np.random.default_rng(0)
     running = []
     finished_count = 0
-    with drive_sweep(name, definition) as record:
+    with open_as_driver(name, definition) as record:
         no_mlflow = SimpleNamespace(queue_trial=lambda trial: None)
         driver = Driver(record, Budget(trials=trials, **budget), no_mlflow, ignore_progress)
         driver.concurrency = workers

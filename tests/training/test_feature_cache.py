@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from surg.errors import UserError
-from surg.training.features import BUDGET_VARIABLE, FeatureCache, default_budget
+from surg.training.feature_cache import BUDGET_VARIABLE, FeatureCache, default_budget
 
 
 def test_spilled_chunks_are_intact_and_hold_no_file_open(home):

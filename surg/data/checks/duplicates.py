@@ -4,7 +4,7 @@ import filecmp
 from collections.abc import Hashable, Iterable
 from pathlib import Path
 
-from surg.data.findings import Findings
+from surg.data.checks.findings import Findings
 
 
 def find_duplicates(keys: Iterable[Hashable | None]) -> list[list[int]]:

@@ -48,7 +48,7 @@ def rows_seen_in_training(keys: Sequence[Hashable | None], splits: Sequence[str]
     return sorted(rows)
 
 
-def leaked_frames(
+def find_leaked_frames(
     dataset: Dataset, fold: int | None, other: Dataset, other_fold: int | None
 ) -> list[str]:
     """Return the names of `other`'s validation and test frames that `dataset` trains on.

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from surg.data.findings import BadFile, examples
+from surg.data.checks.findings import BadFile, examples
 from surg.data.store.dataset import IGNORE
 
 Colour = tuple[int, int, int]

@@ -11,8 +11,8 @@ from functools import cache
 from itertools import groupby
 from pathlib import Path
 
-from surg.data.findings import BadFile
-from surg.data.readers.files import Tree, check_reachable
+from surg.data.checks.findings import BadFile
+from surg.data.readers.files import FileTree, check_reachable
 from surg.data.source import Importer
 from surg.data.splits.split_names import set_splits_from_roots
 from surg.errors import UserError, suggest
@@ -40,11 +40,13 @@ def importers() -> dict[str, Importer]:
     return by_name
 
 
-def choose_importers(paths: Sequence[Path], formats: Sequence[str]) -> list[tuple[Importer, Tree]]:
+def choose_importers(
+    paths: Sequence[Path], formats: Sequence[str]
+) -> list[tuple[Importer, FileTree]]:
     """Return the importers to run, each with the files that it is to read."""
     if len(formats) not in (0, 1, len(paths)):
         raise UserError("Give --format once for all sources, or once for each, in their order.")
-    trees = [Tree([path]) for path in paths]
+    trees = [FileTree([path]) for path in paths]
     for tree in trees:
         check_reachable(tree.root, "Name a dataset's folder, or a frames.csv.")
     if formats:
@@ -55,7 +57,7 @@ def choose_importers(paths: Sequence[Path], formats: Sequence[str]) -> list[tupl
     in_use = {importer.name: importer for matches in matches_per_tree for importer in matches}
 
     # All paths of a public layout are read together. A user's own are read one by one.
-    groups: dict[str | Path, tuple[Importer, list[Tree]]] = {}
+    groups: dict[str | Path, tuple[Importer, list[FileTree]]] = {}
     for tree, matches in zip(trees, matches_per_tree, strict=True):
         claiming = [
             other for other in in_use.values() if other.also_reads and other.also_reads(tree)
@@ -70,7 +72,7 @@ def choose_importers(paths: Sequence[Path], formats: Sequence[str]) -> list[tupl
     chosen = []
     for importer, group in groups.values():
         combine = importer.public and len(group) > 1
-        chosen.append((importer, Tree([tree.root for tree in group]) if combine else group[0]))
+        chosen.append((importer, FileTree([tree.root for tree in group]) if combine else group[0]))
     set_splits_from_roots([tree for importer, tree in chosen if not importer.public])
     return chosen
 
@@ -81,7 +83,7 @@ def _importer_named(name: str) -> Importer:
     return importers()[name]
 
 
-def _recognising_importers(tree: Tree) -> list[Importer]:
+def _recognising_importers(tree: FileTree) -> list[Importer]:
     """Return the importers that recognise the files, from the lowest rank that has any."""
     for _, same_rank in groupby(importers().values(), key=lambda importer: importer.rank):
         if matches := [importer for importer in same_rank if importer.recognises(tree)]:
@@ -89,7 +91,7 @@ def _recognising_importers(tree: Tree) -> list[Importer]:
     return []
 
 
-def _single_match(tree: Tree, matches: list[Importer]) -> Importer:
+def _single_match(tree: FileTree, matches: list[Importer]) -> Importer:
     """Return the only match, or raise `BadFile` if there are none or several."""
     if len(matches) == 1:
         return matches[0]

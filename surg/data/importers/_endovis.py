@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from surg.data.checks.findings import Findings
 from surg.data.checks.mask_values import Legend
-from surg.data.findings import Findings
 from surg.data.readers.classes import BACKGROUND
 from surg.data.readers.masks import Mask
 from surg.data.source import CropBox, DataSource, Sample

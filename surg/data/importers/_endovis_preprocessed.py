@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from surg.data.checks.duplicates import unique_files
+from surg.data.checks.findings import Findings
 from surg.data.checks.mask_values import Legend
-from surg.data.findings import Findings
 from surg.data.importers._endovis import (
     FOLDS_2017,
     SEQUENCES,
@@ -20,7 +20,7 @@ from surg.data.importers._endovis import (
     source_2017,
     type_legend,
 )
-from surg.data.readers.files import FileLocator, Tree
+from surg.data.readers.files import FileLocator, FileTree
 from surg.data.readers.masks import LayeredMask, Mask, MaskFile
 from surg.data.source import DataSource, Importer, Options, pair_with_masks
 from surg.data.splits.split_names import parse_split
@@ -56,7 +56,7 @@ def preprocessed_importer(name: str, pattern: str) -> Importer:
     )
 
 
-def _read(pattern: str, tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
+def _read(pattern: str, tree: FileTree, options: Options, findings: Findings) -> list[DataSource]:
     files_by_year = group_by_year(tree, find_preprocessed(tree, pattern), options, findings)
     return [
         preprocessed_source(files, year, {}, options, findings)
@@ -64,7 +64,7 @@ def _read(pattern: str, tree: Tree, options: Options, findings: Findings) -> lis
     ]
 
 
-def find_preprocessed(tree: Tree, *patterns: str) -> Iterator[PreprocessedFile]:
+def find_preprocessed(tree: FileTree, *patterns: str) -> Iterator[PreprocessedFile]:
     for pattern in patterns:
         for path, match in tree.find(pattern):
             kind = match["kind"].lower()
@@ -78,7 +78,7 @@ def find_preprocessed(tree: Tree, *patterns: str) -> Iterator[PreprocessedFile]:
             )
 
 
-def has_preprocessed_masks(tree: Tree, pattern: str) -> bool:
+def has_preprocessed_masks(tree: FileTree, pattern: str) -> bool:
     """Return whether the tree holds EndoVis masks that match the pattern.
 
     A user's own files may match too. They come with a classes.csv, and name no year.
@@ -103,7 +103,7 @@ def year_from_path(file: PreprocessedFile) -> int | None:
 
 
 def group_by_year(
-    tree: Tree, files: Iterable[PreprocessedFile], options: Options, findings: Findings
+    tree: FileTree, files: Iterable[PreprocessedFile], options: Options, findings: Findings
 ) -> dict[int, list[PreprocessedFile]]:
     """Return each year's files, going by their paths, then --year, then their sequences."""
     files_by_year: dict[int, list[PreprocessedFile]] = {2017: [], 2018: []}

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from surg.data.checks.duplicates import unique_files
+from surg.data.checks.findings import Findings
 from surg.data.checks.mask_values import Legend, MaskValue
-from surg.data.findings import Findings
 from surg.data.readers.classes import BACKGROUND
-from surg.data.readers.files import PICTURE, Tree
+from surg.data.readers.files import IMAGE_SUFFIX, FileTree
 from surg.data.readers.masks import MaskFile
 from surg.data.source import DataSource, Importer, Options, Sample, pair_with_masks
 from surg.data.store.dataset import IGNORE
@@ -32,10 +32,12 @@ VIDEOS = [f"video{n:02}" for n in (1, 9, 12, 17, 18, 20, *range(24, 29), 35, 37,
 
 
 def _pattern(suffix: str) -> str:
-    return rf"(?P<video>video\d+)_(?P<clip>\d+)/frame_(?P<frame>\d+)_endo{suffix}{PICTURE}"
+    return rf"(?P<video>video\d+)_(?P<clip>\d+)/frame_(?P<frame>\d+)_endo{suffix}{IMAGE_SUFFIX}"
 
 
-def _find_files(tree: Tree, suffix: str, findings: Findings) -> dict[tuple[str, str, int], Path]:
+def _find_files(
+    tree: FileTree, suffix: str, findings: Findings
+) -> dict[tuple[str, str, int], Path]:
     """Return the files with this suffix, by video, clip and frame."""
     files = [
         ((match["video"].lower(), match["clip"], int(match["frame"])), path)
@@ -44,11 +46,11 @@ def _find_files(tree: Tree, suffix: str, findings: Findings) -> dict[tuple[str, 
     return unique_files(files, findings)
 
 
-def recognises(tree: Tree) -> bool:
+def recognises(tree: FileTree) -> bool:
     return tree.has(_pattern(""))
 
 
-def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
+def read(tree: FileTree, options: Options, findings: Findings) -> list[DataSource]:
     greys, colours = zip(*CLASSES.values(), strict=True)
     masks = {}
     # The watershed mask comes last, and so wins. The third kind, `_mask`, holds only strokes.

@@ -3,18 +3,18 @@
 import re
 from pathlib import Path
 
-from surg.data.findings import BadFile, Findings, examples
-from surg.data.names import clean
+from surg.data.checks.findings import BadFile, Findings, examples
+from surg.data.names import clean_name
 from surg.data.readers.classes import ClassList, check_class_count
 from surg.data.readers.coco import CocoAnnotation, CocoDocument, CocoMask, CocoShape, read_coco
-from surg.data.readers.files import MAX_TEXT_BYTES, FileLocator, Tree, read_bytes
+from surg.data.readers.files import MAX_TEXT_BYTES, FileLocator, FileTree, read_bytes
 from surg.data.source import DataSource, Importer, Options, Sample
 from surg.data.splits.grouping import infer_videos
 from surg.data.splits.split_names import parse_split, source_folder_and_split, split_in_words
 from surg.data.store.dataset import IGNORE
 
 
-def _find_coco_files(tree: Tree) -> list[Path]:
+def _find_coco_files(tree: FileTree) -> list[Path]:
     if tree.root.is_file():
         return [tree.root] if tree.root.suffix.lower() == ".json" else []
     if named_as_usual := [path for path, _ in tree.find(r"instances[^/]*\.json")]:
@@ -29,11 +29,11 @@ def _export_folder(path: Path) -> Path:
     return path.parents[1] if in_subfolder else path.parent
 
 
-def recognises(tree: Tree) -> bool:
+def recognises(tree: FileTree) -> bool:
     return bool(_find_coco_files(tree))
 
 
-def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
+def read(tree: FileTree, options: Options, findings: Findings) -> list[DataSource]:
     paths = _find_coco_files(tree)
     if not paths:
         raise BadFile(tree.root, "holds no COCO file. Export as 'COCO 1.0', with the images.")
@@ -52,12 +52,12 @@ def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
 
 
 def _list_samples(
-    tree: Tree, path: Path, classes: ClassList, options: Options, findings: Findings
+    tree: FileTree, path: Path, classes: ClassList, options: Options, findings: Findings
 ) -> list[Sample]:
     """Return the labelled frames of one COCO file, and add its categories to `classes`."""
     document = read_coco(path)
     categories = sorted(document.categories, key=lambda category: category.id)
-    class_indices = {category.id: classes.add(clean(category.name)) for category in categories}
+    class_indices = {category.id: classes.add(clean_name(category.name)) for category in categories}
     check_class_count(path, classes.names)
     shapes_by_image = _group_shapes(path, document, class_indices, findings)
 

@@ -6,16 +6,16 @@ from functools import cache
 from pathlib import Path
 
 from surg.data.checks.duplicates import unique_files
+from surg.data.checks.findings import Findings, counted
 from surg.data.checks.mask_values import Legend
-from surg.data.findings import Findings, counted
 from surg.data.importers._endovis import TYPES, FrameId, frame_id_2017, source_2017, type_legend
-from surg.data.names import word_key
-from surg.data.readers.files import PICTURE, Tree
+from surg.data.names import name_key
+from surg.data.readers.files import IMAGE_SUFFIX, FileTree
 from surg.data.readers.masks import LayeredMask, Mask, MaskFile
 from surg.data.source import CropBox, DataSource, Importer, Options, pair_with_masks
 
 SEQUENCE = r"instrument_dataset_(?P<sequence>\d+)"
-FRAME = rf"frame(?P<frame>\d+){PICTURE}"
+FRAME = rf"frame(?P<frame>\d+){IMAGE_SUFFIX}"
 IMAGES = rf"{SEQUENCE}/left_frames/{FRAME}"
 PART_MASKS = rf"{SEQUENCE}/ground_truth/(?!\w+Segmentation)[^/]+/{FRAME}"
 TYPE_MASKS = rf"{SEQUENCE}/(?:gt/|ground_truth/)?TypeSegmentation/{FRAME}"
@@ -36,7 +36,7 @@ PUBLISHED_INSTRUMENTS = {
 }
 
 
-def _find_files(tree: Tree, pattern: str) -> list[tuple[FrameId, Path]]:
+def _find_files(tree: FileTree, pattern: str) -> list[tuple[FrameId, Path]]:
     files = []
     for path, match in tree.find(pattern):
         in_test_folder = bool(TEST_FOLDER.search(match.string))
@@ -48,7 +48,7 @@ def _find_files(tree: Tree, pattern: str) -> list[tuple[FrameId, Path]]:
 def _type_of_folder(folder: Path, findings: Findings) -> int | None:
     """Return the id of the one instrument type in a folder's name, or record a problem."""
     types = TYPES[2017]
-    matches = [i for i in range(1, len(types)) if word_key(types[i]) in word_key(folder.name)]
+    matches = [i for i in range(1, len(types)) if name_key(types[i]) in name_key(folder.name)]
     if len(matches) != 1:
         findings.problem(folder, f"must name one instrument type of: {', '.join(types[1:])}.")
         return None
@@ -96,7 +96,7 @@ def _find_instruments(
     return by_sequence
 
 
-def _layered_masks(tree: Tree, findings: Findings) -> dict[FrameId, Mask]:
+def _layered_masks(tree: FileTree, findings: Findings) -> dict[FrameId, Mask]:
     """Return the mask of each frame that has a file for every instrument of its sequence."""
     files = _find_files(tree, PART_MASKS)
     keyed = [((frame_id, path.parent.name), path) for frame_id, path in files]
@@ -115,11 +115,11 @@ def _layered_masks(tree: Tree, findings: Findings) -> dict[FrameId, Mask]:
     return masks
 
 
-def recognises(tree: Tree) -> bool:
+def recognises(tree: FileTree) -> bool:
     return any(tree.has(pattern) for pattern in (IMAGES, PART_MASKS, TYPE_MASKS))
 
 
-def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
+def read(tree: FileTree, options: Options, findings: Findings) -> list[DataSource]:
     legend = type_legend(2017)
     type_masks = unique_files(_find_files(tree, TYPE_MASKS), findings)
     masks: dict[FrameId, Mask] = {key: MaskFile(path, legend) for key, path in type_masks.items()}

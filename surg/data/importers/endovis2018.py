@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from surg.data.checks.duplicates import unique_files
+from surg.data.checks.findings import Findings
 from surg.data.checks.mask_values import Colour, Legend, MaskValue
-from surg.data.findings import Findings
 from surg.data.importers import isinet, surgicalsam
 from surg.data.importers._endovis import VIDEOS_2018, FrameId, sample_2018
 from surg.data.importers._endovis_preprocessed import (
@@ -16,7 +16,7 @@ from surg.data.importers._endovis_preprocessed import (
     year_from_path,
 )
 from surg.data.readers.classes import BACKGROUND
-from surg.data.readers.files import PICTURE, Tree
+from surg.data.readers.files import IMAGE_SUFFIX, FileTree
 from surg.data.readers.masks import MaskFile
 from surg.data.source import DataSource, Importer, Options, pair_with_masks
 
@@ -43,10 +43,10 @@ TEST_FOLDER = re.compile(
 
 
 def _pattern(folder: str) -> str:
-    return rf"seq_(?P<sequence>\d+)/{folder}/frame(?P<frame>\d+){PICTURE}"
+    return rf"seq_(?P<sequence>\d+)/{folder}/frame(?P<frame>\d+){IMAGE_SUFFIX}"
 
 
-def _find_files(tree: Tree, folder: str, findings: Findings) -> dict[FrameId, Path]:
+def _find_files(tree: FileTree, folder: str, findings: Findings) -> dict[FrameId, Path]:
     files = []
     for path, match in tree.find(_pattern(folder)):
         above_sequence = path.parts[-4].lower()
@@ -60,17 +60,17 @@ def _find_files(tree: Tree, folder: str, findings: Findings) -> dict[FrameId, Pa
     return unique_files(files, findings)
 
 
-def recognises(tree: Tree) -> bool:
+def recognises(tree: FileTree) -> bool:
     return tree.has(_pattern("(?:left_frames|labels)"))
 
 
-def may_hold_type_masks(tree: Tree) -> bool:
+def may_hold_type_masks(tree: FileTree) -> bool:
     """Return whether the tree has preprocessed files that could belong to 2018."""
     patterns = [p for p in PREPROCESSED_PATTERNS if has_preprocessed_masks(tree, p)]
     return any(year_from_path(file) != 2017 for file in find_preprocessed(tree, *patterns))
 
 
-def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
+def read(tree: FileTree, options: Options, findings: Findings) -> list[DataSource]:
     images = _find_files(tree, "left_frames", findings)
     preprocessed = find_preprocessed(tree, *PREPROCESSED_PATTERNS)
     files_by_year = group_by_year(tree, preprocessed, options, findings)
@@ -83,7 +83,7 @@ def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
     return sources
 
 
-def _scene_source(tree: Tree, images: dict[FrameId, Path], findings: Findings) -> DataSource:
+def _scene_source(tree: FileTree, images: dict[FrameId, Path], findings: Findings) -> DataSource:
     classes = tuple(SCENE)
     indices: dict[MaskValue, int] = {colour: index for index, colour in enumerate(SCENE.values())}
     legend = Legend(indices | {OTHER_THREAD_COLOUR: classes.index("Thread")})

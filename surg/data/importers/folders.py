@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from surg.data.checks.duplicates import unique_files
-from surg.data.findings import Findings
+from surg.data.checks.findings import Findings
 from surg.data.names import fold_case
 from surg.data.readers.classes import find_classes_file, read_classes
-from surg.data.readers.files import PICTURE, Tree
+from surg.data.readers.files import IMAGE_SUFFIX, FileTree
 from surg.data.readers.masks import MaskFile
 from surg.data.source import DataSource, Importer, Options, Sample, pair_with_masks
 from surg.data.splits.grouping import infer_videos
@@ -19,13 +19,13 @@ MASK_FOLDERS = ("masks", "mask", "labels", "annotations")
 MASK_SUFFIX = re.compile(r"[ _.-](?:mask|label|seg|gt|png|jpe?g)$")
 
 
-def _find_files(tree: Tree, folder_names: Sequence[str]) -> dict[Path, str]:
+def _find_files(tree: FileTree, folder_names: Sequence[str]) -> dict[Path, str]:
     """Return the images below the first of these folder names that has any.
 
     Each maps to its relative path without that folder: `train/images/a.png` to `train/a.png`.
     """
     files_by_folder: dict[str, dict[Path, str]] = {name: {} for name in folder_names}
-    for path, _ in tree.find(rf"[^/]+{PICTURE}"):
+    for path, _ in tree.find(rf"[^/]+{IMAGE_SUFFIX}"):
         folders = tree.folders_of(path)[1:]
         for depth, folder in enumerate(folders):
             if folder.lower() in files_by_folder:
@@ -39,11 +39,11 @@ def _pairing_key(name: str) -> str:
     return fold_case(without_extension)
 
 
-def recognises(tree: Tree) -> bool:
+def recognises(tree: FileTree) -> bool:
     return bool(_find_files(tree, MASK_FOLDERS) and _find_files(tree, IMAGE_FOLDERS))
 
 
-def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
+def read(tree: FileTree, options: Options, findings: Findings) -> list[DataSource]:
     mask_names = _find_files(tree, MASK_FOLDERS)
     image_names = _find_files(tree, IMAGE_FOLDERS)
     image_files = [

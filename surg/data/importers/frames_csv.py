@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from surg.data.findings import BadFile, Findings
+from surg.data.checks.findings import BadFile, Findings
 from surg.data.readers.classes import find_classes_file, read_classes
-from surg.data.readers.files import FileLocator, Tree
+from surg.data.readers.files import FileLocator, FileTree
 from surg.data.readers.masks import MaskFile
 from surg.data.readers.tables import TableRow, read_table
 from surg.data.source import DataSource, Importer, Options, Sample
@@ -28,16 +28,16 @@ class _ListedFrame(NamedTuple):
     split: str | None
 
 
-def _find_table(tree: Tree) -> Path | None:
+def _find_table(tree: FileTree) -> Path | None:
     return FileLocator().find(tree.root, "frames.csv") if tree.root.is_dir() else tree.root
 
 
-def recognises(tree: Tree) -> bool:
+def recognises(tree: FileTree) -> bool:
     table = _find_table(tree)
     return table is not None and table.suffix.lower() in (".csv", ".tsv", ".txt")
 
 
-def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
+def read(tree: FileTree, options: Options, findings: Findings) -> list[DataSource]:
     table = _find_table(tree)
     if table is None:
         raise BadFile(tree.root, "holds no frames.csv. Name the table itself.")

@@ -4,10 +4,10 @@ from collections import Counter
 from pathlib import Path
 
 from surg.data.checks.duplicates import unique_files
+from surg.data.checks.findings import Findings, counted
 from surg.data.checks.mask_values import Legend
-from surg.data.findings import Findings, counted
 from surg.data.readers.classes import BACKGROUND
-from surg.data.readers.files import PICTURE, Tree
+from surg.data.readers.files import IMAGE_SUFFIX, FileTree
 from surg.data.readers.masks import MaskFile
 from surg.data.source import DataSource, Importer, Options, Sample
 
@@ -27,12 +27,12 @@ LEGEND = Legend({number: number for number in range(len(CLASSES))})
 FIRST_TEST_OPERATION = 41
 OPERATIONS = [f"video_{operation:02}" for operation in range(1, 51)]
 FOLDER = r"(?P<folder>video_\d+(?:_\d+)?)"  # four operations come in two parts
-MASKS = rf"{FOLDER}/segmentation/(?P<index>\d+){PICTURE}"
-EXTRACTED_FRAMES = rf"{FOLDER}/rgb/(?P<index>\d+){PICTURE}"
+MASKS = rf"{FOLDER}/segmentation/(?P<index>\d+){IMAGE_SUFFIX}"
+EXTRACTED_FRAMES = rf"{FOLDER}/rgb/(?P<index>\d+){IMAGE_SUFFIX}"
 VIDEOS = rf"{FOLDER}/video_left\.(?:avi|mp4)"
 
 
-def _find_files(tree: Tree, pattern: str, findings: Findings) -> dict[tuple[str, int], Path]:
+def _find_files(tree: FileTree, pattern: str, findings: Findings) -> dict[tuple[str, int], Path]:
     """Return the matching files, by folder and frame index."""
     files = [
         ((match["folder"].lower(), int(match["index"])), path) for path, match in tree.find(pattern)
@@ -40,11 +40,11 @@ def _find_files(tree: Tree, pattern: str, findings: Findings) -> dict[tuple[str,
     return unique_files(files, findings)
 
 
-def recognises(tree: Tree) -> bool:
+def recognises(tree: FileTree) -> bool:
     return tree.has(MASKS) or tree.has(VIDEOS)
 
 
-def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
+def read(tree: FileTree, options: Options, findings: Findings) -> list[DataSource]:
     video_files = [(match["folder"].lower(), path) for path, match in tree.find(VIDEOS)]
     videos = unique_files(video_files, findings)
     masks = _find_files(tree, MASKS, findings)

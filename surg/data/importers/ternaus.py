@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from surg.data.checks.duplicates import unique_files
-from surg.data.findings import Findings
+from surg.data.checks.findings import Findings
 from surg.data.importers._endovis import FrameId, frame_id_2017, source_2017, type_legend
-from surg.data.readers.files import PICTURE, Tree
+from surg.data.readers.files import IMAGE_SUFFIX, FileTree
 from surg.data.readers.masks import MaskFile
 from surg.data.source import DataSource, Importer, Options, pair_with_masks
 
@@ -13,10 +13,10 @@ TYPE_SCALE = 32
 
 
 def _pattern(folder: str) -> str:
-    return rf"instrument_dataset_(?P<sequence>\d+)/{folder}/frame(?P<frame>\d+){PICTURE}"
+    return rf"instrument_dataset_(?P<sequence>\d+)/{folder}/frame(?P<frame>\d+){IMAGE_SUFFIX}"
 
 
-def _find_files(tree: Tree, folder: str, findings: Findings) -> dict[FrameId, Path]:
+def _find_files(tree: FileTree, folder: str, findings: Findings) -> dict[FrameId, Path]:
     files = [
         (frame_id_2017(int(match["sequence"]), int(match["frame"])), path)
         for path, match in tree.find(_pattern(folder))
@@ -24,11 +24,11 @@ def _find_files(tree: Tree, folder: str, findings: Findings) -> dict[FrameId, Pa
     return unique_files(files, findings)
 
 
-def recognises(tree: Tree) -> bool:
+def recognises(tree: FileTree) -> bool:
     return tree.has(_pattern("images"))
 
 
-def read(tree: Tree, options: Options, findings: Findings) -> list[DataSource]:
+def read(tree: FileTree, options: Options, findings: Findings) -> list[DataSource]:
     images = _find_files(tree, "images", findings)
     mask_paths = _find_files(tree, "instruments_masks", findings)
     legend = type_legend(2017, scale=TYPE_SCALE)

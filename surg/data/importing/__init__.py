@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from surg.data.checks.duplicates import find_duplicates
+from surg.data.checks.findings import BadFile, Findings, examples
 from surg.data.checks.leaks import find_leaks
-from surg.data.findings import BadFile, Findings, examples
 from surg.data.importers import choose_importers
 from surg.data.importing.class_map import merge_classes
 from surg.data.importing.decoding import DecodeJob, decode_all

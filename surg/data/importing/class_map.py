@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
-from surg.data.findings import BadFile, Findings
-from surg.data.names import clean, word_key
+from surg.data.checks.findings import BadFile, Findings
+from surg.data.names import clean_name, name_key
 from surg.data.readers.classes import BACKGROUND, check_class_count
 from surg.data.readers.files import expand_home
 from surg.data.source import DataSource, Options
@@ -34,7 +34,7 @@ def _as_list(value: object) -> object:
 
 
 def _normalise_lacking(value: object) -> str:
-    return word_key(str(value or "absent")).replace("unlabeled", "unlabelled")
+    return name_key(str(value or "absent")).replace("unlabeled", "unlabelled")
 
 
 Lacking = Annotated[Literal["absent", "unlabelled"], BeforeValidator(_normalise_lacking)]
@@ -87,12 +87,12 @@ def read_class_map(path: Path) -> ClassMap:
         class_map = ClassMap.model_validate(content)
     except ValidationError as error:
         raise BadFile(path, " ".join(map(_explain_error, error.errors()))) from error
-    names = [clean(name) for name in class_map.classes if word_key(name) != BACKGROUND]
+    names = [clean_name(name) for name in class_map.classes if name_key(name) != BACKGROUND]
     check_class_count(path, [BACKGROUND, *names])
-    keys = [word_key(name) for name in names]
+    keys = [name_key(name) for name in names]
     if not keys or "" in keys:
         raise BadFile(path, "'classes' is empty, or has an empty name. Name each class.")
-    if repeated := [name for name in names if keys.count(word_key(name)) > 1]:
+    if repeated := [name for name in names if keys.count(name_key(name)) > 1]:
         raise BadFile(path, f"'classes' lists '{repeated[0]}' twice. Remove one.")
     for task in class_map.tasks:
         match = re.fullmatch(r"([1-9]\d{0,2})-([1-9]\d{0,2})", task)
@@ -136,24 +136,24 @@ def merge_classes(
     classes = [BACKGROUND, *class_map.classes]
 
     source_names = list(dict.fromkeys(source.name for source in sources))
-    rules = {word_key(name): SourceRules() for name in [*source_names, *PUBLIC_SOURCES]}
+    rules = {name_key(name): SourceRules() for name in [*source_names, *PUBLIC_SOURCES]}
     for name, source_rules in class_map.sources.items():
-        if word_key(name) not in rules:
+        if name_key(name) not in rules:
             findings.problem(origin, f"no source is named '{name}'. {suggest(name, source_names)}")
-        rules[word_key(name)] = source_rules
+        rules[name_key(name)] = source_rules
     for option in options.unlabelled:
         _apply_unlabelled_option(option, source_names, rules)
 
     class_ids = []
     labelled_ids: dict[str, set[int]] = {name: set() for name in source_names}
     for source in sources:
-        table = _lookup_table(source, rules[word_key(source.name)], classes, origin, findings)
+        table = _lookup_table(source, rules[name_key(source.name)], classes, origin, findings)
         class_ids.append(table)
         labelled_ids[source.name].update(table.tolist())
     unlabelled = {}
     for name, ids in labelled_ids.items():
         lacking = [classes[class_id] for class_id in range(len(classes)) if class_id not in ids]
-        if marked := _unlabelled_classes(name, rules[word_key(name)], lacking, findings):
+        if marked := _unlabelled_classes(name, rules[name_key(name)], lacking, findings):
             unlabelled[name] = marked
     return MergedClasses(classes, class_ids, unlabelled, class_map.tasks)
 
@@ -163,7 +163,7 @@ def _default_class_map(sources: Sequence[DataSource]) -> ClassMap:
     spellings: dict[str, str] = {}
     for source in sources:
         for name in source.classes[1:]:
-            spellings.setdefault(word_key(name), name)
+            spellings.setdefault(name_key(name), name)
     return ClassMap(classes=list(spellings.values()))
 
 
@@ -172,45 +172,45 @@ def _apply_unlabelled_option(
 ) -> None:
     """Add one `--unlabelled SOURCE[:CLASS]` to the rules."""
     name, _, class_name = option.partition(":")
-    if word_key(name) not in map(word_key, source_names):
+    if name_key(name) not in map(name_key, source_names):
         raise UserError(f"--unlabelled: no source is named '{name}'. {suggest(name, source_names)}")
     if class_name:
-        rules[word_key(name)].unlabelled.append(class_name)
+        rules[name_key(name)].unlabelled.append(class_name)
     else:
-        rules[word_key(name)].lacking = "unlabelled"
+        rules[name_key(name)].lacking = "unlabelled"
 
 
 def _lookup_table(
     source: DataSource, rules: SourceRules, classes: list[str], origin: str, findings: Findings
 ) -> NDArray[np.uint8]:
     """Return a table of 256 entries that maps an index into the source's classes to a class id."""
-    ids_by_name = {word_key(name): class_id for class_id, name in enumerate(classes)}
+    ids_by_name = {name_key(name): class_id for class_id, name in enumerate(classes)}
     section = f"sources.{source.name}"
     targets = [(name, 0) for name in rules.background] + [(name, IGNORE) for name in rules.ignore]
     for name, new_name in rules.rename.items():
-        if word_key(new_name) not in ids_by_name:
+        if name_key(new_name) not in ids_by_name:
             hint = suggest(new_name, classes)
             findings.problem(origin, f"{section}: '{new_name}' is not among 'classes'. {hint}")
-        targets.append((name, ids_by_name.get(word_key(new_name), 0)))
+        targets.append((name, ids_by_name.get(name_key(new_name), 0)))
 
-    source_keys = {word_key(name) for name in source.classes}
+    source_keys = {name_key(name) for name in source.classes}
     ids_by_rule: dict[str, int] = {}
     for name, class_id in targets:
-        if word_key(name) not in source_keys:
+        if name_key(name) not in source_keys:
             hint = suggest(name, source.classes)
             findings.problem(origin, f"{section}: the source has no class '{name}'. {hint}")
-        if ids_by_rule.setdefault(word_key(name), class_id) != class_id:
+        if ids_by_rule.setdefault(name_key(name), class_id) != class_id:
             findings.problem(origin, f"{section}: '{name}' has two rules. Keep one.")
 
     ids = ids_by_name | ids_by_rule
-    if unmapped := [name for name in source.classes if word_key(name) not in ids]:
+    if unmapped := [name for name in source.classes if name_key(name) not in ids]:
         findings.problem(
             origin,
             f"does not map these classes of {source.name}: {', '.join(unmapped)}. Add each to "
             f"'classes', or to 'rename', 'background' or 'ignore' under {section}.",
         )
     table = np.full(IGNORE + 1, IGNORE, np.uint8)
-    table[: len(source.classes)] = [ids.get(word_key(name), 0) for name in source.classes]
+    table[: len(source.classes)] = [ids.get(name_key(name), 0) for name in source.classes]
     return table
 
 
@@ -219,7 +219,7 @@ def _unlabelled_classes(
 ) -> list[str]:
     """Return those of the classes that a source lacks which its rules mark as unlabelled."""
     for name in rules.unlabelled:
-        if word_key(name) not in map(word_key, lacking):
+        if name_key(name) not in map(name_key, lacking):
             hint = suggest(name, lacking) if lacking else "It labels every class."
             findings.problem(
                 source_name,
@@ -227,5 +227,5 @@ def _unlabelled_classes(
             )
     if rules.lacking == "unlabelled":
         return lacking
-    marked = set(map(word_key, rules.unlabelled))
-    return [name for name in lacking if word_key(name) in marked]
+    marked = set(map(name_key, rules.unlabelled))
+    return [name for name in lacking if name_key(name) in marked]

@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from surg.data.findings import BadFile, Findings
-from surg.data.names import clean
-from surg.data.readers.pictures import DecodedImage, describe, is_blank, read_picture
+from surg.data.checks.findings import BadFile, Findings
+from surg.data.names import clean_name
+from surg.data.readers.pictures import DecodedImage, format_size, is_blank, read_image
 from surg.data.readers.video import extract_frames
-from surg.data.run_length import RunLengthMask
 from surg.data.source import Sample
 from surg.data.store.draft import Draft, FrameRecord
+from surg.data.store.run_length import RunLengthMask
 from surg.progress import ReportProgress
 
 SECONDS_BETWEEN_REPORTS = 0.2
@@ -94,7 +94,7 @@ def _decode_frame(
 ) -> None:
     image = mask = None
     with findings.collecting():
-        image = read_picture(job.sample.image, encoded)
+        image = read_image(job.sample.image, encoded)
     with findings.collecting():
         mask = job.sample.mask.read()
     if image and mask:
@@ -108,7 +108,7 @@ def _crop_and_store(
 ) -> None:
     sample = job.sample
     if image.rotated and image.size != mask.size:  # annotated in a tool that ignores EXIF
-        image = read_picture(sample.image, apply_exif=False)
+        image = read_image(sample.image, apply_exif=False)
     pixels, corner = image.pixels, (0, 0)
     if sample.crop:
         left, top, right, bottom = sample.crop.box
@@ -119,23 +119,23 @@ def _crop_and_store(
         elif image.size != (right - left, bottom - top):
             raise BadFile(
                 sample.image,
-                f"is {describe(image.size)}, but this dataset's frames are "
-                f"{describe(sample.crop.original)}, so its border cannot be cropped. "
+                f"is {format_size(image.size)}, but this dataset's frames are "
+                f"{format_size(sample.crop.original)}, so its border cannot be cropped. "
                 "Import the original files, or list these in a frames.csv.",
             )
     if pixels.shape[:2] != mask.shape:
         raise BadFile(
             sample.mask.path,
-            f"is {describe(mask.size)}, but its frame {sample.image} is "
-            f"{describe(image.size)}. Masks are never resized: export both at one size.",
+            f"is {format_size(mask.size)}, but its frame {sample.image} is "
+            f"{format_size(image.size)}. Masks are never resized: export both at one size.",
         )
     if findings.problems:  # the import will fail, so the remaining frames are only checked
         return
     job.rotated = image.rotated
     job.blank = is_blank(pixels)
     job.record = draft.add(
-        name=clean(sample.name),
-        video=clean(sample.video),
+        name=clean_name(sample.name),
+        video=clean_name(sample.video),
         source=job.source,
         encoded=image.encoded,
         pixels=pixels,

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from surg.data.checks.findings import Findings, counted, examples
 from surg.data.checks.leaks import find_leaks
-from surg.data.findings import Findings, counted, examples
 from surg.data.importing.decoding import DecodeJob
 from surg.data.readers.masks import MaskFile
 from surg.data.store.dataset import SPLITS

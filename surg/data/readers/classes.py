@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from surg.data.checks.findings import BadFile, Findings, examples
 from surg.data.checks.mask_values import Colour, Legend, MaskValue, collapse_grey
-from surg.data.findings import BadFile, Findings, examples
-from surg.data.names import clean, word_key
+from surg.data.names import clean_name, name_key
 from surg.data.readers.files import FileLocator
 from surg.data.readers.masks import read_values
 from surg.data.readers.tables import parse_whole_number, read_table
@@ -37,7 +37,7 @@ class ClassList:
 
     def add(self, name: str) -> int:
         """Add a class unless it is already listed, and return its index."""
-        key = word_key(name)
+        key = name_key(name)
         if key not in self._indices:
             self._indices[key] = len(self.names)
             self.names.append(name)
@@ -92,12 +92,12 @@ def read_classes(path: Path, findings: Findings) -> tuple[list[str], Legend]:
     if all(isinstance(row.values[0], int) for row in rows):
         rows.sort(key=lambda row: row.values[0])
 
-    names_background = any(word_key(row.name) in BACKGROUND_NAMES for row in rows)
+    names_background = any(name_key(row.name) in BACKGROUND_NAMES for row in rows)
     classes = ClassList()
     indices: dict[MaskValue, int] = {}
     for line, name, values in rows:
         is_zero = values[0] in (0, (0, 0, 0))
-        if is_zero and not names_background and word_key(name) not in IGNORE_NAMES:
+        if is_zero and not names_background and name_key(name) not in IGNORE_NAMES:
             findings.note(f"Value 0, '{name}' in {path.name}, is taken as the background.")
             name = BACKGROUND
         index = classes.add(name)
@@ -130,7 +130,7 @@ def _parse_row(line: int, cells: dict[str, str]) -> _ClassRow:
         values.append(_parse_colour(colour))
     if not values:
         raise ValueError("there is neither an 'id' nor a 'colour'. Give the class one.")
-    name = clean(cells["name"])
+    name = clean_name(cells["name"])
     if not name:
         raise ValueError("the name is empty. Give the class one.")
     return _ClassRow(line, name, values)

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, ValidationError
 
-from surg.data.findings import BadFile
+from surg.data.checks.findings import BadFile
 from surg.data.readers.files import read_text
 from surg.data.readers.pictures import MAX_SIDE
-from surg.data.run_length import RunLengthMask
+from surg.data.store.run_length import RunLengthMask
 
 # This comes from within pycocotools, so no user can fix it.
 warnings.filterwarnings("ignore", "__array__ implementation doesn't accept a copy keyword")

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from surg.data.findings import BadFile
+from surg.data.checks.findings import BadFile
 from surg.data.names import fold_case
 
-PICTURE = r"\.(?:png|jpe?g|bmp|tiff?|webp)"  # a regular expression
+IMAGE_SUFFIX = r"\.(?:png|jpe?g|bmp|tiff?|webp)"  # a regular expression
 MAX_FILES = 2_000_000
 MAX_TEXT_BYTES = 1 << 30
 
@@ -34,7 +34,7 @@ def check_reachable(path: Path, advice: str) -> None:
         raise BadFile(path, f"cannot be read: {error.strerror}. {advice}") from error
 
 
-class Tree:
+class FileTree:
     """The files below one or more paths that the user named."""
 
     def __init__(self, roots: Sequence[Path]) -> None:

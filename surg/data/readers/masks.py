@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+from surg.data.checks.findings import BadFile
 from surg.data.checks.mask_values import Colour, Legend, MaskValue, check_mask_values
-from surg.data.findings import BadFile
 from surg.data.readers.files import read_bytes
-from surg.data.readers.pictures import MAX_IMAGE_BYTES, describe, has_exif_rotation, open_image
-from surg.data.run_length import RunLengthMask, align
+from surg.data.readers.pictures import MAX_IMAGE_BYTES, format_size, has_exif_rotation, open_image
 from surg.data.store.frames import pixel_view
+from surg.data.store.run_length import RunLengthMask, align
 
 MAX_DISTINCT_VALUES = 4096  # a file with more is a photograph
 
@@ -63,7 +63,7 @@ class LayeredMask:
                 continue
             masks.append(mask)
             if mask.size != masks[0].size:
-                size, expected = describe(mask.size), describe(masks[0].size)
+                size, expected = format_size(mask.size), format_size(masks[0].size)
                 problem = f"is {size}, but this frame's other masks are {expected}."
                 errors.append(BadFile(layer.path, problem))
         if errors:

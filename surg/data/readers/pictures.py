@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from surg.data.findings import BadFile
+from surg.data.checks.findings import BadFile
 from surg.data.readers.files import read_bytes
 from surg.data.store.frames import pixel_view
 
@@ -27,7 +27,7 @@ Box = tuple[int, int, int, int]  # left, top, right, bottom
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-def describe(size: Size) -> str:
+def format_size(size: Size) -> str:
     return f"{size[0]}×{size[1]}"
 
 
@@ -89,7 +89,7 @@ class DecodedImage:
         return self.pixels.shape[1], self.pixels.shape[0]
 
 
-def read_picture(path: Path, data: bytes | None = None, *, apply_exif: bool = True) -> DecodedImage:
+def read_image(path: Path, data: bytes | None = None, *, apply_exif: bool = True) -> DecodedImage:
     """Decode an image as 8-bit RGB. If `data` is given, `path` only names it in errors."""
     if data is None:
         data = read_bytes(path, MAX_IMAGE_BYTES)

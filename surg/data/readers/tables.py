@@ -9,8 +9,8 @@ from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
-from surg.data.findings import BadFile, Findings
-from surg.data.names import word_key
+from surg.data.checks.findings import BadFile, Findings
+from surg.data.names import name_key
 from surg.data.readers.files import read_text
 
 DELIMITERS = ",;\t|"
@@ -21,7 +21,7 @@ FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
 TableRow = tuple[int, dict[str, str]]  # a line's number, and its cells by column
 
 
-def never_a_formula(cell: object) -> object:
+def escape_formula(cell: object) -> object:
     """Put a quote before text that a spreadsheet would evaluate as a formula."""
     return f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell
 
@@ -45,7 +45,7 @@ class TableWriter:
     def _format_cell(value: object) -> object:
         if isinstance(value, float):
             return "" if math.isnan(value) else f"{value:.6g}"
-        return never_a_formula(value)
+        return escape_formula(value)
 
 
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -66,14 +66,14 @@ def read_table(
     """
     text = read_text(path)
     column_by_heading = {
-        word_key(heading): name
+        name_key(heading): name
         for name, headings in columns.items()
         for heading in (name, *headings)
     }
     for delimiter in DELIMITERS:
         lines = _split_lines(path, text, delimiter)
         for _, header in islice(lines, MAX_ROWS_ABOVE_HEADER):
-            names = [column_by_heading.get(word_key(cell.lstrip("#"))) for cell in header]
+            names = [column_by_heading.get(name_key(cell.lstrip("#"))) for cell in header]
             if set(required) <= set(names):
                 positions = _column_positions(path, header, names)
                 return list(_data_rows(path, lines, header, positions, findings))
@@ -102,7 +102,7 @@ def _column_positions(path: Path, header: list[str], names: list[str | None]) ->
     positions = {}
     for name in filter(None, names):
         matching = [position for position, other in enumerate(names) if other == name]
-        exact = [position for position in matching if word_key(header[position]) == name]
+        exact = [position for position in matching if name_key(header[position]) == name]
         best = exact or matching
         if len(best) > 1:
             headings = " and ".join(f"'{header[position]}'" for position in matching)

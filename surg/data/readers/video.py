@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from surg.data.findings import BadFile, examples
+from surg.data.checks.findings import BadFile, examples
 from surg.data.readers.pictures import MAX_SIDE, encode, too_large_error
 
 # The video is lossy already, and PNG would take several times the space.
@@ -13,7 +13,7 @@ JPEG_SETTINGS = {"quality": 95, "subsampling": 0}
 
 
 @contextmanager
-def opened_video(path: Path, threads: int = 1) -> Iterator[tuple[Any, Any]]:
+def open_video(path: Path, threads: int = 1) -> Iterator[tuple[Any, Any]]:
     """Open a video, and yield PyAV's container and its first video stream.
 
     Raises:
@@ -50,7 +50,7 @@ def extract_frames(
     """
     wanted = set(indices)
     decoded = 0
-    with opened_video(path, threads) as (container, stream):
+    with open_video(path, threads) as (container, stream):
         for index, frame in enumerate(container.decode(stream)):
             decoded += 1
             if frame.is_corrupt:

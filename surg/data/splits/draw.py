@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from surg.data.findings import counted
+from surg.data.checks.findings import counted
 from surg.data.splits.partition import BoolArray, IntArray, PartitionProblem, partition
 from surg.data.store.dataset import HELD_OUT_SPLITS, SPLITS, UNUSED
 from surg.errors import UserError

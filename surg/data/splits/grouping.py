@@ -10,8 +10,8 @@ from os.path import commonprefix
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from surg.data.findings import BadFile, Findings, counted
-from surg.data.names import clean, fold_case
+from surg.data.checks.findings import BadFile, Findings, counted
+from surg.data.names import clean_name, fold_case
 from surg.data.readers.tables import parse_whole_number
 from surg.data.source import Options, Sample
 from surg.data.splits.split_names import parse_split
@@ -113,9 +113,9 @@ def unify_spellings(videos: Sequence[str]) -> list[str]:
     replacements = {}
     for video in dict.fromkeys(videos):
         number = parse_whole_number(video)
-        text = fold_case(clean(video)) if number is None else str(number)
+        text = fold_case(clean_name(video)) if number is None else str(number)
         key = tuple(part.lstrip("0") for part in re.findall(r"\d+|[^\d\s_-]+", text))
-        replacements[video] = first_spellings.setdefault(key, clean(video))
+        replacements[video] = first_spellings.setdefault(key, clean_name(video))
     return [replacements[video] for video in videos]
 
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from surg.data.names import word_key
-from surg.data.readers.files import Tree
+from surg.data.names import name_key
+from surg.data.readers.files import FileTree
 
 SPLIT_SPELLINGS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -17,7 +17,7 @@ SPLIT_SUFFIX = re.compile(r"(?:data|images|frames|split)?(?:set)?(?:20\d\d)?$")
 
 def parse_split(name: str) -> str | None:
     """Return the split that a whole name stands for, as 'Valid' and 'test_data' do."""
-    return SPLIT_SPELLINGS.get(SPLIT_SUFFIX.sub("", word_key(name)))
+    return SPLIT_SPELLINGS.get(SPLIT_SUFFIX.sub("", name_key(name)))
 
 
 def first_split(names: Iterable[str]) -> str | None:
@@ -30,7 +30,7 @@ def split_in_words(name: str) -> str | None:
     return first_split(re.findall(r"[A-Za-z]+", name))
 
 
-def set_splits_from_roots(trees: Sequence[Tree]) -> None:
+def set_splits_from_roots(trees: Sequence[FileTree]) -> None:
     """Set each tree's split, if the paths that the user gave are named for different splits.
 
     `train/ test/` and `train.csv test.csv` give splits, but `test/` alone may be just a name.
@@ -47,7 +47,7 @@ def _split_of_root(path: Path) -> str | None:
     return split_in_words(path.stem) or parse_split(path.parent.name)
 
 
-def source_folder_and_split(tree: Tree, folder: Path) -> tuple[Path, str | None]:
+def source_folder_and_split(tree: FileTree, folder: Path) -> tuple[Path, str | None]:
     """Return the folder of the source that `folder` is part of, and its split if it has one."""
     split = parse_split(folder.name)
     if split and (tree.split or tree.root in folder.parents):

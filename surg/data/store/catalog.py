@@ -17,10 +17,10 @@ import numpy as np
 from filelock import FileLock, Timeout
 from PIL import Image
 
-from surg.data.run_length import RunLengthMask
 from surg.data.store.dataset import MANIFEST, DamagedDataset, Dataset
 from surg.data.store.draft import Draft
 from surg.data.store.frames import pixel_view
+from surg.data.store.run_length import RunLengthMask
 from surg.data.store.sharing import fetch_dataset, fetch_names, share_dataset, unshare_dataset
 from surg.errors import UserError, suggest
 from surg.home import check_name, state_folder, surg_home, write_atomically

@@ -12,7 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from PIL import Image
 
-from surg.data.run_length import RunLengthMask
+from surg.data.store.run_length import RunLengthMask
 from surg.errors import UserError
 
 FORMAT_VERSION = 1

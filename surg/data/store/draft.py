@@ -12,8 +12,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from xxhash import xxh3_128_hexdigest
 
-from surg.data.run_length import RunLengthMask
 from surg.data.store.dataset import FORMAT_VERSION, INDEX, MANIFEST, PIXELS, PIXELS_SCHEMA
+from surg.data.store.run_length import RunLengthMask
 from surg.digests import json_digest
 
 

@@ -42,7 +42,7 @@ def fetch_dataset(folder: Path) -> bool:
 def fetch_names(root: Path) -> None:
     """Download the files that name datasets. They replace local ones of the same name."""
     if storage := shared_storage():
-        with storage.first_contact():
+        with storage.checking_settings():
             found = storage.list("datasets")
         for info in found:
             if info.base_name.endswith(".json"):

@@ -21,7 +21,7 @@ from surg.rebalance.backgrounds.source import Paint
 from surg.rebalance.base_frames import Holes, dilate, random_tissue_holes
 from surg.rebalance.memory import shuffle_across_videos
 from surg.settings import ExternalInput
-from surg.training.device import exact_inference
+from surg.training.device import float32_inference
 
 BATCH_SIZE = 16
 # The mean squared error of rounding to 8 bits. It keeps the PSNR of an exact fill finite.
@@ -77,7 +77,7 @@ class FeatureExtractor:
     def features_and_logits(self, images: Pixels) -> tuple[Tensor, Tensor]:
         """Return the pooled features and the logits, each with a row per image."""
         features, logits = [], []
-        with exact_inference():
+        with float32_inference():
             for batch in torch.from_numpy(images).split(BATCH_SIZE):
                 feature_maps = self._network.forward_features(self._preprocess(batch))
                 features.append(self._network.forward_head(feature_maps, pre_logits=True))

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import AfterValidator, Field
 
-from surg.metrics.frame_iou import Rules
+from surg.metrics.frame_iou import ScoringRules
 from surg.pipeline.recipe import Recipe
 from surg.recipes.decode import DataSettings
 from surg.rosis.architecture import Family, PromptModelSettings
@@ -69,7 +69,7 @@ class CombineSettings(Settings):
 class EvaluateSettings(Settings):
     split: Literal["val", "test"] = "val"
     """The split to score. Sweeps allow only `val`."""
-    rules: Rules = "isinet"
+    rules: ScoringRules = "isinet"
     """Whose rules to follow for frames without instruments."""
     cross_data: str | None = None
     """Another dataset to score too, as `cross/…`. Classes are matched by name."""

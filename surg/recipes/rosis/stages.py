@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from surg.data.store.catalog import dataset_by_id
 from surg.data.store.frames import Frames
 from surg.metrics.counts import COUNTS_FILE
-from surg.metrics.frame_iou import Rules
+from surg.metrics.frame_iou import ScoringRules
 from surg.models.weights import save_weights
 from surg.pipeline.stage import Stage, StageJob
 from surg.recipes.decode import load_frames
@@ -126,7 +126,7 @@ class EvaluatePrompts(Stage):
     class_ids: tuple[int, ...]  # the classes that were prompted
     scored_ids: tuple[int, ...]  # those among them that are scored
     threshold: float
-    rules: Rules
+    rules: ScoringRules
 
     def run(self, job: StageJob) -> None:
         frames = load_frames(job)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from surg.continual.protocol import Step
 from surg.data.store.frames import Pixels
 from surg.data.store.overlay import overlay, sheet
-from surg.models.deeplab import best_channels
+from surg.models.deeplab import upsampled_argmax
 from surg.models.weights import save_weights
 from surg.pipeline.stage import Stage, StageJob
 from surg.rebalance.memory import CutoutSettings, class_shares, collect_cutouts
@@ -19,7 +19,7 @@ from surg.recipes.decode import load_frames
 from surg.recipes.surgcss.inpaint import BACKGROUNDS_FILE, SHEET_COLUMNS
 from surg.recipes.surgcss.parents import load_parent_model
 from surg.settings import Settings
-from surg.training.device import exact_inference
+from surg.training.device import float32_inference
 
 CUTOUTS_FILE = "cutouts.safetensors"  # its metadata holds each class's share of the pixels
 LABELLER_ROLE = "labeller-"  # followed by a step's number
@@ -86,9 +86,9 @@ class Replay(Stage):
             if role not in job.parents:
                 return np.zeros(image.shape[:2], np.uint8)
             model = load_model(role)
-            with exact_inference():
+            with float32_inference():
                 output = model(torch.from_numpy(image[None]).to(job.workspace.device))
-            batch = best_channels(output.coarse_logits, output.size)  # 1 × height × width
+            batch = upsampled_argmax(output.coarse_logits, output.size)  # 1 × height × width
             channels: Pixels = batch[0].cpu().numpy()
             return class_id_of_channel[channels]
 

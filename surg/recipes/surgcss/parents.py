@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from surg.continual.scoring import Predict, SplitScores, score_split
+from surg.continual.scoring import Predictor, SplitScores, score_split
 from surg.data.store.frames import Rows
 from surg.models.build import BACKBONE_FILE, HEAD_FILE, load_head, load_model
 from surg.models.deeplab import DeepLab, Head
 from surg.pipeline.stage import StageJob
 from surg.recipes.decode import load_frames
-from surg.training.features import Chunk
+from surg.training.feature_cache import Chunk
 
 # A parent with the role `<role>-head` has a head that replaces that of the model `<role>`.
 HEAD_ROLE_SUFFIX = "-head"
@@ -37,7 +37,7 @@ def shared_parent_model(job: StageJob) -> DeepLab:
     return job.workspace.get_or_load(key, lambda: load_parent_model(job))
 
 
-def cached_feature_predictor(job: StageJob, head: Head) -> Predict:
+def cached_feature_predictor(job: StageJob, head: Head) -> Predictor:
     """Return a function that runs `head` on cached features of the parent `model`'s backbone.
 
     The backbone is loaded only if some features are not in the cache.
@@ -63,7 +63,7 @@ def cached_feature_predictor(job: StageJob, head: Head) -> Predict:
 
 
 def score_and_log(
-    job: StageJob, predict: Predict, split: str, channels: Sequence[int], base_count: int
+    job: StageJob, predict: Predictor, split: str, channels: Sequence[int], base_count: int
 ) -> SplitScores:
     """Score a split, and add the metrics and a sheet of overlays to the stage's results."""
     scores = score_split(predict, load_frames(job), split, channels, base_count)

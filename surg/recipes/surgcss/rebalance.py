@@ -11,10 +11,10 @@ from surg.models.build import BACKBONE_FILE, HEAD_FILE, save_head
 from surg.models.weights import read_metadata, save_weights
 from surg.pipeline.stage import Stage, StageJob
 from surg.rebalance.blend import Blender, BlendSettings, majority_classes
-from surg.rebalance.calibration import fit_offsets, fold_offsets
+from surg.rebalance.calibration import add_offsets_to_bias, fit_offsets
 from surg.rebalance.compose import Backgrounds, Composer, Placements
 from surg.rebalance.memory import Cutouts
-from surg.rebalance.trainer import RebalanceLearner, RebalanceSchedule, encode
+from surg.rebalance.trainer import RebalanceLearner, RebalanceSchedule, encode_composites
 from surg.recipes.surgcss.inpaint import BACKGROUNDS_FILE, SHEET_COLUMNS
 from surg.recipes.surgcss.memory import CUTOUTS_FILE
 from surg.recipes.surgcss.parents import (
@@ -24,7 +24,7 @@ from surg.recipes.surgcss.parents import (
     shared_parent_model,
 )
 from surg.training.device import Precision, autocast
-from surg.training.features import Chunk
+from surg.training.feature_cache import Chunk
 from surg.training.loop import fit
 
 PLACEMENTS_FILE = "placements.safetensors"  # its metadata holds the number of samples
@@ -102,7 +102,7 @@ class Rebalance(Stage):
             real_shares = torch.tensor(shares, device=context.device)  # one for each channel
             logits, labels = learner.labelled_logits(context)
             offsets = fit_offsets(logits, labels, real_shares, self.schedule.calibration)
-            fold_offsets(head.classifier, offsets)
+            add_offsets_to_bias(head.classifier, offsets)
 
         save_head(job.folder / HEAD_FILE, head)
         predict = cached_feature_predictor(job, head)
@@ -113,7 +113,7 @@ class Rebalance(Stage):
 
         def compute() -> Chunk:
             composites = _shared_composer(job).render(placements)
-            return encode(shared_parent_model(job).backbone, composites, self.precision)
+            return encode_composites(shared_parent_model(job).backbone, composites, self.precision)
 
         backbone = job.parents["model"].outputs[BACKBONE_FILE]
         key = ("blended", backbone, *_memory_digests(job), placements.digest(), self.precision)

@@ -15,22 +15,22 @@ ConfirmOn = Literal["seeds", "folds"]
 
 
 @dataclass(frozen=True)
-class Confirm:
+class ConfirmationRequest:
     """A request to rerun the best trials, and the baseline, on each of some seeds or folds."""
 
     top: int  # how many of the best trials
     fresh: list[Values]  # each as in `Rerun.fresh`
 
 
-def confirm_request(
+def request_confirmation(
     definition: Definition, top: int | None, on: ConfirmOn = "seeds", repeats: int | None = None
-) -> Confirm | None:
+) -> ConfirmationRequest | None:
     """Return the request that `--confirm`, `--confirm-on` and `--repeats` make, if any."""
     if top is None:
         if repeats or on != "seeds":
             raise UserError("--repeats and --confirm-on belong to a confirmation. Add --confirm K.")
         return None
-    return Confirm(top, _fresh_values(definition, on, repeats))
+    return ConfirmationRequest(top, _fresh_values(definition, on, repeats))
 
 
 def _fresh_values(definition: Definition, on: ConfirmOn, repeats: int | None) -> list[Values]:
@@ -73,7 +73,7 @@ def _fresh_folds(definition: Definition) -> list[int]:
     return folds
 
 
-def plan_confirmation(record: Record, confirm: Confirm) -> list[tuple[Trial, Values]]:
+def plan_confirmation(record: Record, confirm: ConfirmationRequest) -> list[tuple[Trial, Values]]:
     """Store the confirmation, and return the trial and the seed or fold of each missing rerun.
 
     Reruns on the same seed or fold are adjacent, since they share their early stages.
@@ -90,6 +90,6 @@ def plan_confirmation(record: Record, confirm: Confirm) -> list[tuple[Trial, Val
     for repeat, fresh in enumerate(confirm.fresh):
         for confirmed in ranking:
             rerun = confirmed.reruns[repeat]
-            if rerun is None or not rerun.is_over:
+            if rerun is None or not rerun.is_finished:
                 missing.append((confirmed.trial, fresh))
     return missing

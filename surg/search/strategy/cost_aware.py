@@ -22,7 +22,7 @@ from statistics import fmean, median
 from surg.digests import derive_seed
 from surg.engine.dotted_keys import Values
 from surg.search.definition import Definition
-from surg.search.space import Parameters, canonical, combinations
+from surg.search.space import Parameters, canonical_json, combinations
 from surg.search.strategy.sampling import Observation, SpaceSampler
 
 PRIOR_GAIN = 0.05  # a level's scale until its gaps are seen, as a share of the best score
@@ -136,7 +136,7 @@ class CostAwareSearch:
                 for key, parameter in level.params.items()
                 if parameter.is_active(values)
             }
-            child_id = canonical(level_params)
+            child_id = canonical_json(level_params)
             if child_id not in parent.children:
                 child = _Branch(level_params, parent.prefix | level_params)
                 parent.children[child_id] = child
@@ -194,7 +194,7 @@ class CostAwareSearch:
         """Return values for a level that this branch has not tried, or None if there are none."""
 
         def is_new(level_params: Values) -> bool:
-            return canonical(level_params) not in branch.children
+            return canonical_json(level_params) not in branch.children
 
         observations = []
         for other in level.best_parents():

@@ -47,7 +47,7 @@ class Proposer:
 
     def tell(self, trial: Trial) -> None:
         """Pass a trial's result to the sampler. An unfinished trial is ignored."""
-        if not trial.is_over:
+        if not trial.is_finished:
             return
         scores = None
         if trial.values:

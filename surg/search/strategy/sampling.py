@@ -12,7 +12,7 @@ from optuna import distributions, samplers
 from optuna.trial import FrozenTrial, TrialState
 
 from surg.engine.dotted_keys import Values
-from surg.search.space import Parameters, canonical
+from surg.search.space import Parameters, canonical_json
 
 MODEL_BASED_SAMPLERS = {"tpe": samplers.TPESampler, "gp": samplers.GPSampler}
 ATTEMPTS_PER_SAMPLER = 8
@@ -67,7 +67,7 @@ class SpaceSampler:
     def tell(self, observation: Observation) -> None:
         """Add a result to the study, whether or not this sampler drew its params."""
         state = TrialState.COMPLETE if observation.scores else TrialState.PRUNED
-        if trial := self._running.pop(canonical(observation.params), None):
+        if trial := self._running.pop(canonical_json(observation.params), None):
             self._study.tell(trial, observation.scores, state)
         else:
             self._study.add_trial(self._to_optuna(observation, state))
@@ -87,7 +87,7 @@ class SpaceSampler:
                 params = self._suggest_params(trial, fixed)
                 if is_new(params):
                     # While it runs, the sampler steers other workers away from it.
-                    self._running[canonical(params)] = trial
+                    self._running[canonical_json(params)] = trial
                     return params
                 self._study.tell(trial, state=TrialState.FAIL)
                 self._repeat_count += 1

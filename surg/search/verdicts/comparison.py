@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict
 from typing import Any, Literal, Self
 
-from surg.metrics.verdict import CONFIDENCE, FEWEST_VIDEOS, Verdict, VerdictLabel
+from surg.metrics.verdict import CONFIDENCE, MIN_VIDEOS, Verdict, VerdictLabel
 from surg.settings import Settings
 
 
@@ -60,17 +60,18 @@ class Comparison(Settings):
             return self.obstacle
         noun = "video" if verdict.videos == 1 else "videos"
         videos = f"{verdict.videos} {self.split} {noun}"
-        scored_gain = signed(self.scored_gain or 0)
+        scored_gain = format_signed(self.scored_gain or 0)
         if verdict.low is None or verdict.high is None:
             return (
                 f"Its gain in {self.metric} is {scored_gain}, but that rests on {videos}, and a "
-                f"verdict needs at least {FEWEST_VIDEOS}."
+                f"verdict needs at least {MIN_VIDEOS}."
             )
         if verdict.low == verdict.high == 0:
             return f"The two have the same {self.metric} on each of the {videos}."
         sample = f"{videos} and {verdict.runs} {self.reruns}" if verdict.runs > 1 else videos
-        interval = f"{CONFIDENCE:.0%} interval {signed(verdict.low)} to {signed(verdict.high)}"
-        gain = f"{signed(verdict.gain)} ({interval}, over {sample})"
+        bounds = f"{format_signed(verdict.low)} to {format_signed(verdict.high)}"
+        interval = f"{CONFIDENCE:.0%} interval {bounds}"
+        gain = f"{format_signed(verdict.gain)} ({interval}, over {sample})"
         caveat = self._seed_caveat(verdict)
         if self.split == "test":
             return f"Its gain in {self.metric} is {gain}.{caveat}"
@@ -109,7 +110,7 @@ class Comparison(Settings):
         }
 
 
-def signed(points: float) -> str:
+def format_signed(points: float) -> str:
     """Format a gain with its sign and two decimals, or up to four if it would look like zero."""
     decimals = 2
     if points:

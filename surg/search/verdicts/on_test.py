@@ -24,7 +24,7 @@ from surg.search.verdicts.on_validation import (
 
 
 def compare_on_test(
-    record: Record, trial: Trial, candidate_of: Callable[[Trial], Candidate]
+    record: Record, trial: Trial, build_candidate: Callable[[Trial], Candidate]
 ) -> Comparison:
     """Score the trial and the baseline on the test split, unless the record has the result.
 
@@ -42,7 +42,7 @@ def compare_on_test(
     if metric_ratios(video_counts(trial), objective.metric) is None:
         return comparison.without_verdict(f"There are no counts per video that give {metric}.")
     fold = record.definition.trial_values(trial.params).get(FOLD)
-    if "test" not in candidate_of(trial).dataset.splits(fold):
+    if "test" not in build_candidate(trial).dataset.splits(fold):
         return comparison.without_verdict("The dataset has no test split.")
 
     reruns = confirmation_reruns(record, trials)
@@ -57,8 +57,8 @@ def compare_on_test(
         return Comparison.model_validate(note[TEST_NOTE_FIELD])
 
     try:
-        trial_counts = [_test_counts(candidate_of(run)) for run in trial_runs]
-        baseline_counts = [_test_counts(candidate_of(run)) for run in baseline_runs]
+        trial_counts = [_test_counts(build_candidate(run)) for run in trial_runs]
+        baseline_counts = [_test_counts(build_candidate(run)) for run in baseline_runs]
     except (UserError, StoppedError) as error:  # the promotion itself has succeeded
         return comparison.without_verdict(str(error))
     if trial_counts[0].videos != baseline_counts[0].videos:

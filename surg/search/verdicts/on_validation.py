@@ -146,7 +146,7 @@ def _cross_fit(
     """Return the verdict on selecting the best of `candidates`. `counts` is keyed by run label."""
 
     def ratios_of(run: Trial) -> Ratios | None:
-        return metric_ratios(counts[run.label].on(videos), objective.metric)
+        return metric_ratios(counts[run.label].reindex(videos), objective.metric)
 
     def stack_ratios(runs: Sequence[Trial]) -> Ratios:
         return np.array([ratios_of(run) for run in runs])  # runs × videos × ratios × 3
@@ -168,7 +168,7 @@ def _cross_fit(
     )
 
 
-def stored_test_comparison(record: Record) -> list[Comparison]:
+def stored_test_comparisons(record: Record) -> list[Comparison]:
     """Return the comparison on the test split of each trial that has been promoted."""
     notes = [note for key, note in record.notes().items() if key.startswith(TEST_NOTE_PREFIX)]
     return [Comparison.model_validate(note[TEST_NOTE_FIELD]) for note in notes]

@@ -1,5 +1,5 @@
 from surg.data.checks.duplicates import find_duplicates, unique_files
-from surg.data.findings import Findings
+from surg.data.checks.findings import Findings
 
 
 def test_repeated_keys_are_grouped_in_order():

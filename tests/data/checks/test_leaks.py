@@ -1,7 +1,7 @@
 import numpy as np
 from PIL import Image
 
-from surg.data.checks.leaks import Leak, find_leaks, leaked_frames, rows_seen_in_training
+from surg.data.checks.leaks import Leak, find_leaked_frames, find_leaks, rows_seen_in_training
 from surg.data.readers.pictures import encode
 from surg.data.store.catalog import LabelledFrame, write_dataset
 from surg.data.store.dataset import UNUSED
@@ -54,4 +54,4 @@ def test_another_dataset_leaks_frames_that_were_renamed_or_relabelled():
     ]
     dataset = write_dataset("one", classes, trained)
     other = write_dataset("other", classes, held_out)
-    assert leaked_frames(dataset, None, other, None) == ["renamed", "b"]
+    assert find_leaked_frames(dataset, None, other, None) == ["renamed", "b"]

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from PIL import Image
 
+from surg.data.checks.findings import BadFile
 from surg.data.checks.mask_values import Legend
-from surg.data.findings import BadFile
 from surg.data.readers.masks import MaskFile, merge_layers
-from surg.data.readers.pictures import read_picture
-from surg.data.run_length import RunLengthMask
+from surg.data.readers.pictures import read_image
+from surg.data.store.run_length import RunLengthMask
 from tests.data.downloads import frames_csv
 from tests.data.expected import LEFT, RIGHT, draw_image, draw_mask
 
@@ -94,11 +94,11 @@ def test_a_truncated_file_is_refused_or_decodes_completely(tmp_path, kind):
     Image.fromarray(np.random.default_rng(0).integers(0, 255, (24, 24, 3), np.uint8)).save(
         path, kind
     )
-    whole, data = read_picture(path).pixels, path.read_bytes()
+    whole, data = read_image(path).pixels, path.read_bytes()
     refused = 0
     for length in range(0, len(data), 13):
         try:
-            assert np.array_equal(read_picture(path, data[:length]).pixels, whole)
+            assert np.array_equal(read_image(path, data[:length]).pixels, whole)
         except BadFile:
             refused += 1
     assert refused > 0.9 * len(data) / 13
@@ -112,7 +112,7 @@ def test_16_bit_and_very_large_images_keep_their_pixels(root, load):
     Image.new("RGB", (2000, 2400), (1, 1, 1)).save(second.masks[0], "BMP")
     dataset = load(root)
     assert np.array_equal(dataset.image(0), draw_mask([(LEFT, (200,) * 3)], (7,) * 3))
-    assert np.array_equal(read_picture(second.image).pixels[..., :3], large)
+    assert np.array_equal(read_image(second.image).pixels[..., :3], large)
     assert dataset.class_pixels()[1].tolist() == [0, 4_800_000, 0]
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from surg.data.checks.findings import BadFile, Findings
 from surg.data.checks.mask_values import Legend
-from surg.data.findings import BadFile, Findings
 from surg.data.readers.masks import MaskFile
 from surg.data.source import Options, Sample
 from surg.data.splits.grouping import infer_videos, unify_spellings

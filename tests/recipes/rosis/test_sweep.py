@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from surg.cli.main import app
 from surg.engine.yaml_files import read_yaml
-from surg.search.define import space_file
+from surg.search.space_loading import space_file
 from tests.rosis.bars import TINY
 from tests.support import surg_json
 

@@ -12,9 +12,9 @@ from surg.execution.task import Outcome
 from surg.metrics.counts import COUNTS_FILE
 from surg.pipeline.loading import build_recipe
 from surg.pipeline.runner import Runner
-from surg.search.define import define_sweep, read_space, space_file
-from surg.search.paper import paper_file, read_paper
-from surg.search.reproduce import fill_table, fit_table
+from surg.search.paper_tables import paper_file, read_paper
+from surg.search.reproduce import fill_table, plan_table
+from surg.search.space_loading import define_sweep, read_space, space_file
 from surg.search.trial import Trial
 from tests.rosis.bars import TINY, recipe_with
 
@@ -31,7 +31,7 @@ def test_the_sweeps_baseline_is_the_recipe_itself(bars):
 
 @pytest.mark.parametrize(("table", "trainings"), [("1", 4), ("5", 3), ("6", 6)])
 def test_rows_have_different_plans_but_share_trainings(bars, table, trainings):
-    grid = fit_table(PAPER, PAPER.tables[table], "bars", "demo", TINY)
+    grid = plan_table(PAPER, PAPER.tables[table], "bars", "demo", TINY)
     plans = {
         row: build_recipe("rosis", grid.definition.values | values).plan(bars, "float32")
         for (row, *_), values in grid.cells.items()
@@ -49,13 +49,13 @@ def test_published_classes_are_named_as_the_importers_name_them():
 
 def test_only_endovis_2018_is_rebalanced(bars):
     untrained = {f"model.{name}": "random" for name in ("weights", "bert", "clip")}
-    grids = (fit_table(PAPER, PAPER.tables[table], "bars", "paper", untrained) for table in "1234")
+    grids = (plan_table(PAPER, PAPER.tables[table], "bars", "paper", untrained) for table in "1234")
     assert [grid.definition.values["train.balance"] for grid in grids] == [1, 0, 1, 0]
 
 
 def test_baselines_have_their_own_schedules_which_the_user_can_override(bars):
     untrained = {f"model.{name}": "random" for name in ("weights", "bert", "clip")}
-    grid = fit_table(PAPER, PAPER.tables["1"], "bars", "paper", untrained | {"train.epochs": 1})
+    grid = plan_table(PAPER, PAPER.tables["1"], "bars", "paper", untrained | {"train.epochs": 1})
     values = {
         row: grid.definition.values | overrides for (row, *_), overrides in grid.cells.items()
     }
@@ -64,7 +64,7 @@ def test_baselines_have_their_own_schedules_which_the_user_can_override(bars):
 
 
 def test_scores_are_means_over_the_folds(bars, tmp_path):
-    assert len(fit_table(PAPER, PAPER.tables["2"], "bars", "demo", TINY).skipped) == 4
+    assert len(plan_table(PAPER, PAPER.tables["2"], "bars", "demo", TINY).skipped) == 4
     lines = ["image,mask,video"]
     for row in range(24):
         bars.image(row).save(tmp_path / f"{row}.png")
@@ -73,7 +73,7 @@ def test_scores_are_means_over_the_folds(bars, tmp_path):
     (tmp_path / "frames.csv").write_text("\n".join(lines))
     (tmp_path / "classes.csv").write_text("id,name\n1,hook\n2,grasper\n3,odd\n")
     folded = import_dataset([tmp_path / "frames.csv"], "folded", Options(folds=4)).dataset
-    grid = fit_table(PAPER, PAPER.tables["2"], "folded", "demo", TINY)
+    grid = plan_table(PAPER, PAPER.tables["2"], "folded", "demo", TINY)
 
     def trial(number, params):
         fold = params["data.fold"]

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from surg.continual.plots import Classes, draw_feature_tsne
+from surg.continual.plots import PlotClasses, draw_feature_tsne
 from surg.data.store.frames import Frames
 from surg.metrics.embedding import separation, tsne
 from surg.models.build import BACKBONE_FILE, HEAD_FILE, load_model
@@ -196,5 +196,5 @@ def test_legends_show_every_name_as_it_is_written(tmp_path):
 
     path, names = tmp_path / "figure.svg", ["background", "_hook", "$5 or $6"]
     with rc_context({"svg.fonttype": "none", "text.usetex": True}):
-        draw_feature_tsne(path, Classes([0, 1, 2], names, 1), np.array([1, 2]), {"": np.eye(2)})
+        draw_feature_tsne(path, PlotClasses([0, 1, 2], names, 1), np.array([1, 2]), {"": np.eye(2)})
     assert all(f">{name}</text>" in path.read_text() for name in names[1:])

@@ -15,10 +15,10 @@ from surg.pipeline.loading import build_recipe
 from surg.pipeline.runner import Runner
 from surg.pipeline.workspace import Workspace
 from surg.rebalance.blend import BlendSettings
-from surg.rebalance.compose import CHUNK
+from surg.rebalance.compose import CHUNK_SIZE
 from surg.recipes.surgcss.parents import cached_feature_predictor, load_parent_head
 from surg.recipes.surgcss.presets import PAPER
-from surg.training.features import FeatureCache
+from surg.training.feature_cache import FeatureCache
 from tests.continual.toys import MODEL, SIZE, store_toy, toy_pixels
 
 TOY = {
@@ -28,7 +28,7 @@ TOY = {
     "data.task": "2-1",
     "memory.per_class": 2,
     "inpaint.count": 4,
-    "blend.samples": CHUNK,
+    "blend.samples": CHUNK_SIZE,
 }
 REPLAY = {"replay.enabled": True}
 
@@ -78,15 +78,15 @@ def test_trials_compute_only_what_they_change(runner, plan, backbone_batches, mo
         ["rebalance", "fuse", "evaluate"],
         [],
     )
-    assert trial({"blend.samples": 2 * CHUNK}) == ["blend", "rebalance", "fuse", "evaluate"]
-    assert backbone_batches == [CHUNK] * (
+    assert trial({"blend.samples": 2 * CHUNK_SIZE}) == ["blend", "rebalance", "fuse", "evaluate"]
+    assert backbone_batches == [CHUNK_SIZE] * (
         2 if mode == "class_aware" else 1
     )  # the added chunk alone
 
 
 @pytest.mark.parametrize("values", [{"rebalance.calibration": 1}, REPLAY])
 def test_spilled_features_give_the_same_head(runner, plan, tmp_path, values):
-    stages = plan({"blend.samples": 3 * CHUNK} | values)
+    stages = plan({"blend.samples": 3 * CHUNK_SIZE} | values)
     expected = runner.run(stages)
     for budget in (0, runner.workspace.features.resident_bytes // 2):
         limited = Runner(StageCache(tmp_path / f"cache-{budget}"), Workspace(torch.device("cpu")))

@@ -18,19 +18,19 @@ from surg.pipeline.loading import build_recipe
 from surg.progress import ignore_progress
 from surg.rebalance.memory_store import find_stored_file
 from surg.registry.teaching import prepare_teaching
-from surg.registry.versions import BUNDLE_PATH, Registry, fetched_model
-from surg.search.define import define_sweep
+from surg.registry.versions import BUNDLE_PATH, Registry, fetch_model
 from surg.search.space import Space
-from surg.search.winner import promote_sweep
+from surg.search.space_loading import define_sweep
+from surg.search.trial_promotion import promote_sweep
 from tests.registry.sweeps import (
     FUSIONS,
     OLD_CLASSES,
     QUICK_TEACHING,
-    SHORT_OPTIONS,
-    fill_sweep,
+    QUICK_TEACHING_OPTIONS,
     frames_of,
-    labelling,
+    make_labelled_subset,
     promote_parent,
+    run_sweep_in_process,
     run_trials,
 )
 
@@ -49,7 +49,7 @@ def lineage_of(model):
 
 def test_a_model_is_taught_and_taught_again(cli, parent, without_cache, promoted_home):
     data, values = prepare_teaching(parent, "scissors", "held-out", ignore_progress)
-    record = fill_sweep("taught", data=data, values=values | QUICK_TEACHING)
+    record = run_sweep_in_process("taught", data=data, values=values | QUICK_TEACHING)
     assert record.trials()[1].outcome.computed == ["fuse", "evaluate"]
     metrics = record.best().outcome.metrics
     before = lineage_of(parent).metrics
@@ -62,11 +62,11 @@ def test_a_model_is_taught_and_taught_again(cli, parent, without_cache, promoted
     assert metrics["val/retention"] == pytest.approx(min(ratios), abs=0.5)
     assert "taught from trial 0 of the sweep 'parent'" in cli("promote", "taught").out
 
-    labelling("bipolar", ["bipolar", "clipper"])
+    make_labelled_subset("bipolar", ["bipolar", "clipper"])
     data, values = prepare_teaching("taught", "bipolar", None, ignore_progress)
-    fill_sweep("again", [{}], data=data, values=values | QUICK_TEACHING)
+    run_sweep_in_process("again", [{}], data=data, values=values | QUICK_TEACHING)
     assert any("agreement" in remark for remark in promote_sweep("again").remarks)
-    with fetched_model("again") as folder:
+    with fetch_model("again") as folder:
         segmenter = open_bundle(folder / BUNDLE_PATH)
         assert len(list(folder.rglob("*.safetensors"))) == 2  # the weights, and no memory
     assert [segmenter.classes[n] for n in segmenter.class_ids] == CLASSES[:6]
@@ -83,7 +83,7 @@ def test_old_instruments_in_new_frames_are_not_background(parent):
     }
 
     joined = open_dataset(prepare_teaching(parent, "scissors", None, ignore_progress)[0])
-    with fetched_model(parent, BUNDLE_PATH) as bundle:
+    with fetch_model(parent, BUNDLE_PATH) as bundle:
         predicted = np.array(open_bundle(bundle).segment(frames_of(joined, "val")))
     rows = np.flatnonzero(np.array(joined.splits()) == "val").tolist()
     tiny = open_dataset("tiny")
@@ -112,7 +112,7 @@ def test_a_sweep_stored_by_release_0_1_0_continues(parent):
 
 
 def test_run_and_sweep_accept_a_parent_model(cli, parent):
-    teach = ("--from", parent, "--data", "scissors", *SHORT_OPTIONS)
+    teach = ("--from", parent, "--data", "scissors", *QUICK_TEACHING_OPTIONS)
     output = cli("run", "surgcss", *teach, "--diagnose", "--json")
     assert "agreement with the parent" in output.err
     metrics = json.loads(output.out)["metrics"]
@@ -142,10 +142,12 @@ def test_mistakes_get_one_message(cli, parent, text_model, words, message):
 
 
 def test_data_that_would_mislead_is_refused(parent):
-    labelling("leaky", ["scissors"], move={"train": "val", "val": "train", "test": "test"}.get)
+    make_labelled_subset(
+        "leaky", ["scissors"], move={"train": "val", "val": "train", "test": "test"}.get
+    )
     with pytest.raises(UserError, match="would also score the model"):
         prepare_teaching(parent, "leaky", "held-out", ignore_progress)
-    labelling("unscored", ["scissors"], ["train"])
+    make_labelled_subset("unscored", ["scissors"], ["train"])
     with pytest.raises(UserError, match="No validation frame labels scissors"):
         prepare_teaching(parent, "unscored", "held-out", ignore_progress)
 

@@ -29,7 +29,7 @@ from surg.rebalance.backgrounds.diffusion.tensors import (
 from surg.rebalance.backgrounds.source import Files, Trained, Training
 from surg.rebalance.base_frames import BaseFrames
 from surg.settings import ExternalInput
-from surg.training.device import exact_inference
+from surg.training.device import float32_inference
 from surg.training.learner import Batch, Learner, TrainingContext
 from surg.training.loop import fit
 from surg.training.schedule import Schedule
@@ -192,7 +192,7 @@ class AutoencoderTraining(Training):
 
         rows = base_frames.rows(np.random.default_rng(context.seed))[:SCALING_FRAMES]
         pixels = base_frames.frames.images(rows)
-        with exact_inference():
+        with float32_inference():
             images = from_pixels(torch.from_numpy(pixels).to(context.device))
             batches = images.split(EXAMPLE_FRAMES)
             latents = torch.cat([autoencoder.encode(batch) for batch in batches])

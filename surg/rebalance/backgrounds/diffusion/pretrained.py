@@ -12,7 +12,7 @@ from torch import Tensor
 from surg.digests import json_digest
 from surg.errors import UserError
 from surg.extras import require_extra
-from surg.models.weights import downloading, pretrained_source
+from surg.models.weights import explain_download_errors, pretrained_source
 from surg.rebalance.backgrounds.diffusion.denoiser import (
     PREDICTION_TYPES,
     Denoiser,
@@ -187,7 +187,7 @@ def _download(name: str) -> Path:
 
     patterns = [*CONFIG_FILES, "tokenizer/*"]
     components = list(WEIGHT_STEMS)
-    with downloading(name, "pipeline", SETTING):
+    with explain_download_errors(name, "pipeline", SETTING):
         # Ask for a later variant only for the components that had none of the earlier ones.
         for variant in VARIANTS:
             files = {component: _weights_file(component, variant) for component in components}

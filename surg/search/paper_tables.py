@@ -9,8 +9,8 @@ from surg.data.store.dataset import Dataset
 from surg.engine.dotted_keys import Values, flatten
 from surg.engine.validation import validate
 from surg.engine.yaml_files import read_yaml
-from surg.search.define import space_file
 from surg.search.space import BUILT_IN_SPACES, Objective
+from surg.search.space_loading import space_file
 from surg.settings import Settings
 
 BUILT_IN_PAPERS = BUILT_IN_SPACES / "reproduce"

@@ -11,7 +11,7 @@ from surg.search.definition import Definition
 from surg.search.space import extreme_trials
 
 
-def signatures(plan: Plan) -> dict[str, str]:
+def stage_signatures(plan: Plan) -> dict[str, str]:
     """Return, by node name, a digest that two plans share only if they share that stage.
 
     Unlike a cache key, it is known before the stage's parents have been computed.
@@ -45,6 +45,6 @@ def _stages_that_differ(definition: Definition, dataset: Dataset, trials: list[V
     plans = []  # as signatures
     for params in trials:
         with suppress(UserError):  # the recipe may refuse this combination of values
-            plans.append(signatures(definition.recipe(params).plan(dataset, "float32")))
+            plans.append(stage_signatures(definition.recipe(params).plan(dataset, "float32")))
     stages = {stage for plan in plans for stage in plan}
     return {stage for stage in stages if len({plan.get(stage) for plan in plans}) > 1}

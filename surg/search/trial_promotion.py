@@ -35,7 +35,7 @@ def promote_sweep(
     chosen = choose_trial(record, trial)
     Registry()  # raises a clear error if MLflow is down
     sync_to_mlflow(record)
-    make_candidate = partial(candidate_of, record, report=report)
+    make_candidate = partial(build_candidate, record, report=report)
     promoted = promote(make_candidate(chosen), model, alias, force=force, report=report)
     comparison = compare_on_test(record, chosen, make_candidate)
     return replace(promoted, verdict=comparison.as_json())
@@ -61,7 +61,7 @@ def choose_trial(record: Record, number: int | None) -> Trial:
     return trial
 
 
-def candidate_of(
+def build_candidate(
     record: Record, trial: Trial, report: ReportProgress = ignore_progress
 ) -> Candidate:
     """Return a trial as a candidate for promotion. Its stages are fetched only when read.

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from surg.data.run_length import RunLengthMask, align
+from surg.data.store.run_length import RunLengthMask, align
 from surg.metrics.confusion import LABEL_VALUES, Counts, iou_metrics
-from surg.metrics.frame_iou import RATIOS, Rules, frame_metrics, frame_terms, overlaps
+from surg.metrics.frame_iou import FRAME_METRICS, ScoringRules, frame_metrics, frame_terms, overlaps
 
 
-def run_confusion(
+def run_length_confusion(
     truth: RunLengthMask, predicted: RunLengthMask, class_count: int = LABEL_VALUES
 ) -> Counts:
     """Return the confusion matrix of two run-length masks.
@@ -32,14 +32,14 @@ class MetricAccumulator:
     """
 
     def __init__(
-        self, class_names: Sequence[str], videos: NDArray[np.int64], rules: Rules = "isinet"
+        self, class_names: Sequence[str], videos: NDArray[np.int64], rules: ScoringRules = "isinet"
     ) -> None:
         self._class_names = class_names
         self._rules = rules
         self.videos: NDArray[np.int64] = np.unique(videos)
         class_count = len(class_names)
         self.confusion = np.zeros((len(self.videos), class_count, class_count), np.int64)
-        self.terms = np.zeros((len(self.videos), len(RATIOS) + class_count - 1, 2))
+        self.terms = np.zeros((len(self.videos), len(FRAME_METRICS) + class_count - 1, 2))
 
     def add(
         self,
@@ -53,7 +53,7 @@ class MetricAccumulator:
         `unlabelled` marks the classes that the frame's source dataset does not annotate.
         Predictions of those count as background.
         """
-        confusion = run_confusion(truth, predicted, len(self._class_names))
+        confusion = run_length_confusion(truth, predicted, len(self._class_names))
         if unlabelled is not None:
             confusion[:, 0] += confusion[:, unlabelled].sum(1)
             confusion[:, unlabelled] = 0

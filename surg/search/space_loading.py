@@ -21,10 +21,10 @@ from surg.search.space import (
     Parameter,
     Parameters,
     Space,
-    canonical,
+    canonical_json,
     extreme_configurations,
 )
-from surg.search.strategy.reach import find_affected_stages
+from surg.search.strategy.affected_stages import find_affected_stages
 
 
 def space_file(source: str, folder: Path = BUILT_IN_SPACES, kind: str = "space") -> Path:
@@ -152,7 +152,7 @@ class _SpaceChecker:
             for configuration in extreme_configurations(key, earlier | {key: parameter})
         ]
         if parameter.choices is not None:
-            distinct = {canonical(value): value for value in extremes}
+            distinct = {canonical_json(value): value for value in extremes}
             return parameter.model_copy(update={"choices": list(distinct.values())})
         if any(isinstance(value, bool) for value in extremes):
             raise UserError(f"{where} is a switch. Give it choices: [true, false].")

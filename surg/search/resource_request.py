@@ -27,7 +27,7 @@ def prepare_resource_request(
     for node in heavy_nodes:
         _check_batch_size(node)
     return ResourceRequest(
-        gang=max(node.workers for node in heavy_nodes),
+        group_size=max(node.workers for node in heavy_nodes),
         light=all(plan == heavy_plans[0] for plan in heavy_plans),
         gpu_share=gpu_share,
         concurrency=concurrency,

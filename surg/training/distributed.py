@@ -77,7 +77,7 @@ def _at_least_float32(tensor: Tensor, *, copy: bool = False) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32), copy=copy)
 
 
-def rank_mean(value: Tensor) -> Tensor:
+def mean_over_ranks(value: Tensor) -> Tensor:
     """Return the mean of a tensor over all ranks. With several ranks, it has no gradient."""
     if world_size() == 1:
         return value
@@ -114,11 +114,11 @@ class GradientAverager:
 class _DifferentiableRankMean(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, value: Tensor) -> Tensor:
-        return rank_mean(value)
+        return mean_over_ranks(value)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
-        return rank_mean(gradient)
+        return mean_over_ranks(gradient)
 
 
 def _sync_batch_norm_forward(layer: nn.BatchNorm2d, maps: Tensor) -> Tensor:
