@@ -2,13 +2,14 @@
 
     python -m benchmarks.import_speed FRAMES_CSV --frames 2000 9000 27000
 
-The frames that the table lists are repeated, as links, up to results count. Every measurement runs
+The frames that the table lists are repeated, as links, up to each count. Every measurement runs
 in a process of its own. The baseline is the better of a thread pool and a process pool.
 """
 
 import argparse
 import csv
 import json
+import multiprocessing
 import os
 import resource
 import shutil
@@ -17,7 +18,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -63,6 +64,13 @@ def decode(pair: tuple[Path, Path]) -> int:
         return np.asarray(rgb).size + np.asarray(mask).size
 
 
+def start_pool(variant: str, workers: int) -> Executor:
+    if variant == "threads":
+        return ThreadPoolExecutor(workers)
+    # The default fork server starts slowly, and hides its workers' CPU time.
+    return ProcessPoolExecutor(workers, multiprocessing.get_context("fork"))
+
+
 def run_variant(variant: str, table: Path) -> dict[str, float]:
     from surg.data.importing import import_dataset
     from surg.data.importing.decoding import core_count
@@ -71,8 +79,7 @@ def run_variant(variant: str, table: Path) -> dict[str, float]:
     if variant == "import":
         import_dataset([table], "benchmark")
     else:
-        executor = ThreadPoolExecutor if variant == "threads" else ProcessPoolExecutor
-        with executor(core_count()) as pool:
+        with start_pool(variant, core_count()) as pool:
             sum(pool.map(decode, listed_files(table), chunksize=16))
     seconds = time.perf_counter() - start
     usages = [resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
@@ -84,7 +91,7 @@ def run_variant(variant: str, table: Path) -> dict[str, float]:
 
 
 def measure(table: Path, variants: tuple[str, ...], repeats: int) -> dict[str, dict[str, float]]:
-    """Return results variant's medians. The variants take turns, so they run under equal load."""
+    """Return each variant's medians. The variants take turns, so they run under equal load."""
     runs: dict[str, list[dict[str, float]]] = {variant: [] for variant in variants}
     for variant in variants * repeats:
         with tempfile.TemporaryDirectory() as home:

@@ -113,14 +113,14 @@ def endovis2018_scene(root):
 
 def endovis2018_types(root):
     download = Download(root)
-    for place, (number, release) in enumerate(RELEASES_2018.items()):
+    for index, (number, release) in enumerate(RELEASES_2018.items()):
         part = "val" if number in (2, 15) else "train"
         save(root / f"{release}/seq_{number}/labels/frame007.png", draw_mask([], (255, 55, 0)))
         download.add(
             f"{release}/seq_{number}/left_frames/frame007.png",
             f"ISINet_Train_Val/{part}/annotations/seq_{number}_frame007.png",
             f"seq{number}",
-            types(TYPES_2018, 1, 4 + place),
+            types(TYPES_2018, 1, 4 + index),
             part == "val",
         )
     return download

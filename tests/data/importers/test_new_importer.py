@@ -20,15 +20,18 @@ def add_importer(tmp_path, monkeypatch):
     """Return a function that adds a file to the importers package, for this test only."""
     folder = tmp_path / "importers"
     folder.mkdir()
-    monkeypatch.setattr(importers_package, "__path__", [*importers_package.__path__, str(folder)])
+    # The folder goes first, in case someone has followed the page in this checkout.
+    monkeypatch.setattr(importers_package, "__path__", [str(folder), *importers_package.__path__])
+    module_name = f"{importers_package.__name__}.toolset"
+    sys.modules.pop(module_name, None)
 
     def add(code):
-        (folder / "documented_example.py").write_text(code, "utf-8")
+        (folder / "toolset.py").write_text(code, "utf-8")
         importlib.invalidate_caches()
         importers.cache_clear()
 
     yield add
-    sys.modules.pop(f"{importers_package.__name__}.documented_example", None)
+    sys.modules.pop(module_name, None)
     importers.cache_clear()
 
 
@@ -47,7 +50,7 @@ def test_the_documented_importer_reads_the_documented_download(add_importer, roo
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("IMPORTER =", "importer =", "documented_example.py does not define IMPORTER"),
+        ("IMPORTER =", "importer =", "toolset.py does not define IMPORTER"),
         ('Importer(name="toolset"', 'Importer(name="coco"', "Two importers are named 'coco'"),
     ],
 )

@@ -69,7 +69,7 @@ def test_long_tail_is_covered_at_the_usual_shares_and_follows_the_seed(count):
 def test_a_missing_split_comes_from_the_training_videos(held_out):
     videos = [video(split="train") for _ in range(6)] + [video(split=held_out)]
     splits, _ = draw_splits(videos, {}, None, 0)
-    assert [place for place, split in enumerate(splits) if split == held_out] == [6]
+    assert [index for index, split in enumerate(splits) if split == held_out] == [6]
     assert splits.count("train") == 5
 
 
