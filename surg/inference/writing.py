@@ -154,7 +154,7 @@ class PredictionWriter:
         for name in seen:
             self.seen_counts[name] += 1
         seconds = f"{float(frame.time * frame.timing.time_base):.3f}" if frame.timing else None
-        cells = [frame.source.relative_path, frame.index, seconds, "; ".join(seen)]
+        cells: list[object] = [frame.source.relative_path, frame.index, seconds, "; ".join(seen)]
         cells += [round(area, 3) for area in areas.values()]
         if self._prompted:
             cells.append(prompt_result.existence)

@@ -62,5 +62,5 @@ def iou_metrics(
         if scores:
             metrics[name] = float(np.mean(scores))
     # Background IoU hides a collapse into background; the predicted shares show it.
-    shares = 100 * confusion.sum(0) / max(confusion.sum(), 1)
+    shares = 100 * confusion.sum(0) / max(int(confusion.sum()), 1)
     return metrics | {f"share/{names[class_id]}": float(shares[class_id]) for class_id in learned}

@@ -10,7 +10,7 @@ A gain is split exactly into one contribution per video, and those are bootstrap
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -195,7 +195,7 @@ def _has_support(ratios: Ratios) -> NDArray[np.bool_]:
     return np.asarray(supported.reshape(-1, video_count).any(0))
 
 
-def _divide_or_zero(numerator: NDArray[np.generic], denominator: NDArray[np.generic]) -> Floats:
+def _divide_or_zero(numerator: NDArray[Any], denominator: NDArray[Any]) -> Floats:
     nonzero = denominator != 0
     quotient: Floats = np.where(nonzero, np.divide(numerator, np.where(nonzero, denominator, 1)), 0)
     return quotient

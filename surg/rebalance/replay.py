@@ -51,7 +51,8 @@ def collect_frames(
 
     if pseudo_labeller is not None:
         last_steps = [max(step_numbers) for step_numbers in steps_by_row.values()]
-        for index in np.argsort(last_steps):  # step by step, so that each model is loaded once
+        # Step by step, so that each model is loaded once.
+        for index in np.argsort(last_steps).tolist():
             predicted = pseudo_labeller(last_steps[index], images[index])
             unknown = (labels[index] == 0) & ~np.isin(predicted, known_classes[index])
             labels[index][unknown] = predicted[unknown]

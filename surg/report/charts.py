@@ -230,8 +230,8 @@ def plot_surface(contents: ReportContents, pair: tuple[str, str]) -> Figure:
         is_log = key in contents.log_scale_keys and values.min() > 0
         scaled = np.log(values) if is_log else values
         unit_positions.append((scaled - scaled.min()) / np.ptp(scaled))
-        make_grid = np.geomspace if is_log else np.linspace
-        grids.append(make_grid(values.min(), values.max(), SURFACE_CELLS))
+        grid = np.linspace(scaled.min(), scaled.max(), SURFACE_CELLS)
+        grids.append(np.exp(grid) if is_log else grid)
         axes.set(**{f"{axis_name}label": key})
         if is_log:
             _use_log_scale(axes, axis_name, values)

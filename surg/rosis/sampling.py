@@ -142,11 +142,11 @@ class PromptDataset:
             negative_count = PROMPTS_PER_FRAME
 
         # A class repeats if the frame has too few present or absent ones.
-        shuffled_present = rng.permutation(np.flatnonzero(present))
+        shuffled_present: list[int] = rng.permutation(np.flatnonzero(present)).tolist()
         others = [index for index in shuffled_present if index != sample_class]
         positives = [sample_class, *others, sample_class][: PROMPTS_PER_FRAME - negative_count]
         negatives = np.resize(rng.permutation(np.flatnonzero(absent)), negative_count)
-        return [*positives, *negatives]
+        return [*positives, *negatives.tolist()]
 
     def _augmented_frame(
         self, row: int, sample_class: int, rng: np.random.Generator

@@ -124,7 +124,7 @@ def _close_gaps_greedily(problem: PartitionProblem, groups: IntArray) -> IntArra
             is_last_video = assignment.video_counts[strata, old_groups] == 1
             gains *= assignment.has_room()[strata, group] & ~is_last_video
             if gains.max(initial=0) > 1e-6:
-                assignment.move(candidates[gains.argmax()], group)
+                assignment.move(int(candidates[gains.argmax()]), group)
                 moved = True
     return assignment.groups
 

@@ -178,7 +178,7 @@ def hole_psnr(filled: Sequence[PaintedFrame]) -> float:
         torch.from_numpy(painted).double(), torch.from_numpy(true).double(), data_range=255.0
     )
     max_psnr = 10 * np.log10(255**2 / MIN_SQUARED_ERROR)
-    return float(min(psnr, max_psnr))
+    return min(float(psnr), float(max_psnr))
 
 
 def reference_rows(frames: Frames, count: int, rng: np.random.Generator) -> Rows:
@@ -192,7 +192,7 @@ def reference_rows(frames: Frames, count: int, rng: np.random.Generator) -> Rows
         return bool(np.ptp(image, axis=(0, 1)).max() > BLANK_RANGE)
 
     rows = shuffle_across_videos(frames, frames.rows("val"), rng)
-    return np.fromiter(islice(filter(has_content, rows), count), np.int64)
+    return np.fromiter(islice(filter(has_content, rows.tolist()), count), np.int64)
 
 
 def fill_tissue_holes(

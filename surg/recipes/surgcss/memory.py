@@ -40,8 +40,8 @@ class Memory(Stage):
         save_weights(job.folder / CUTOUTS_FILE, cutouts.tensors(), class_shares(frames, self.steps))
 
         _class_ids, first_of_each_class = np.unique(cutouts.class_ids.numpy(), return_index=True)
-        examples = cutouts.pixels[first_of_each_class, ..., :3]  # classes × height × width × RGB
-        job.show("cutouts", sheet([examples.numpy()]))
+        examples = cutouts.pixels.numpy()[first_of_each_class]  # classes × height × width × RGBA
+        job.show("cutouts", sheet([examples[..., :3]]))
 
 
 class ReplaySettings(Settings):
