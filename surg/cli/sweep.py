@@ -39,7 +39,7 @@ def sweep(
         float | None, Option(min=0, metavar="SECONDS", help="Stop after this long.")
     ] = None,
     workers: Annotated[
-        int | None, Option(min=1, help="Ranks that share each long training: --set workers=N.")
+        int | None, Option(min=1, help="Data-parallel workers for each long training.")
     ] = None,
     gpu_share: Annotated[
         float | None,

@@ -50,7 +50,7 @@ class Sample:
     mask: Mask
     frame_index: int | None = None  # set where `image` is a video file
     crop: CropBox | None = None
-    split: str | None = None  # as published or as the user gives it; None has it drawn
+    split: str | None = None  # as published or as the user gives it; if None, it is drawn
     fold: int | None = None  # the published fold in which this is a test frame
     # An official test frame, which may come from a training video without being a leak.
     official_test: bool = False

@@ -1,4 +1,4 @@
-"""What a check and its result are, and how a set of checks is run."""
+"""Defines a check and its result, and runs a set of checks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

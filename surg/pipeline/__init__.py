@@ -1,1 +1,1 @@
-"""What a pipeline is written against: `Recipe`, `Stage` and `Node`. Plug-ins import it too."""
+"""The base classes of built-in and plug-in pipelines: `Recipe`, `Stage` and `Node`."""

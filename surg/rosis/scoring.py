@@ -1,4 +1,4 @@
-"""Scoring a text-prompted model's predictions on a split, with counts per video."""
+"""Scores a text-prompted model's predictions on a split, with counts per video."""
 
 import math
 from collections.abc import Iterable, Sequence

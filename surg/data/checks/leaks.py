@@ -70,7 +70,7 @@ def find_leaked_frames(
 def _fingerprints(
     dataset: Dataset, fold: int | None, splits: Sequence[str]
 ) -> dict[int, set[Hashable]]:
-    """Return, by row, two cheap keys of which a second import of the frame would keep one.
+    """Return, by row, two cheap keys. A second import of a frame matches at least one of them.
 
     A relabelled frame keeps its name, and a renamed one keeps the areas of its classes. Frames
     with only background are left out, since blank frames are identical in any two datasets.
