@@ -21,8 +21,9 @@ test: install
 loss-curves: install
 	$(BIN)/python -m tests.loss_curves.record
 
-# The loss curves come first: they refuse a change to training that raises no version.
+# Two checks come first. They refuse a change to training, or to scores, that raises no version.
 checksums: loss-curves
+	$(BIN)/pytest --quiet tests/released/test_released_home.py -k keeps_its_scores
 	$(BIN)/python -m surg.engine.edits.checksums
 
 lint: install

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from surg.data.store.catalog import dataset_by_id
 from surg.data.store.frames import Frames
 from surg.models.build import BACKBONE_FILE, HEAD_FILE, load_model
-from surg.models.deeplab import upsample
+from surg.models.network import upsample
 from surg.pipeline.loading import build_recipe
 from surg.rebalance.blend import Blender, majority_classes
 from surg.rebalance.compose import Backgrounds, Composer, Composites
@@ -36,7 +36,7 @@ class UncachedLearner(RebalanceLearner):
 
     def __init__(self, model, composites, count, stage):
         super().__init__(model.head, [], count, stage.channels, stage.schedule)
-        self._encode = lambda batch: encode_composites(model.backbone, batch, stage.precision)
+        self._encode = lambda batch: encode_composites(model, batch, stage.precision)
         self._composites = composites
 
     def batch(self, indices, rng):

@@ -25,9 +25,9 @@ from benchmarks.rosis_compare import add_recipe_options, recipe_for
 from surg.data.phantom import find_dataset
 from surg.data.store.frames import Frames
 from surg.engine.cache import StageCache
+from surg.models.cpu_ops import OneDNNLinear
 from surg.pipeline.runner import Runner
 from surg.recipes.decode import FRAMES_FILE
-from surg.rosis.model.cpu_tuning import OneDNNLinear
 from surg.rosis.model.text import tokenise_batch
 from surg.training.device import best_precision, default_device, float32_inference
 

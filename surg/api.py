@@ -33,13 +33,18 @@ def run(
     set: Mapping[str, Any] | None = None,
     seed: int | None = None,
     diagnose: bool = False,
+    promote: str | None = None,
+    alias: str = "champion",
+    force: bool = False,
 ) -> "RunResult":
     """Run one recipe in this process, as `surg run` does.
 
     The result has the `metrics`, and the names of the stages that were `computed` and `reused`.
+    With `promote`, a model's name, its `promoted` is what `surg.promote` would return.
     """
-    from surg.single_run import run_recipe
+    from surg.single_run import PromotionRequest, run_recipe
 
+    promotion = None if promote is None else PromotionRequest(promote, alias, force)
     with Progress() as progress:
         return run_recipe(
             os.fspath(recipe),
@@ -48,6 +53,7 @@ def run(
             overrides=merge_overrides(set, seed),
             diagnose=diagnose,
             report=progress,
+            promotion=promotion,
         )
 
 

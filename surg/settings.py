@@ -20,6 +20,30 @@ class Settings(BaseModel):
     )
 
 
+class AddedLater:
+    """Marks a setting that a stage did not have at first, as in `Annotated[float, AddedLater]`.
+
+    Its default must keep the old behaviour. At that value it is left out of the stage's key, so the
+    results that were cached without it are still found.
+    """
+
+
+def dump_for_key(settings: Settings) -> dict[str, Any]:
+    """Return the settings as JSON values, without the `AddedLater` ones that have their default."""
+    return settings.model_dump(mode="json", exclude=_added_and_unchanged(settings))
+
+
+def _added_and_unchanged(settings: Settings) -> dict[str, Any]:
+    excluded: dict[str, Any] = {}
+    for name, field in type(settings).model_fields.items():
+        value = getattr(settings, name)
+        if AddedLater in field.metadata and value == field.default:
+            excluded[name] = True
+        elif isinstance(value, Settings):
+            excluded[name] = _added_and_unchanged(value)
+    return excluded
+
+
 class ExternalInput(Settings):
     """A dataset or a weights file. Its digest is part of a stage's key; its location is not."""
 

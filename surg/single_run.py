@@ -1,8 +1,8 @@
 """Runs one recipe in this process, and logs it to MLflow. This is `surg run`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 from surg.data.phantom import default_preset, find_dataset
 from surg.digests import json_digest
@@ -10,8 +10,10 @@ from surg.engine.cache import StageCache
 from surg.engine.dotted_keys import recipe_yaml
 from surg.engine.maintenance import known_keys, protect_stages
 from surg.engine.runner import PlanState
-from surg.home import state_folder
+from surg.errors import UserError
+from surg.home import check_name, state_folder
 from surg.pipeline.loading import build_recipe, recipe_values, resolve_recipe
+from surg.pipeline.recipe import Recipe
 from surg.pipeline.runner import Runner
 from surg.pipeline.workspace import Workspace
 from surg.progress import ReportProgress, console
@@ -19,7 +21,17 @@ from surg.redact import cause_of, redacted
 from surg.tracking.store import tracking_uri
 from surg.training.device import best_precision
 
+if TYPE_CHECKING:  # a run that promotes nothing need not load the registry
+    from surg.registry.promotion import Promoted
+
 RUNS_EXPERIMENT = "surg runs"
+
+
+@dataclass(frozen=True)
+class PromotionRequest:
+    model: str
+    alias: str
+    force: bool
 
 
 @dataclass(frozen=True)
@@ -28,6 +40,7 @@ class RunResult:
     computed: list[str]
     reused: list[str]
     recipe: str  # YAML, with every setting
+    promoted: "Promoted | None" = None
 
 
 def run_recipe(
@@ -38,6 +51,7 @@ def run_recipe(
     overrides: Mapping[str, Any],
     diagnose: bool,
     report: ReportProgress,
+    promotion: PromotionRequest | None = None,
 ) -> RunResult:
     """Run the pipeline or recipe file `source` on a dataset, reusing cached stages."""
     pipeline, chosen = resolve_recipe(
@@ -45,10 +59,13 @@ def run_recipe(
     )
     recipe = build_recipe(pipeline, chosen)
     recipe.check()
+    if promotion:
+        _check_can_promote(recipe, promotion)
     workspace = Workspace()
     cache = StageCache()
     precision = recipe.resolve_precision(best_precision(workspace.device))
-    plan = recipe.full_plan(find_dataset(data), precision, diagnose=diagnose)
+    dataset = find_dataset(data)
+    plan = recipe.full_plan(dataset, precision, diagnose=diagnose)
     name = f"{pipeline} on {data}"
 
     def protect_from_pruning(*_: object) -> None:
@@ -71,7 +88,44 @@ def run_recipe(
             logged_marker.touch()
         except Exception as error:  # the result is in the cache, whatever is wrong with MLflow
             console.print(f"This run is not in MLflow: {cause_of(error)}")
-    return result
+    if promotion is None:
+        return result
+
+    from surg.registry.promotion import Candidate, promote
+
+    entries = {name: entry for name, entry in state.entries.items() if name != "diagnose"}
+    stages = {name: entry.key for name, entry in entries.items()}
+    candidate = Candidate(
+        identity=f"run/{json_digest(stages)}",
+        sweep=None,
+        trial=None,
+        trial_run_id=None,
+        params=dict(overrides),
+        recipe=recipe,
+        precision=precision,
+        data=data,
+        dataset=dataset,
+        stages=stages,
+        entries=entries,
+        metric=recipe.main_metric,
+        higher_is_better=True,
+        recorded=metrics,
+    )
+    promoted = promote(
+        candidate, promotion.model, promotion.alias, force=promotion.force, report=report
+    )
+    return replace(result, promoted=promoted)
+
+
+def _check_can_promote(recipe: Recipe, promotion: PromotionRequest) -> None:
+    """Raise UserError now for whatever would otherwise stop the promotion after the training."""
+    from surg.registry.versions import Registry, check_alias
+
+    check_name(promotion.model, "model")
+    check_alias(promotion.alias)
+    if type(recipe).package is Recipe.package:
+        raise UserError(f"Models of the {recipe.pipeline} pipeline cannot be promoted.")
+    Registry()  # raises a clear error if MLflow is down
 
 
 def _log_to_mlflow(

@@ -2,12 +2,15 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
 from surg.cli.output import JsonOption, print_json, print_table
+
+if TYPE_CHECKING:
+    from surg.registry.promotion import Promoted
 
 app = typer.Typer(help="List promoted models, show their cards, copy them, and roll back.")
 
@@ -15,6 +18,9 @@ ModelArgument = Annotated[
     str, Argument(help="models:/NAME@ALIAS, models:/NAME/VERSION, or a model's folder.")
 ]
 AliasOption = Annotated[str, Option(help="The alias to move.")]
+ForceOption = Annotated[
+    bool, Option("--force", help="Even if the alias's current model is better, or not comparable.")
+]
 
 
 def promote(
@@ -24,20 +30,22 @@ def promote(
     ] = None,
     model: Annotated[str | None, Option(help="The model's name. Default: the sweep's.")] = None,
     alias: AliasOption = "champion",
-    force: Annotated[
-        bool,
-        Option("--force", help="Even if the alias's current model is better, or not comparable."),
-    ] = False,
+    force: ForceOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Check a trial's model, score it on the test split, and make it the champion."""
     from surg import api
-    from surg.registry.model_card import SCORE_COLUMNS, score_rows
 
     promoted = api.promote(sweep, trial=trial, model=model, alias=alias, force=force)
     if as_json:
         print_json(asdict(promoted))
-        return
+    else:
+        print_promotion(promoted, model or sweep, alias)
+
+
+def print_promotion(promoted: "Promoted", model: str, alias: str) -> None:
+    from surg.registry.model_card import SCORE_COLUMNS, score_rows
+
     print_table(["%", *SCORE_COLUMNS], score_rows(promoted.metrics))
     if promoted.verdict:
         print(f"Verdict on test: {promoted.verdict['text']}")
@@ -46,10 +54,11 @@ def promote(
     version = f"version {promoted.version}"
     if not promoted.new_version:
         version += ", registered earlier"
-    print(f"Trial {promoted.trial} is {promoted.uri} ({version}).")
+    subject = "The run's model" if promoted.trial is None else f"Trial {promoted.trial}"
+    print(f"{subject} is {promoted.uri} ({version}).")
     if promoted.replaced:
         option = "" if alias == "champion" else f" --alias {alias}"
-        undo = f"surg models rollback {model or sweep}{option}"
+        undo = f"surg models rollback {model}{option}"
         print(f"It replaces version {promoted.replaced}. To undo: {undo}")
 
 

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from surg.cli.models import AliasOption, ForceOption, print_promotion
 from surg.cli.options import (
     DataOption,
     EvalDataOption,
@@ -19,7 +20,7 @@ from surg.cli.output import JsonOption, print_json, print_table
 
 
 def run(
-    recipe: Annotated[str, Argument(help="surgcss, rosis, or a YAML file.")],
+    recipe: Annotated[str, Argument(help="segment, surgcss, rosis, or a YAML file.")],
     data: DataOption = "phantom",
     preset: PresetOption = None,
     assignments: SetOption = None,
@@ -27,6 +28,11 @@ def run(
     parent: FromOption = None,
     eval_data: EvalDataOption = None,
     diagnose: Annotated[bool, Option("--diagnose", help="Add the diagnostics.")] = False,
+    promote: Annotated[
+        str | None, Option(metavar="MODEL", help="Register the result as a model of this name.")
+    ] = None,
+    alias: AliasOption = "champion",
+    force: ForceOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Run one recipe, reusing every stage that is cached."""
@@ -34,7 +40,16 @@ def run(
 
     data, inherited = resolve_from_option(parent, data, eval_data)
     overrides = inherited | parse_overrides(assignments, seed)
-    result = api.run(recipe, data=data, preset=preset, set=overrides, diagnose=diagnose)
+    result = api.run(
+        recipe,
+        data=data,
+        preset=preset,
+        set=overrides,
+        diagnose=diagnose,
+        promote=promote,
+        alias=alias,
+        force=force,
+    )
     if as_json:
         print_json(asdict(result))
         return
@@ -42,3 +57,5 @@ def run(
     print_table([f"On {data}", "%"], rows)
     print(f"Computed: {', '.join(result.computed) or 'nothing'}")
     print(f"Reused: {', '.join(result.reused) or 'nothing'}")
+    if promote and result.promoted:
+        print_promotion(result.promoted, promote, alias)

@@ -11,8 +11,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from surg.models.deeplab import ConvBlock, DeepLab
+from surg.models.decoders.deeplab import ConvBlock
 from surg.models.find_layers import find_spatial_convolutions
+from surg.models.network import SegmentationModel
 
 
 def _copy_as_branch(conv: nn.Conv2d, norm: nn.BatchNorm2d) -> nn.Sequential:
@@ -90,7 +91,7 @@ class ParallelBranches:
     shares the depthwise convolution.
     """
 
-    def __init__(self, model: DeepLab) -> None:
+    def __init__(self, model: SegmentationModel) -> None:
         self._model = model
         self._aspp_blocks = [block for block in model.head.branches if isinstance(block, ConvBlock)]
         self._originals = find_spatial_convolutions(model.backbone)

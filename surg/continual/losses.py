@@ -9,15 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surg.data.store.dataset import IGNORE
-from surg.training.reductions import masked_mean
 
 MASKED_LOGIT = -1e4  # gives a probability of 0, without the NaNs that -inf would cause
-
-
-def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    """Return the mean cross-entropy of the pixels that are not ignored, or 0 if all are."""
-    per_pixel = F.cross_entropy(logits, labels, ignore_index=IGNORE, reduction="none")
-    return masked_mean(per_pixel, labels != IGNORE)
 
 
 def merge_unlabelled_into_background(logits: Tensor, unlabelled: Tensor) -> Tensor:
@@ -39,15 +32,22 @@ def one_hot(labels: Tensor, channel_count: int) -> Tensor:
     return labels[:, None] == channels[:, None, None]
 
 
+def merge_old_into_background(
+    logits: Tensor, labels: Tensor, old_count: int
+) -> tuple[Tensor, Tensor]:
+    """Return logits and labels in which the old channels are one, as a step's labels have them."""
+    background_or_old = logits[:, :old_count].logsumexp(1, keepdim=True)
+    merged_logits = torch.cat([background_or_old, logits[:, old_count:]], 1)
+    merged_labels = (labels - old_count + 1).clamp(min=0)
+    return merged_logits, torch.where(labels == IGNORE, IGNORE, merged_labels)
+
+
 def unbiased_cross_entropy(logits: Tensor, labels: Tensor, old_count: int) -> Tensor:
     """Return MiB's cross-entropy, in which a background label also matches any old class.
 
     Ignored pixels count as 0 in the mean, as in MiB's own training loop.
     """
-    background_or_old = logits[:, :old_count].logsumexp(1, keepdim=True)
-    merged_logits = torch.cat([background_or_old, logits[:, old_count:]], 1)
-    merged_labels = (labels - old_count + 1).clamp(min=0)
-    targets = torch.where(labels == IGNORE, IGNORE, merged_labels)
+    merged_logits, targets = merge_old_into_background(logits, labels, old_count)
     return F.cross_entropy(merged_logits, targets, ignore_index=IGNORE, reduction="none").mean()
 
 

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from surg.continual.protocol import Step
 from surg.continual.schedule import StepSchedule
-from surg.models.deeplab import DeepLab, Output
+from surg.models.network import Output, SegmentationModel
+from surg.models.settings import Architecture
 from surg.models.weights import Weights
 from surg.settings import Settings
 from surg.training.device import autocast
@@ -26,8 +27,10 @@ class StepContext:
     """The models and the data that a method may use at one step."""
 
     step: Step
-    student: DeepLab  # the previous model, with random classifier rows for the new classes
-    teacher: DeepLab | None  # the previous model, frozen; None at the base step
+    student: (
+        SegmentationModel  # the previous model, with random classifier rows for the new classes
+    )
+    teacher: SegmentationModel | None  # the previous model, frozen; None at the base step
     carried: Weights  # what `carry` returned at the previous step
     frame_count: int  # of the step's training frames
     # Takes indices below `frame_count`, and returns uint8 images and int64 labels on the device.
@@ -42,7 +45,7 @@ class StepContext:
         """Return the fraction of the student's channels that are new classes."""
         return len(self.step.new) / len(self.step.channels)
 
-    def survey(self, model: DeepLab) -> Iterator[tuple[Output, Tensor]]:
+    def survey(self, model: SegmentationModel) -> Iterator[tuple[Output, Tensor]]:
         """Run a model on all the step's training frames, and yield each batch's output and labels.
 
         The frames are not augmented, and the outputs have no gradients.
@@ -94,6 +97,10 @@ class Method(nn.Module):
         """Return the training plan for the task's steps and the recipe's `base` section."""
         return TrainingPlan(steps=steps, base_schedule=base_schedule, base_method=cls.base_method)
 
+    @classmethod
+    def check_architecture(cls, architecture: Architecture) -> None:
+        """Raise UserError if this method cannot train such a model."""
+
     def prepare(self) -> None:
         """Initialise the student, or compute statistics of the teacher, before the first update."""
 
@@ -108,7 +115,7 @@ class Method(nn.Module):
     def after_backward(self) -> None:
         """Read or edit the student's gradients before the optimiser steps."""
 
-    def finish(self) -> DeepLab:
+    def finish(self) -> SegmentationModel:
         """Return the model that is saved, scored and used as the next teacher."""
         return self.lesson.student
 

@@ -4,15 +4,15 @@ Maps are batch × channels × height × width.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
 from surg.continual.method import StepContext
-from surg.models.deeplab import Backbone, Output
 from surg.models.find_layers import find_final_activations
+from surg.models.network import Encoder, Output
 from surg.settings import Settings
 
 # A grid of cells, given by where it cuts each side of a map, as fractions of that side.
@@ -83,8 +83,9 @@ def differences_of_squares(student: list[Tensor], teacher: list[Tensor]) -> list
 class PreActivationHooks:
     """Records the output of each backbone stage as it is before the stage's final activation."""
 
-    def __init__(self, backbone: Backbone) -> None:
-        self._activations = find_final_activations(backbone)
+    def __init__(self, backbone: Encoder) -> None:
+        # A frozen encoder's maps are stored, so none of its layers runs.
+        self._activations = [] if backbone.spec.frozen else find_final_activations(backbone)
         self._recorded: dict[nn.Module, Tensor] = {}
         self._hooks = [
             layer.register_forward_pre_hook(self._record) for layer in self._activations if layer
@@ -95,10 +96,10 @@ class PreActivationHooks:
         return inputs[0].clone()  # the activation works in place
 
     def maps(self, output: Output) -> list[Tensor]:
-        """Return the latest forward pass's four stages, ASPP output and logits."""
+        """Return the latest forward pass's encoder maps, context map and logits."""
         stages = [
             self._recorded.pop(layer) if layer else stage
-            for layer, stage in zip(self._activations, output.stages, strict=True)
+            for layer, stage in zip_longest(self._activations, output.stages)
         ]
         return [*stages, output.context, output.coarse_logits]
 

@@ -55,6 +55,15 @@ class Step(Settings):
         return channel_of_class[masks]
 
 
+class SingleStep(Step):
+    """Ordinary supervised training: all classes at once, on all training frames."""
+
+    old: tuple[int, ...] = ()
+
+    def training_rows(self, frames: Frames) -> Rows:
+        return frames.rows("train")
+
+
 def plan_steps(
     classes: Sequence[str], task: str | None, class_order: Sequence[str] | None
 ) -> list[Step]:

@@ -11,11 +11,13 @@ from torch import Tensor
 from surg.data.store.frames import Frames, Pixels, Rows
 from surg.data.store.overlay import overlay, sheet
 from surg.errors import UserError
-from surg.metrics.confusion import Counts, confusion_matrix, iou_metrics
-from surg.models.deeplab import DeepLab, upsampled_argmax
+from surg.metrics.confusion import Counts, confusion_matrix, iou_metrics, pooled_metrics
+from surg.metrics.frame_iou import frame_metrics, frame_terms, overlaps
+from surg.models.network import SegmentationModel, upsampled_argmax
 from surg.training.device import float32_inference
+from surg.training.stored_features import expect_rows
 
-# Takes a batch of frame rows, and returns the model's logits at stride 4.
+# Takes a batch of frame rows, and returns the model's coarse logits.
 Predictor = Callable[[Rows], Tensor]
 
 # Fixed, since a convolution's rounding can depend on the size of its batch.
@@ -36,12 +38,12 @@ class SplitScores:
         return {"videos": self.videos, "confusion": self.confusion}
 
 
-def full_model_predictor(model: DeepLab, frames: Frames) -> Predictor:
+def full_model_predictor(model: SegmentationModel, frames: Frames) -> Predictor:
     """Return a function for `score_split` that runs the backbone and the head on frames."""
-    device = model.backbone.mean.device
 
     def predict(rows: Rows) -> Tensor:
-        images = torch.from_numpy(frames.images(rows)).to(device)
+        images = torch.from_numpy(frames.images(rows)).to(model.device)
+        expect_rows(model.backbone, images, rows)
         logits: Tensor = model(images).coarse_logits
         return logits
 
@@ -49,12 +51,13 @@ def full_model_predictor(model: DeepLab, frames: Frames) -> Predictor:
 
 
 def score_split(
-    predict: Predictor, frames: Frames, split: str, channels: Sequence[int], base_count: int
+    predict: Predictor, frames: Frames, split: str, channels: Sequence[int], base_count: int | None
 ) -> SplitScores:
     """Predict every frame of a split, and return the counts, the IoUs and some examples.
 
     `channels` holds each output channel's class id. The `base_count` classes after background are
-    scored as Old, and the rest as New.
+    scored as Old, and the rest as New. With None there are no such groups, and the metrics
+    include Dice and those that average over frames.
     """
     rows = frames.rows(split)
     if not len(rows):
@@ -64,6 +67,7 @@ def score_split(
     counts = np.zeros((len(videos), class_count, class_count), np.int64)
     example_rows = _choose_examples(frames, rows, channels)
     example_predictions: dict[int, Pixels] = {}
+    terms = []
     with float32_inference():
         for start in range(0, len(rows), SCORING_BATCH):
             batch = rows[start : start + SCORING_BATCH]
@@ -74,14 +78,23 @@ def score_split(
             for index, truth in enumerate(frames.masks(batch)):
                 row, predicted = batch[index], predictions[index]
                 video = video_indices[start + index]
-                counts[video] += confusion_matrix(truth, predicted, class_count)
+                frame_counts = confusion_matrix(truth, predicted, class_count)
+                counts[video] += frame_counts
+                if base_count is None:
+                    unlabelled = frames.unlabelled[videos[[video]]]
+                    frame_confusion = to_class_ids(frame_counts[None], channels, unlabelled)[0]
+                    terms.append(frame_terms(overlaps(frame_confusion)))
                 if row in example_rows:
                     example_predictions[row] = np.array(channels, np.uint8)[predicted]
 
-    confusion = _to_class_ids(counts, channels, frames.unlabelled[videos])
-    old = channels[1 : 1 + base_count]
-    new = channels[1 + base_count :]
-    metrics = iou_metrics(confusion.sum(0), frames.classes, old, new)
+    confusion = to_class_ids(counts, channels, frames.unlabelled[videos])
+    if base_count is None:
+        metrics = pooled_metrics(confusion.sum(0), frames.classes)
+        metrics |= frame_metrics(np.sum(terms, 0), frames.classes)
+    else:
+        old = channels[1 : 1 + base_count]
+        new = channels[1 + base_count :]
+        metrics = iou_metrics(confusion.sum(0), frames.classes, old, new)
 
     images = frames.images(example_rows)
     true_labels = frames.masks(example_rows)
@@ -94,7 +107,7 @@ def score_split(
     )
 
 
-def _to_class_ids(counts: Counts, channels: Sequence[int], unlabelled: np.ndarray) -> Counts:
+def to_class_ids(counts: Counts, channels: Sequence[int], unlabelled: np.ndarray) -> Counts:
     """Convert counts (videos × true class ids × predicted channels) to class ids on both axes.
 
     Classes that the model has not learned yet count as background. So does a predicted class that

@@ -1,7 +1,8 @@
 """Trains one incremental step, with any method."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -9,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from surg.continual.losses import merge_unlabelled_into_background
+from surg.continual.batches import StepBatches, coarse_labels
+from surg.continual.losses import merge_old_into_background, merge_unlabelled_into_background
 from surg.continual.method import Method, StepContext
 from surg.continual.protocol import Step
 from surg.continual.schedule import HeadSchedule, StepSchedule
@@ -17,12 +19,17 @@ from surg.continual.scoring import full_model_predictor, score_split
 from surg.data.store.frames import Frames
 from surg.engine.entry import Curves
 from surg.models.build import grow_classifier
-from surg.models.deeplab import DeepLab, upsample_logits
+from surg.models.network import Output, SegmentationModel, upsample_logits
 from surg.models.weights import Weights
 from surg.settings import Settings
-from surg.training.augment import flip_frames, sample_warps, warp_frames
+from surg.training.averaging import WeightAverage
+from surg.training.layer_decay import layer_wise_groups
 from surg.training.learner import Batch, Learner, ParameterGroup, TrainingContext
 from surg.training.loop import fit
+from surg.training.losses import find_loss, loss_weights
+
+# Each method computes its own variant of this term of the `loss` setting.
+METHODS_OWN_LOSS = "cross_entropy"
 
 
 def freeze_norm_statistics(module: nn.Module) -> None:
@@ -50,7 +57,7 @@ class StepLearner(Learner):
     def __init__(
         self,
         *,
-        previous: DeepLab,
+        previous: SegmentationModel,
         carried: Weights,
         method: type[Method],
         options: Settings,
@@ -63,16 +70,21 @@ class StepLearner(Learner):
         self._step = step
         self._frames = frames
         self._schedule = schedule
-        self._device = context.device
-        self._rows = step.training_rows(frames)
-        self.sample_count = len(self._rows)
+        self._batches = StepBatches(step, frames, schedule, previous.backbone)
+        self.sample_count = len(self._batches.rows)
+        self.sample_weights = self._batches.sample_weights()
         self.keep_best = schedule.keep == "best"
-        self.replayable = method.replayable
-        if schedule.sampling == "balanced":
-            present = frames.present[self._rows][:, step.new]  # frames × new classes
-            self.sample_weights = (present / present.sum(0)).mean(1)
+        # A frozen encoder is loaded when a method first changes its frames, which no graph can do.
+        changes_frames = previous.backbone.spec.frozen and method.inputs is not Method.inputs
+        self.replayable = method.replayable and not changes_frames
+        self._loss_weights = loss_weights(schedule.loss)
+        self._added_losses = {
+            name: find_loss(name)().to(context.device)
+            for name in self._loss_weights
+            if name != METHODS_OWN_LOSS
+        }
 
-        videos = frames.video[self._rows]
+        videos = frames.video[self._batches.rows]
         self._unlabelled = frames.unlabelled[videos][:, step.channels]  # frames × channels
         # Old classes are background at this step anyway, and distillation must still see them.
         self._unlabelled[:, : step.old_channel_count] = False
@@ -86,62 +98,79 @@ class StepLearner(Learner):
             teacher=teacher,
             carried={name: value.to(context.device) for name, value in carried.items()},
             frame_count=self.sample_count,
-            read=self._read_to_device,
+            read=partial(self._batches.read, device=context.device),
             unlabelled=self._unlabelled,
             schedule=schedule,
             training=context,
         )
         self.method = method(options, step_context)
         self.method.prepare()
-
-    def _read(self, indices: NDArray[np.int64]) -> tuple[Tensor, Tensor]:
-        rows = self._rows[indices]
-        labels = self._step.training_labels(self._frames.masks(rows))
-        return torch.from_numpy(self._frames.images(rows)), torch.from_numpy(labels)
-
-    def _read_to_device(self, indices: NDArray[np.int64]) -> tuple[Tensor, Tensor]:
-        images, labels = self._read(indices)
-        return images.to(self._device), labels.to(self._device).long()
+        self.average = WeightAverage(self.student, schedule.average) if schedule.average else None
 
     def batch(self, indices: NDArray[np.int64], rng: np.random.Generator) -> Batch:
-        """Return frames with random augmentations, which `losses` applies on the device."""
-        images, labels = self._read(indices)
-        flipped = self._schedule.flip & (rng.random(len(indices)) < 0.5)
-        batch = {"images": images, "labels": labels, "flipped": torch.from_numpy(flipped)}
-        if self._schedule.warp:
-            batch["warps"] = sample_warps(len(indices), self._frames.size, self._schedule.warp, rng)
+        batch = self._batches.sample(indices, rng)
         if self._unlabelled.any():
             batch["unlabelled"] = torch.from_numpy(self._unlabelled[indices])
         return batch
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        images, labels = flip_frames(batch["images"], batch["labels"], batch["flipped"])
-        if "warps" in batch:
-            images, labels = warp_frames(images, labels, batch["warps"])
-        images, labels = self.method.inputs(images, labels.long())
+        images, labels = self._batches.augmented(batch)
+        if type(self.method).inputs is not Method.inputs:
+            images, labels = self.method.inputs(images, labels.long())
+        if self._schedule.coarse_loss:
+            labels = coarse_labels(labels)
+        labels = labels.long()
+        size = (labels.shape[1], labels.shape[2])
 
         teacher = self.method.lesson.teacher
         teacher_output = None
         if teacher is not None and self.method.needs_teacher:
-            teacher_output = teacher(images)
-        output = self.student(images)
+            teacher_output = replace(teacher(images), size=size)
+        output = replace(self.student(images), size=size)
         with torch.autocast(images.device.type, enabled=False):
             if "unlabelled" in batch:
                 # `coarse_logits` stay unmasked, since some methods square them.
                 merged = merge_unlabelled_into_background(output.coarse_logits, batch["unlabelled"])
                 output.logits = upsample_logits(merged, output.size)
-            return self.method.losses(output, teacher_output, labels)
+            method_losses = self.method.losses(output, teacher_output, labels)
+            return self._apply_loss_setting(method_losses, output, labels)
+
+    def _apply_loss_setting(
+        self, losses: dict[str, Tensor], output: Output, labels: Tensor
+    ) -> dict[str, Tensor]:
+        """Return a method's losses with its cross-entropy weighted, and the other terms added."""
+        losses = dict(losses)
+        if METHODS_OWN_LOSS not in self._loss_weights:
+            losses.pop(METHODS_OWN_LOSS, None)
+        elif METHODS_OWN_LOSS in losses:
+            losses[METHODS_OWN_LOSS] = (
+                self._loss_weights[METHODS_OWN_LOSS] * losses[METHODS_OWN_LOSS]
+            )
+        if not self._added_losses:
+            return losses
+        logits = output.logits
+        if self._step.old:  # they are labelled as background, so predicting them is no error
+            logits, labels = merge_old_into_background(logits, labels, self._step.old_channel_count)
+        for name, loss in self._added_losses.items():
+            losses[name] = losses.get(name, 0) + self._loss_weights[name] * loss(logits, labels)
+        return losses
 
     def parameter_groups(self) -> list[ParameterGroup]:
-        backbone = list(self.student.backbone.parameters())
+        schedule = self._schedule
         return [
-            ParameterGroup(backbone, self._schedule.backbone_lr_scale),
-            *head_parameter_groups(self.student.head, self._schedule),
+            *layer_wise_groups(
+                self.student.backbone, schedule.backbone_lr_scale, schedule.layer_decay
+            ),
+            *head_parameter_groups(self.student.head, schedule),
             ParameterGroup(list(self.method.parameters())),
         ]
 
     def after_backward(self) -> None:
         self.method.after_backward()
+
+    def after_update(self) -> None:
+        if self.average:
+            self.average.update()
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -158,7 +187,7 @@ class StepLearner(Learner):
 
 @dataclass(frozen=True)
 class StepResult:
-    model: DeepLab
+    model: SegmentationModel
     carried: Weights  # the method's tensors for the next step
     curves: Curves
 
@@ -166,5 +195,7 @@ class StepResult:
 def train_step(learner: StepLearner) -> StepResult:
     step_context = learner.method.lesson
     curves = fit(learner, step_context.schedule, step_context.training)
+    if learner.average:
+        learner.average.copy_to_model()
     model = learner.method.finish().eval()
     return StepResult(model, learner.method.carry(), curves)

@@ -79,9 +79,9 @@ def is_phantom(dataset: Dataset) -> bool:
     return all(NAME in source and video.startswith(SPLITS) for source, video in videos)
 
 
-def default_preset(data: str) -> str:
-    """Return the preset for the dataset with this name, for users who choose none."""
-    return "demo" if data == NAME else "small"
+def default_preset(data: str) -> str | None:
+    """Return the preset for the dataset with this name, or None for the recipe's default."""
+    return "demo" if data == NAME else None
 
 
 def find_dataset(name: str) -> Dataset:

@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 
 from surg.digests import file_digest
 from surg.engine.entry import VIEWS, CacheEntry, Manifest, parse_manifest
+from surg.engine.shared_files import SHARED_FOLDER, SharedFiles
 from surg.engine.storage import shared_storage
 from surg.errors import BusyError
 from surg.home import state_folder, write_atomically
@@ -84,6 +85,9 @@ class StageCache:
             if self.storage and across_nodes:
                 held.enter_context(self.storage.lease(key))
             yield
+
+    def shared_files(self, key_without_parents: str) -> SharedFiles:
+        return SharedFiles(self.root / SHARED_FOLDER / key_without_parents)
 
     def checkpoint_path(self, key: str) -> Path:
         return self.root / key / CHECKPOINT

@@ -11,6 +11,7 @@ from pathlib import Path
 from surg.digests import json_digest
 from surg.engine.cache import MANIFEST, StageCache
 from surg.engine.entry import CacheEntry, parse_manifest
+from surg.engine.shared_files import SHARED_FOLDER
 from surg.engine.stage import Plan
 from surg.errors import BusyError
 from surg.home import state_folder, write_atomically
@@ -55,16 +56,21 @@ def _stage_name(manifest: bytes | None) -> str:
 
 
 def _folder_size(folder: Path) -> int:
+    """Return the size of a folder's files. One that entries share is divided among them."""
     size = 0
     for path in folder.rglob("*"):
         with suppress(FileNotFoundError):  # a running stage renames its files
-            size += path.stat().st_size if path.is_file() else 0
+            status = path.stat()
+            entry_count = max(status.st_nlink - 1, 1)  # one link is in the shared folder
+            size += status.st_size // entry_count if path.is_file() else 0
     return size
 
 
 def local_disk_use(cache: StageCache) -> Iterator[DiskUse]:
     """Yield the disk use of each entry in this node's cache folder."""
     for folder in filter(Path.is_dir, cache.root.iterdir()):
+        if folder.name == SHARED_FOLDER:
+            continue
         manifest = None
         with suppress(FileNotFoundError):
             manifest = (folder / MANIFEST).read_bytes()

@@ -1,5 +1,6 @@
 """Runs a plan: reuses each stage that the cache has, and computes the rest."""
 
+import shutil
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -10,7 +11,7 @@ from surg.engine.cache import StageCache
 from surg.engine.entry import CacheEntry, DamagedEntryError
 from surg.engine.pruner import Pruner
 from surg.engine.stage import BaseJob, Node, Plan
-from surg.errors import BusyError
+from surg.errors import BusyError, UserError
 from surg.progress import ReportProgress, ignore_progress
 
 SECONDS_BETWEEN_LEASE_TRIES = 0.5
@@ -73,7 +74,7 @@ class BaseRunner:
             state.entries.clear()
             try:
                 for node in plan:
-                    state.entries[node.name] = self._find_or_compute(node, state)
+                    state.entries[node.name] = self._find_or_compute(node, plan, state)
                 return
             except DamagedEntryError as error:
                 times_damaged[error.entry.key] += 1
@@ -85,24 +86,42 @@ class BaseRunner:
         """Compute one stage. A subclass can give the stage more to work with."""
         node.stage.run(job)
 
-    def _find_or_compute(self, node: Node, state: PlanState) -> CacheEntry:
+    def _find_or_compute(self, node: Node, plan: Plan, state: PlanState) -> CacheEntry:
         parents = node.parent_entries(state.entries)
         key = node.key(parents)
         if entry := self.cache.find(key):
             return entry
         if node.workers > 1 and self.workers is None:
-            return self._find_or_compute(replace(node, workers=1), state)
+            return self._find_or_compute(replace(node, workers=1), plan, state)
         # Computing a light stage twice costs less than a lease on shared storage.
         with self.cache.lease(key, across_nodes=not node.stage.light):
             if entry := self.cache.find(key):  # the lease's last holder may just have finished it
                 return entry
             if node.workers != (self.workers or 1):
                 raise WorkerCountError(key, node.workers)
+            self._check_disk_space([later for later in plan if later.name not in state.entries])
             entry = self._compute(node, key, parents, state.pruners.get(node.name))
         if node.name not in state.computed:
             state.computed.append(node.name)
         self._on_computed(node)
         return entry
+
+    def _check_disk_space(self, remaining: Plan) -> None:
+        """Raise UserError if the outputs of these nodes cannot fit on the cache's disk."""
+        large = {node.name: node for node in remaining if node.expected_bytes}
+        if not large:
+            return
+        free = shutil.disk_usage(self.cache.root).free
+        needed = sum(node.expected_bytes() for node in remaining if node.expected_bytes)
+        if needed > free:  # only then is it worth counting what earlier runs have written
+            needed -= sum(self.cache.shared_files(node.key({})).size() for node in large.values())
+        if needed > free:
+            raise UserError(
+                f"This run needs about {needed / 1e9:.1f} GB for the outputs of "
+                f"{' and '.join(large)}, and {self.cache.root} has "
+                f"{free / 1e9:.1f} GB free. Lower data.size, run `surg cache prune`, or set "
+                "SURG_HOME to a folder on a larger disk."
+            )
 
     def _compute(
         self, node: Node, key: str, parents: dict[str, CacheEntry], pruner: Pruner | None
@@ -117,6 +136,7 @@ class BaseRunner:
                 folder=folder,
                 checkpoint=self.cache.checkpoint_path(key),
                 checkpoint_saved=partial(self.cache.share_checkpoint, key),
+                shared_files=self.cache.shared_files(node.key({})),
                 report=self.report,
                 pruner=pruner,
             )

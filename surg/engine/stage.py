@@ -13,8 +13,9 @@ from typing import Any, ClassVar
 from surg.digests import json_digest
 from surg.engine.entry import VIEWS, CacheEntry, Curves
 from surg.engine.pruner import Pruner
+from surg.engine.shared_files import SharedFiles
 from surg.progress import ReportProgress
-from surg.settings import Settings, walk_settings
+from surg.settings import Settings, dump_for_key, walk_settings
 
 KEY_LENGTH = 40
 
@@ -28,6 +29,7 @@ class BaseJob:
     folder: Path  # for the outputs
     checkpoint: Path  # a file that outlives an interruption
     report: ReportProgress
+    shared_files: SharedFiles | None = None  # outputs in common with other runs of the stage
     pruner: Pruner | None = None
     checkpoint_saved: Callable[[], None] = lambda: None
     metrics: dict[str, float] = field(default_factory=dict)
@@ -70,6 +72,8 @@ class Node:
     parents: dict[str, str] = field(default_factory=dict)  # role → an earlier node's name
     workers: int = 1
     code: str | None = None  # a digest of the edits to the stage's code, if there are any
+    # Estimates the size of its outputs, if they can fill a disk. It may take seconds.
+    expected_bytes: Callable[[], int] | None = field(default=None, compare=False)
 
     def parent_entries(self, entries: Mapping[str, CacheEntry]) -> dict[str, CacheEntry]:
         """Pick this node's parents, by role, from the plan's entries, by node name."""
@@ -80,7 +84,7 @@ class Node:
         identity = {
             "stage": self.stage.key_name or type(self.stage).__name__,
             "version": self.stage.version,
-            "settings": self.stage.model_dump(mode="json"),
+            "settings": dump_for_key(self.stage),
             "parents": {role: entry.digest for role, entry in parents.items()},
         }
         if self.workers > 1:

@@ -21,7 +21,7 @@ from surg.data.store.overlay import PALETTE
 from surg.errors import UserError
 from surg.inference import loader
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # in version 1, the code had a class `Segmenter` instead of `SEGMENTER`
 METADATA_FILE = "model.json"
 LOADER_FILE = "loader.py"
 NOTICE = "For research only. This model is not a medical device, and not for clinical use."
@@ -43,9 +43,7 @@ def write_bundle(
 
     `requirements` names the packages that `code` imports. `facts` is added to the metadata.
     """
-    (folder / loader.CODE_FOLDER).mkdir()
-    for module in code:
-        shutil.copy(str(module.__file__), folder / loader.CODE_FOLDER)
+    _copy_code(code, folder / loader.CODE_FOLDER)
     shutil.copy(loader.__file__, folder / LOADER_FILE)
     common = {
         "format": FORMAT_VERSION,
@@ -56,6 +54,17 @@ def write_bundle(
         "requirements": list(requirements),
     }
     (folder / METADATA_FILE).write_text(json.dumps(common | dict(facts), indent=2), "utf-8")
+
+
+def _copy_code(modules: Sequence[ModuleType], folder: Path) -> None:
+    """Copy surg's modules, in their subfolders so that their relative imports still work."""
+    for module in modules:
+        name = module.__name__.removeprefix("surg.")
+        copy = folder / f"{name.replace('.', '/')}.py"
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(str(module.__file__), copy)
+        if hasattr(module, "SEGMENTER"):
+            (folder / "segmenter.py").write_text(f"from .{name} import SEGMENTER\n", "utf-8")
 
 
 def read_bundle_metadata(folder: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Exports a class-incremental model's bundle as ONNX, and checks it against PyTorch."""
+"""Exports a model's bundle as ONNX, and checks it against PyTorch."""
 
 import json
 import logging
@@ -34,20 +34,23 @@ class OnnxExport:
 
 
 class _LabellingModel(nn.Module):
-    """The network, followed by upsampling and the argmax."""
+    """The network, followed by post-processing, upsampling and the argmax."""
 
     class_ids: Tensor
 
     def __init__(self, segmenter: Any) -> None:
         super().__init__()
         self.model = segmenter.model
+        # Models from release 0.1.0 have no post-processing.
+        self.postprocess = getattr(segmenter, "postprocess", nn.Identity())
         self.size = segmenter.size
         self.register_buffer("class_ids", torch.tensor(segmenter.class_ids))
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Map images (B × H × W × 3) to labels (B × H × W) and coarse logits (B × C × h × w)."""
         logits = self.model(images.float()).coarse_logits
-        upsampled = F.interpolate(logits, self.size, mode="bilinear", align_corners=False)
+        processed = self.postprocess(logits)
+        upsampled = F.interpolate(processed, self.size, mode="bilinear", align_corners=False)
         labels = self.class_ids[upsampled.argmax(1)].to(torch.uint8)
         return labels, logits
 
@@ -58,9 +61,7 @@ def export_onnx(bundle: Path, out: Path) -> OnnxExport:
         raise UserError(f"--out must name a file that ends in .onnx, and {out} does not.")
     metadata = read_bundle_metadata(bundle)
     if "channels" not in metadata:
-        raise UserError(
-            "Only class-incremental models can be exported. Serve this one with MLflow instead."
-        )
+        raise UserError("A text-prompted model cannot be exported. Serve it with MLflow instead.")
     graph = _trace(open_bundle(bundle, torch.device("cpu")))
     for name in METADATA_KEYS:
         graph.metadata_props.add(key=name, value=json.dumps(metadata[name]))
@@ -113,7 +114,8 @@ def check_against_pytorch(content: bytes, segmenter: Any) -> tuple[float, float]
     for batch_size in CHECKED_BATCH_SIZES:
         images = _random_images(batch_size, segmenter.size)
         labels, logits = session.run(None, {"images": np.ascontiguousarray(images)})
-        expected_logits = segmenter.coarse_logits(images).numpy()
+        with torch.no_grad():
+            expected_logits = segmenter.model(torch.from_numpy(images)).coarse_logits.numpy()
         is_equal = labels == segmenter.segment(images)
         agreement = min(agreement, 100 * float(is_equal.mean()))
         # Unlike `max`, np.maximum keeps a NaN, which then fails the check.

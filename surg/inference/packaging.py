@@ -1,16 +1,17 @@
-"""Packages a DeepLab model as a standalone bundle."""
+"""Packages an encoder and a decoder as a standalone bundle."""
 
 import shutil
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 from surg.inference.bundle import write_bundle
-from surg.models import cpu_ops, deeplab, segmenter
+from surg.models import cpu_ops, lookup, network, postprocess, segmenter
 from surg.models.build import BACKBONE_FILE, HEAD_FILE
 from surg.models.weights import read_metadata
 
 
-def package_deeplab(
+def package_model(
     folder: Path,
     *,
     backbone: Path,
@@ -18,6 +19,7 @@ def package_deeplab(
     classes: Sequence[str],
     channels: Sequence[int],
     size: tuple[int, int],
+    postprocessor: postprocess.Postprocessor,
 ) -> None:
     """Write the weights, the inference code and the metadata into `folder`.
 
@@ -25,15 +27,18 @@ def package_deeplab(
     """
     shutil.copyfile(backbone, folder / BACKBONE_FILE)
     shutil.copyfile(head, folder / HEAD_FILE)
+    encoder = lookup.encoder_module(network.EncoderSpec.from_json(read_metadata(backbone)))
+    decoder = lookup.decoder_module(network.DecoderSpec.from_json(read_metadata(head)).name)
     write_bundle(
         folder,
         classes=classes,
-        code=[cpu_ops, deeplab, segmenter],
+        code=[cpu_ops, network, lookup, encoder, decoder, postprocess, segmenter],
         requirements=["numpy", "pillow", "safetensors", "timm", "torch"],
         facts={
             "size": size,
             "channels": channels,
             "backbone": read_metadata(backbone),
             "head": read_metadata(head),
+            "postprocess": asdict(postprocessor),
         },
     )

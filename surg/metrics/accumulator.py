@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from surg.data.store.run_length import RunLengthMask, align
-from surg.metrics.confusion import LABEL_VALUES, Counts, iou_metrics
+from surg.metrics.confusion import LABEL_VALUES, Counts, pooled_metrics
 from surg.metrics.frame_iou import FRAME_METRICS, ScoringRules, frame_metrics, frame_terms, overlaps
 
 
@@ -67,8 +67,5 @@ class MetricAccumulator:
         return frame_metrics(self.terms.sum(0), self._class_names)
 
     def pooled_metrics(self) -> dict[str, float]:
-        """Return mIoU and per-class IoU, pooled over the pixels of all frames."""
-        instruments = range(1, len(self._class_names))
-        metrics = iou_metrics(self.confusion.sum(0), self._class_names, old=instruments, new=())
-        metrics.pop("miou_old", None)
-        return metrics
+        """Return IoU and Dice, mean and per class, pooled over the pixels of all frames."""
+        return pooled_metrics(self.confusion.sum(0), self._class_names)

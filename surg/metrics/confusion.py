@@ -64,3 +64,16 @@ def iou_metrics(
     # Background IoU hides a collapse into background; the predicted shares show it.
     shares = 100 * confusion.sum(0) / max(int(confusion.sum()), 1)
     return metrics | {f"share/{names[class_id]}": float(shares[class_id]) for class_id in learned}
+
+
+def pooled_metrics(confusion: Counts, names: Sequence[str]) -> dict[str, float]:
+    """Return the IoUs and Dice scores of a model that has all classes, with no Old and New."""
+    metrics = iou_metrics(confusion, names, old=range(1, len(names)), new=())
+    metrics.pop("miou_old", None)
+    dice = {
+        f"dice/{name}": float(200 * iou / (100 + iou))
+        for name, iou in zip(names, class_iou(confusion), strict=True)
+        if not np.isnan(iou)
+    }
+    mean = {"dice": float(np.mean(list(dice.values())))} if dice else {}
+    return metrics | mean | dice

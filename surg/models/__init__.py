@@ -1,1 +1,1 @@
-"""DeepLabv3+, and the functions that build, save and load it."""
+"""Encoders, decoders and post-processing, and the functions that build, save and load models."""

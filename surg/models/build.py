@@ -3,92 +3,86 @@
 Backbone and head are separate files, so that results which share a backbone store it once.
 """
 
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
-from pydantic import Field, PositiveInt
 from safetensors.torch import load_file
-from torch import nn
+from torch import Tensor, nn
 
-from surg.errors import UserError, suggest
+from surg.errors import UserError
 from surg.models.cpu_ops import use_channels_last
-from surg.models.deeplab import Backbone, DeepLab, Head
-from surg.models.weights import fetch_pretrained, pretrained_source, read_metadata, save_weights
-from surg.settings import ExternalInput, Settings
+from surg.models.lookup import build_decoder, encoder_class
+from surg.models.network import Decoder, DecoderSpec, Encoder, EncoderSpec, SegmentationModel
+from surg.models.settings import Architecture, check_timm_name
+from surg.models.weights import fetch_pretrained, read_metadata, save_weights
+from surg.settings import ExternalInput
 
 BACKBONE_FILE = "backbone.safetensors"
 HEAD_FILE = "head.safetensors"
 
 
-class Architecture(Settings):
-    backbone: str = "resnet18.a1_in1k"
-    """A timm convolutional network that supports output stride 16."""
-    channels: int = Field(96, ge=4, le=2048)
-    """Width of the ASPP and the decoder."""
-    aspp_rates: tuple[PositiveInt, ...] = (2, 4, 6)
-    """Dilations of the ASPP's branches."""
+def complete_encoder_spec(architecture: Architecture, size: tuple[int, int]) -> EncoderSpec:
+    """Return a spec under which the encoder runs on frames of this size.
 
-
-class DeepLabSettings(Architecture):
-    weights: str = "pretrained"
-    """`pretrained` (timm's, for the backbone), `random`, or a safetensors file or hub name."""
-
-    def weights_source(self) -> ExternalInput | None:
-        """Return the backbone's initial weights, or None if they are random."""
-        if self.weights == "random":
-            return None
-        if self.weights != "pretrained":
-            return pretrained_source(self.weights)
-        if "." in self.backbone:  # a tagged name is also its hub name, which saves importing timm
-            try:
-                return pretrained_source(f"timm/{self.backbone}")
-            except UserError:
-                check_backbone(self.backbone)  # a misspelt name gets the clearer message
-                raise
-        import timm
-
-        check_backbone(self.backbone)
-        config = timm.models.get_pretrained_cfg(self.backbone)
-        if config is None or not config.hf_hub_id:
-            raise UserError(f"timm has no weights for '{self.backbone}'. Set model.weights.")
-        return pretrained_source(config.hf_hub_id)
-
-
-def check_backbone(name: str) -> None:
-    """Raise UserError if timm cannot build this network as a backbone."""
-    import timm
-
-    if not timm.is_model(name):
-        raise UserError(
-            f"model.backbone: timm has no network '{name}'. {suggest(name, timm.list_models())}"
-        )
+    Raises:
+        UserError: There is no such encoder, or it gives no feature maps.
+    """
+    check_timm_name(architecture.backbone)
+    spec = architecture.encoder_spec(size)
+    dilate = architecture.decoder == "deeplab" and not architecture.frozen
     try:
-        with torch.device("meta"):
-            Backbone(name)
-    except (TypeError, RuntimeError, AssertionError, IndexError) as error:
+        with torch.random.fork_rng([]):  # trying networks out must not change the random state
+            completed: EncoderSpec = encoder_class(spec).complete_spec(spec, dilate=dilate)
+    except Exception as error:  # a network's own code can raise anything
         raise UserError(
-            f"model.backbone: '{name}' cannot give four stages at output stride 16 ({error}). "
-            "Choose a ResNet, MobileNet, EfficientNet or RegNet."
+            f"model.backbone: '{architecture.backbone}' gives no feature maps for frames of "
+            f"{size[0]}×{size[1]} ({error}). Choose another encoder."
         ) from error
+    return completed
+
+
+def new_encoder(
+    architecture: Architecture, weights: ExternalInput | None, size: tuple[int, int]
+) -> Encoder:
+    """Build an encoder for frames of this size. It is random if `weights` is None."""
+    spec = complete_encoder_spec(architecture, size)
+    encoder: Encoder = encoder_class(spec)(spec, fetch_pretrained(weights) if weights else None)
+    return encoder
+
+
+def add_new_decoder(
+    encoder: Encoder, architecture: Architecture, class_count: int, example: Tensor
+) -> SegmentationModel:
+    """Return a model with a random decoder, which fits the encoder's maps of the example frames."""
+    with torch.no_grad():
+        maps = encoder.eval()(example)
+    frame_width = example.shape[2]
+    spec = DecoderSpec(
+        name=architecture.decoder,
+        in_channels=[feature_map.shape[1] for feature_map in maps],
+        strides=[round(frame_width / feature_map.shape[3]) for feature_map in maps],
+        channels=architecture.channels,
+        class_count=class_count,
+        aspp_rates=architecture.aspp_rates,
+        dropout=architecture.dropout,
+    )
+    return SegmentationModel(encoder, build_decoder(spec)).train()
 
 
 def new_model(
-    architecture: Architecture, weights: ExternalInput | None, class_count: int
-) -> DeepLab:
-    """Build a model with a random head. The backbone is random too if `weights` is None."""
-    weights_file = str(fetch_pretrained(weights)) if weights else None
-    backbone = Backbone(architecture.backbone, weights_file)
-    head = Head(
-        fine=backbone.channels[0],
-        coarse=backbone.channels[-1],
-        channels=architecture.channels,
-        rates=list(architecture.aspp_rates),
-        class_count=class_count,
-    )
-    return DeepLab(backbone, head)
+    architecture: Architecture,
+    weights: ExternalInput | None,
+    class_count: int,
+    size: tuple[int, int],
+) -> SegmentationModel:
+    """Build a model with a random decoder. The encoder is random too if `weights` is None."""
+    encoder = new_encoder(architecture, weights, size)
+    example = torch.zeros(1, *size, 3, dtype=torch.uint8)
+    return add_new_decoder(encoder, architecture, class_count, example)
 
 
-def grow_classifier(head: Head, class_count: int) -> None:
+def grow_classifier(head: Decoder, class_count: int) -> None:
     """Extend the classifier to `class_count` channels. The added rows are random."""
     old = head.classifier
     new = nn.Conv2d(old.in_channels, class_count, 1).to(old.weight.device)
@@ -99,26 +93,36 @@ def grow_classifier(head: Head, class_count: int) -> None:
     head.classifier = new
 
 
-def save_head(path: Path, head: Head) -> None:
-    save_weights(path, head.state_dict(), head.architecture)
+def save_encoder(path: Path, encoder: Encoder) -> None:
+    save_weights(path, encoder.state_dict(), asdict(encoder.spec))
 
 
-def save_model(folder: Path, model: DeepLab) -> None:
-    save_weights(folder / BACKBONE_FILE, model.backbone.state_dict(), model.backbone.name)
+def save_head(path: Path, head: Decoder) -> None:
+    save_weights(path, head.state_dict(), head.spec_json())
+
+
+def save_model(folder: Path, model: SegmentationModel) -> None:
+    save_encoder(folder / BACKBONE_FILE, model.backbone)
     save_head(folder / HEAD_FILE, model.head)
 
 
-def load_head(path: Path, device: torch.device) -> Head:
+def load_encoder(path: Path, device: torch.device) -> Encoder:
+    spec = EncoderSpec.from_json(read_metadata(path))
+    with torch.random.fork_rng([]):  # loading must not change a stage's random state
+        encoder: Encoder = encoder_class(spec)(spec)
+    encoder.load_state_dict(load_file(path))
+    use_channels_last(encoder)
+    return encoder.to(device).eval()
+
+
+def load_head(path: Path, device: torch.device) -> Decoder:
     with torch.device("meta"):  # skips random initialisation, which takes longer than loading
-        head = Head(**read_metadata(path))
+        head = build_decoder(DecoderSpec.from_json(read_metadata(path)))
     head.load_state_dict(load_file(path, str(device)), assign=True)
     use_channels_last(head)
     return head.eval()
 
 
-def load_model(backbone_path: Path, head_path: Path, device: torch.device) -> DeepLab:
-    with torch.random.fork_rng([]):  # loading must not change a stage's random state
-        backbone = Backbone(read_metadata(backbone_path))
-    backbone.load_state_dict(load_file(backbone_path))
-    head = load_head(head_path, device)
-    return DeepLab(backbone, head).to(device).eval()
+def load_model(backbone_path: Path, head_path: Path, device: torch.device) -> SegmentationModel:
+    encoder = load_encoder(backbone_path, device)
+    return SegmentationModel(encoder, load_head(head_path, device)).eval()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from surg.models.deeplab import Backbone
+from surg.models.network import Encoder
 
 TRACE_INPUT_SHAPE = (1, 32, 32, 3)
 ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.Hardswish)
@@ -19,7 +19,7 @@ class _LayerCall:
 
 
 def _trace(
-    backbone: Backbone, layer_types: tuple[type[nn.Module], ...]
+    backbone: Encoder, layer_types: tuple[type[nn.Module], ...]
 ) -> tuple[list[_LayerCall], list[Tensor]]:
     """Run the backbone once, and return the calls to these types of layer and the stage outputs."""
     calls: list[_LayerCall] = []
@@ -39,14 +39,14 @@ def _trace(
     return calls, stages
 
 
-def find_final_activations(backbone: Backbone) -> list[nn.Module | None]:
+def find_final_activations(backbone: Encoder) -> list[nn.Module | None]:
     """Return the activation that ends each stage, or None for a stage that ends without one."""
     calls, stages = _trace(backbone, ACTIVATIONS)
     layer_by_output = {id(call.output): call.layer for call in calls}
     return [layer_by_output.get(id(stage)) for stage in stages]
 
 
-def find_spatial_convolutions(backbone: Backbone) -> list[tuple[nn.Conv2d, nn.BatchNorm2d]]:
+def find_spatial_convolutions(backbone: Encoder) -> list[tuple[nn.Conv2d, nn.BatchNorm2d]]:
     """Return each convolution after the stem that is larger than 1×1, with its batch norm."""
     from timm.layers import Conv2dSame
 

@@ -1,4 +1,4 @@
-"""Inference with a saved DeepLab model, on frames of any size.
+"""Inference with a saved model, on frames of any size.
 
 Promoted models carry a copy of this file and of those that it imports relatively, so it imports
 nothing else of surg.
@@ -15,10 +15,12 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor
 
-from .deeplab import Backbone, DeepLab, Head, upsampled_argmax
+from .lookup import build_decoder, encoder_class
+from .network import DecoderSpec, EncoderSpec, SegmentationModel, upsampled_argmax
+from .postprocess import Postprocessor
 
 
-class DeepLabSegmenter:
+class SemanticSegmenter:
     """The model in a promoted model's folder. Frames are height × width × RGB."""
 
     def __init__(self, folder: Path, device: torch.device) -> None:
@@ -28,15 +30,17 @@ class DeepLabSegmenter:
         self.classes: list[str] = metadata["classes"]
         self.class_ids: list[int] = metadata["channels"]  # of each output channel
         self.device = device
-        backbone = Backbone(metadata["backbone"])
-        head = Head(**metadata["head"])
+        self.postprocess = Postprocessor(**metadata["postprocess"])
+        encoder_spec = EncoderSpec.from_json(metadata["backbone"])
+        backbone = encoder_class(encoder_spec)(encoder_spec)
+        head = build_decoder(DecoderSpec.from_json(metadata["head"]))
         backbone.load_state_dict(load_file(folder / "backbone.safetensors"))
         head.load_state_dict(load_file(folder / "head.safetensors"))
-        self.model = DeepLab(backbone, head).to(device).eval()
+        self.model = SegmentationModel(backbone, head).to(device).eval()
 
     @torch.no_grad()
     def coarse_logits(self, images: Sequence[NDArray[np.uint8]] | NDArray[np.uint8]) -> Tensor:
-        """Resize the frames to the network's input size, and return their logits at stride 4."""
+        """Resize the frames to the network's input size, and return their post-processed logits."""
         height, width = self.size
         resized = [
             np.asarray(Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR))
@@ -45,7 +49,7 @@ class DeepLabSegmenter:
         batch = torch.from_numpy(np.stack(resized)).to(self.device)
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             logits: Tensor = self.model(batch).coarse_logits
-        return logits
+        return self.postprocess(logits)
 
     def segment(self, images: Sequence[NDArray[np.uint8]]) -> list[NDArray[np.uint8]]:
         """Return a map of class ids for each frame, at that frame's size."""
@@ -68,4 +72,4 @@ class DeepLabSegmenter:
         return np.frombuffer(class_ids, np.uint8).reshape(size)
 
 
-SEGMENTER = DeepLabSegmenter
+SEGMENTER = SemanticSegmenter

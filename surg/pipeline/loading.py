@@ -56,15 +56,16 @@ def recipe_values(recipe: Recipe) -> Values:
 
 
 def resolve_recipe(
-    source: str, *, preset: str | None, default_preset: str, overrides: Mapping[str, Any]
+    source: str, *, preset: str | None, default_preset: str | None, overrides: Mapping[str, Any]
 ) -> tuple[str, Values]:
     """Return the pipeline and the values for `build_recipe`.
 
     `source` is a pipeline's name or a YAML file. Overrides beat the file, which beats the preset.
+    Without a `default_preset`, the recipe's own is the default.
     """
     file_values = flatten(read_yaml(Path(source))) if is_file_name(source) else {"pipeline": source}
     stated_pipeline = file_values.pop("pipeline", None)
-    file_preset = str(file_values.pop("preset", default_preset))
+    file_preset = file_values.pop("preset", default_preset)
     overrides = dict(overrides)
 
     written_for = str(stated_pipeline or DEFAULT_PIPELINE)
@@ -77,7 +78,7 @@ def resolve_recipe(
         _check_sections_fit(pipeline, file_values, source)
 
     presets = recipe_class(pipeline).presets
-    preset = preset or file_preset
+    preset = str(preset or file_preset or recipe_class(pipeline).default_preset)
     if preset not in presets:
         raise UserError(f"There is no preset '{preset}'. {suggest(preset, presets)}")
     return pipeline, presets[preset] | file_values | overrides

@@ -24,6 +24,8 @@ class Recipe(Settings):
 
     pipeline: ClassVar[str]
     presets: ClassVar[dict[str, dict[str, Any]]]  # name → dotted key → value
+    default_preset: ClassVar[str] = "small"  # for imported data
+    main_metric: ClassVar[str] = "val/miou"  # by which a promoted run is compared with others
     # Another pipeline whose recipes this one accepts, through `migrate_values`.
     converts_from: ClassVar[str | None] = None
 

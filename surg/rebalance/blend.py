@@ -10,7 +10,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from surg.models.deeplab import DeepLab, upsampled_argmax
+from surg.models.network import SegmentationModel, upsampled_argmax
 from surg.progress import ReportProgress, ignore_progress
 from surg.rebalance.compose import CHUNK_SIZE, Composer, Composites, Placements
 from surg.settings import Settings
@@ -57,7 +57,9 @@ class BlendSettings(Settings):
         return self
 
 
-def majority_classes(model: DeepLab, channels: tuple[int, ...], composites: Composites) -> Tensor:
+def majority_classes(
+    model: SegmentationModel, channels: tuple[int, ...], composites: Composites
+) -> Tensor:
     """Return the class id that the model predicts most often within each sample's only paste."""
     output = model(composites.images)
     predicted = upsampled_argmax(output.coarse_logits, output.size)

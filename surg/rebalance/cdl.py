@@ -1,4 +1,4 @@
-"""The Class Desensitization Loss, L = α·L_CD + β·(L_CE + L_BCE), and our optional Dice term.
+"""The Class Desensitization Loss, L = α·L_CD + β·(L_CE + L_BCE).
 
 Logits are samples × channels × height × width, and labels are samples × height × width.
 """
@@ -20,17 +20,6 @@ def binary_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return masked_mean(per_pixel, valid) / logits.shape[1]
 
 
-def soft_dice(logits: Tensor, labels: Tensor) -> Tensor:
-    """Return one minus the mean Dice over channels. Like mIoU, it weighs all classes equally."""
-    predicted = logits.softmax(1) * (labels != IGNORE)[:, None]
-    channels = torch.arange(logits.shape[1], device=logits.device)
-    one_hot = labels[:, None] == channels[:, None, None]
-    intersection = (predicted * one_hot).sum((0, 2, 3))
-    total = (predicted + one_hot).sum((0, 2, 3))
-    dice = (2 * intersection + 1) / (total + 1)
-    return 1 - dice.mean()
-
-
 def contrastive(features: Tensor, coverage: Tensor, class_ids: Tensor, margin: float) -> Tensor:
     """Return L_CD, which pulls each later paste towards the first if their classes match.
 
@@ -42,6 +31,8 @@ def contrastive(features: Tensor, coverage: Tensor, class_ids: Tensor, margin: f
         class_ids: samples × pastes.
         margin: The squared distance beyond which different classes add no loss.
     """
+    if coverage.shape[2:] != features.shape[2:]:
+        coverage = F.adaptive_avg_pool2d(coverage, features.shape[2:])
     cell_weights = coverage.flatten(2).to(features.dtype)  # samples × pastes × cells
     cell_features = features.flatten(2).transpose(1, 2)  # samples × cells × channels
     # Once normalised, the sum over a mask equals the mean.

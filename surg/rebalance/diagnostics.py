@@ -23,7 +23,7 @@ from surg.engine.entry import Curves
 from surg.metrics.confusion import Counts, iou_metrics
 from surg.metrics.embedding import Points, separation, tsne
 from surg.metrics.forgetting import forgetting
-from surg.models.deeplab import Head
+from surg.models.network import Decoder
 from surg.rebalance.regions import choose_regions, region_features
 from surg.training.device import float32_inference
 
@@ -111,7 +111,7 @@ class DiagnosticsWriter:
         rows = [[name, *row] for name, row in zip(instruments, table, strict=True)]
         write_table(self._folder / "forgetting.csv", header, rows)
 
-    def write_head_bias(self, heads: Mapping[str, Head]) -> None:
+    def write_head_bias(self, heads: Mapping[str, Decoder]) -> None:
         """Write statistics of each class's classifier weights, and a t-SNE plot of the weights."""
         weights = {}  # each classes × features
         biases = {}
@@ -139,7 +139,7 @@ class DiagnosticsWriter:
         draw_weight_tsne(self._folder / "head_tsne.png", self._classes, points_by_head)
 
     def write_feature_tsne(
-        self, heads: Mapping[str, Head], make_predictor: Callable[[Head], Predictor]
+        self, heads: Mapping[str, Decoder], make_predictor: Callable[[Decoder], Predictor]
     ) -> None:
         """Plot a t-SNE of instrument features for each head, and score how well classes part."""
         chosen = choose_regions(self._frames, self._split, self._channels[1:])  # frames × classes

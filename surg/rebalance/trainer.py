@@ -9,19 +9,21 @@ from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor
 
-from surg.continual.losses import cross_entropy
+from surg.continual.batches import maps_in, named_maps
 from surg.continual.schedule import HeadSchedule
 from surg.continual.trainer import freeze_norm_statistics, head_parameter_groups
 from surg.data.store.dataset import IGNORE
-from surg.models.deeplab import Backbone, Head, Output
-from surg.rebalance.cdl import binary_cross_entropy, contrastive, soft_dice
+from surg.models.network import Decoder, Output, SegmentationModel
+from surg.rebalance.cdl import binary_cross_entropy, contrastive
 from surg.rebalance.compose import CHUNK_SIZE, Composites
 from surg.training.cpu_tuning import speed_up_depthwise
 from surg.training.device import Precision, autocast
 from surg.training.feature_cache import Chunk
 from surg.training.learner import Batch, Learner, ParameterGroup, TrainingContext
+from surg.training.losses.cross_entropy import cross_entropy
+from surg.training.losses.dice import soft_dice
 
-CHUNK_FIELDS = ("fine", "coarse", "labels", "coverage", "class_ids")
+CHUNK_FIELDS = ("labels", "coverage", "class_ids")  # followed by the feature maps
 CALIBRATION_SAMPLES = 128
 
 
@@ -55,22 +57,28 @@ class RebalanceSchedule(HeadSchedule):
 
 
 @torch.no_grad()
-def encode_composites(backbone: Backbone, composites: Composites, precision: Precision) -> Chunk:
+def encode_composites(
+    model: SegmentationModel, composites: Composites, precision: Precision
+) -> Chunk:
     """Run the backbone on a chunk, and return what training needs, in the order of CHUNK_FIELDS.
 
-    The two feature maps are samples × height × width × channels.
+    The feature maps are samples × height × width × channels.
     """
     with autocast(composites.images.device, precision):
-        fine, *_, coarse = backbone(composites.images)
+        maps = model.head.used_maps(model.backbone(composites.images))
     paste_count = composites.class_ids.shape[1]
-    paste_numbers = torch.arange(1, paste_count + 1, device=fine.device)
+    paste_numbers = torch.arange(1, paste_count + 1, device=maps[0].device)
     # samples × pastes × height × width
     coverage = (composites.pastes[:, None] == paste_numbers[:, None, None]).float()
     if paste_count:  # replay pastes nothing, and pooling rejects an empty tensor
-        coverage = F.adaptive_avg_pool2d(coverage, fine.shape[2:])
-    fine = fine.permute(0, 2, 3, 1).contiguous()
-    coarse = coarse.permute(0, 2, 3, 1).contiguous()
-    return fine, coarse, composites.labels, coverage, composites.class_ids
+        coverage = F.adaptive_avg_pool2d(coverage, maps[0].shape[2:])
+    maps = [feature_map.permute(0, 2, 3, 1).contiguous() for feature_map in maps]
+    return composites.labels, coverage, composites.class_ids, *maps
+
+
+def field_names(chunk: Chunk) -> list[str]:
+    """Return the name that each of a chunk's tensors has in a batch."""
+    return [*CHUNK_FIELDS, *named_maps(chunk[len(CHUNK_FIELDS) :])]
 
 
 def subsample_labels(labels: Tensor, size: Sequence[int], rng: np.random.Generator) -> Tensor:
@@ -90,7 +98,7 @@ class RebalanceLearner(Learner):
 
     def __init__(
         self,
-        head: Head,
+        head: Decoder,
         chunks: Sequence[Chunk],
         sample_count: int,
         channels: Sequence[int],
@@ -110,17 +118,17 @@ class RebalanceLearner(Learner):
         locations = [divmod(index, CHUNK_SIZE) for index in indices.tolist()]
         device = self.channel_of_class.device
         batch = {}
-        for field, name in enumerate(CHUNK_FIELDS):
+        for field, name in enumerate(field_names(self._chunks[0])):
             samples = [self._chunks[chunk][field][row].to(device) for chunk, row in locations]
             batch[name] = torch.stack(samples)
         if self._schedule.coarse_loss:
-            batch["labels"] = subsample_labels(batch["labels"], batch["fine"].shape[1:3], rng)
+            batch["labels"] = subsample_labels(batch["labels"], maps_in(batch)[0].shape[1:3], rng)
         return batch
 
     def _forward(self, batch: Batch) -> tuple[Output, Tensor]:
         """Return the head's output, and the labels as channel numbers."""
         labels = self.channel_of_class[batch["labels"].long()]
-        features = [batch[name].permute(0, 3, 1, 2) for name in ("fine", "coarse")]
+        features = [stored.permute(0, 3, 1, 2) for stored in maps_in(batch)]
         return self.head(features, labels.shape[1:]), labels
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ from surg.pipeline.stage import Node, Stage, StageJob
 from surg.settings import ExternalInput, Settings
 
 FRAMES_FILE = "frames.arrow"
+BYTES_PER_PIXEL = 4  # RGB and a label
 
 SideLength = Annotated[int, Field(ge=32, le=2048)]
 
@@ -46,7 +47,10 @@ def decode_node(dataset: Dataset, settings: DataSettings) -> Node:
             "different videos: import it again with more videos, or with another split."
         )
     source = ExternalInput(digest=dataset.digest, location=dataset.id)
-    return Node("data", Decode(dataset=source, size=settings.size, fold=settings.fold))
+    stage = Decode(dataset=source, size=settings.size, fold=settings.fold)
+    height, width = settings.size
+    size = len(dataset) * height * width * BYTES_PER_PIXEL
+    return Node("data", stage, expected_bytes=lambda: size)
 
 
 def load_frames(job: StageJob) -> Frames:

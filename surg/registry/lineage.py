@@ -9,17 +9,17 @@ from pydantic import BaseModel, field_validator
 from surg.errors import UserError
 from surg.redact import redacted
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # in version 1, every model came from a sweep
 LINEAGE_FILE = "lineage.json"
 
 
 class Lineage(BaseModel):
-    """The trial that a model comes from, with its data, settings and scores."""
+    """The trial or run that a model comes from, with its data, settings and scores."""
 
     format: int = FORMAT_VERSION
     surg_version: str
-    sweep: str
-    trial: int
+    sweep: str | None  # None for the result of `surg run`, as is `trial`
+    trial: int | None
     trial_run_id: str | None
     params: dict[str, Any]  # what the sweep chose
     pipeline: str
@@ -37,6 +37,13 @@ class Lineage(BaseModel):
     metrics: dict[str, float]
     remarks: list[str] = []  # what a reader of the scores should know
     memory: dict[str, str] = {}  # part → digest; the files are in the memory store
+
+    @property
+    def origin(self) -> str:
+        """Return a phrase that names the trial or the run."""
+        if self.sweep is None:
+            return f"a run of {self.pipeline} on '{self.data}'"
+        return f"trial {self.trial} of the sweep '{self.sweep}'"
 
     @field_validator("params", "recipe")
     @classmethod

@@ -41,8 +41,7 @@ def model_card(lineage: Lineage, metadata: Mapping[str, Any], class_ids: Sequenc
         classes.append((class_id, metadata["classes"][class_id], colour))
     origin = {
         "pipeline": lineage.pipeline,
-        "sweep": lineage.sweep,
-        "trial": lineage.trial,
+        **({"sweep": lineage.sweep, "trial": lineage.trial} if lineage.sweep else {}),
         "MLflow run": lineage.trial_run_id or "-",
         "objective": lineage.objective,
         **{key: str(value) for key, value in lineage.params.items()},
@@ -58,8 +57,11 @@ def model_card(lineage: Lineage, metadata: Mapping[str, Any], class_ids: Sequenc
     )
     if not any(name.startswith("test/") for name in lineage.metrics):
         score_notes += " The dataset has no test split."
+    title = f"{lineage.pipeline} on {lineage.data}"
+    if lineage.sweep:
+        title = f"{lineage.sweep}, trial {lineage.trial}"
     blocks = [
-        f"# {_plain_text(lineage.sweep)}, trial {lineage.trial}",
+        f"# {_plain_text(title)}",
         f"This model segments surgical instruments. **{NOTICE}**",
         *map(_plain_text, lineage.remarks),
         "## Use",

@@ -48,11 +48,11 @@ SCORE_TOLERANCE = 0.05
 
 @dataclass(frozen=True, kw_only=True)
 class Candidate:
-    """A finished trial, with all that promotion needs to know about it."""
+    """A finished trial or run, with all that promotion needs to know about it."""
 
     identity: str  # unique, even if a sweep is deleted and its name is used again
-    sweep: str
-    trial: int
+    sweep: str | None  # None for the result of `surg run`, as is `trial`
+    trial: int | None
     trial_run_id: str | None
     params: dict[str, Any]
     recipe: Recipe
@@ -72,7 +72,7 @@ class Promoted:
 
     uri: str
     version: int
-    trial: int
+    trial: int | None
     metrics: dict[str, float]
     new_version: bool  # false if the trial had been registered before
     replaced: int | None  # the version that lost the alias
@@ -151,10 +151,11 @@ def _check_may_replace(
 ) -> None:
     """Raise UserError if the model of this lineage may not take the alias from `current`."""
     if current and (reason := reason_to_refuse(lineage, registry.lineage(current))):
+        subject = f"Trial {lineage.trial} of '{lineage.sweep}'" if lineage.sweep else "This run"
         raise UserError(
-            f"Trial {lineage.trial} of '{lineage.sweep}' does not replace version {current.number} "
+            f"{subject} does not replace version {current.number} "
             f"as models:/{current.model}@{alias}: {reason}. Nothing was changed. Promote it under "
-            "another --model or --alias, or add --force."
+            f"another {'--model' if lineage.sweep else 'name'} or --alias, or add --force."
         )
 
 
@@ -184,8 +185,9 @@ def _check_scores_reproduced(candidate: Candidate, scores: Mapping[str, float]) 
     for name in names:
         difference = abs(scores[name] - candidate.recorded[name])
         if math.isnan(difference) or difference > SCORE_TOLERANCE:
+            subject = f"Trial {candidate.trial}" if candidate.sweep else "The run"
             raise StoppedError(
-                f"Trial {candidate.trial} was recorded with {name} {candidate.recorded[name]:.2f}, "
+                f"{subject} was recorded with {name} {candidate.recorded[name]:.2f}, "
                 f"but its model scores {scores[name]:.2f}. Nothing was registered. If its weights "
                 "were lost and trained again on another device, run the sweep under a new name."
             )
@@ -255,10 +257,12 @@ def _register(
     """Log the model's files in a new MLflow run, and register them as a version."""
     card = model_card(lineage, read_bundle_metadata(bundle), segmenter.class_ids)
     experiment = Experiment(MODELS_EXPERIMENT)
-    origin = {"sweep": lineage.sweep, "trial": str(lineage.trial), "data": lineage.data}
+    origin = {"data": lineage.data}
+    if lineage.sweep:
+        origin |= {"sweep": lineage.sweep, "trial": str(lineage.trial)}
     run = Run(
         identity=f"promotion/{uuid.uuid4().hex}",
-        name=f"{model} from {lineage.sweep}, trial {lineage.trial}",
+        name=f"{model} from {lineage.origin}",
         params=lineage.params,
         metrics=lineage.metrics,
         tags=origin | {"trial.run_id": lineage.trial_run_id or "", "mlflow.note.content": card},

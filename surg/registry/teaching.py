@@ -10,6 +10,7 @@ from surg.engine.stage import with_ancestors
 from surg.errors import UserError
 from surg.inference.bundle import open_bundle, read_bundle_metadata
 from surg.models.build import BACKBONE_FILE, HEAD_FILE
+from surg.models.network import EncoderSpec
 from surg.pipeline.recipe import Recipe
 from surg.pipeline.runner import Runner
 from surg.progress import ReportProgress, console
@@ -54,16 +55,18 @@ def prepare_teaching(
     evaluation = (eval_data, find_dataset(eval_data)) if eval_data else None
     with fetch_model(model) as folder:
         bundle = folder / BUNDLE_PATH
-        size = read_bundle_metadata(bundle)["size"]
+        metadata = read_bundle_metadata(bundle)
+        size = metadata["size"]
         lineage = Lineage.read(folder / LINEAGE_FILE)
         _check_has_memory(model, lineage)
         teaching_data = TeachingData(open_bundle(bundle), new_data, evaluation)
         parent = ParentSettings(
-            name=f"trial {lineage.trial} of the sweep '{lineage.sweep}'",
+            name=lineage.origin,
             size=size,
             known=tuple(teaching_data.known),
             new=tuple(teaching_data.new),
             backbone=store_file(bundle / BACKBONE_FILE),
+            frozen=EncoderSpec.from_json(metadata["backbone"]).frozen,
             head=store_file(bundle / HEAD_FILE),
             **lineage.memory,
         )

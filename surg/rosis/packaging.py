@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from surg.engine.entry import CacheEntry
+from surg.models import cpu_ops
 from surg.rosis import model
 from surg.rosis.model.combine import CombineRule
 from surg.rosis.model.predictor import NETWORK_FILE, TOKENIZER_FILE
@@ -18,9 +19,9 @@ REQUIREMENTS = ["numpy", "pillow", "safetensors", "timm", "tokenizers", "torch",
 
 
 def inference_modules() -> list[ModuleType]:
-    """Return the modules of `surg.rosis.model`, which a packaged model carries."""
+    """Return the modules that a packaged model carries."""
     modules = pkgutil.iter_modules(model.__path__, f"{model.__name__}.")
-    return [import_module(module.name) for module in modules]
+    return [cpu_ops, *(import_module(module.name) for module in modules)]
 
 
 def copy_trained_model(trained: CacheEntry, folder: Path) -> None:

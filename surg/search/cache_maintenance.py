@@ -7,6 +7,7 @@ from typing import Any, get_args
 from surg.engine import maintenance
 from surg.engine.cache import StageCache
 from surg.engine.dotted_keys import Values
+from surg.engine.shared_files import remove_unused_files
 from surg.engine.storage import VARIABLE
 from surg.errors import UserError
 from surg.search.record import Record, open_sweep, sweep_names
@@ -95,4 +96,5 @@ def prune_cache(*, shared: bool, everything: bool) -> dict[str, int]:
     for entry in entries:
         if entry.key not in needed and maintenance.remove(cache, entry.key, shared=shared):
             removed.append(entry)
+    remove_unused_files(cache.root)
     return {"removed": len(removed), "freed_bytes": sum(entry.size for entry in removed)}

@@ -87,7 +87,7 @@ def reproduce(
             number: fill_table(plan, records.get(number), split, runner)
             for number, plan in plans.items()
         }
-    preset = preset or default_preset(data)
+    preset = preset or default_preset(data) or recipe_class(paper.recipe).default_preset
     return {"paper": path.stem, "data": data, "preset": preset, "tables": filled}
 
 
@@ -111,7 +111,7 @@ def plan_table(
 
     baseline_only = define([])
     dataset = baseline_only.dataset()
-    preset_name = preset or default_preset(data)
+    preset_name = preset or default_preset(data) or recipe_class(paper.recipe).default_preset
     folds: list[Values] = [{FOLD: fold} for fold in table.folds] or [{}]
     cells: dict[Cell, Values] = {}
     skipped: dict[str, str] = {}  # row or column → reason

@@ -1,6 +1,7 @@
-"""Random flips, zooms, rotations and shifts of a batch, with different values for each frame.
+"""Random flips, warps and colour changes of a batch, with different values for each frame.
 
 Images are uint8 (batch × height × width × 3), and labels are batch × height × width.
+Feature maps are batch × channels × height × width.
 """
 
 # torchvision v2 draws one transform per batch. Called per frame, it took 1.3 to 3.3 times as long.
@@ -52,3 +53,30 @@ def warp_frames(images: Tensor, labels: Tensor, warps: Tensor) -> tuple[Tensor, 
         labels = F.grid_sample(labels, grid, "nearest", align_corners=False)
     images = images.permute(0, 2, 3, 1).round().byte().contiguous()
     return images, labels[:, 0].long()
+
+
+def flip_map(feature_map: Tensor, flipped: Tensor) -> Tensor:
+    """Flip stored features as `flip_frames` flips their frames."""
+    return torch.where(flipped[:, None, None, None], feature_map.flip(3), feature_map)
+
+
+def warp_map(feature_map: Tensor, warps: Tensor) -> Tensor:
+    """Warp stored features as `warp_frames` warps their frames."""
+    with torch.autocast(feature_map.device.type, enabled=False):
+        grid = F.affine_grid(warps, list(feature_map.shape), align_corners=False)
+        return F.grid_sample(feature_map.float(), grid, align_corners=False)
+
+
+def sample_colour_changes(count: int, strength: float, rng: np.random.Generator) -> Tensor:
+    """Return random matrices (count × 3 × 3) that change brightness, saturation and tint."""
+    brightness, saturation = (1 + strength) ** rng.uniform(-1, 1, (2, count, 1, 1))
+    tint = (1 + strength / 3) ** rng.uniform(-1, 1, (count, 1, 3))
+    saturate = saturation * np.eye(3) + (1 - saturation) / 3
+    return torch.from_numpy(brightness * tint * saturate).float()
+
+
+def change_colours(images: Tensor, changes: Tensor) -> Tensor:
+    """Multiply each frame's RGB values by its matrix."""
+    with torch.autocast(images.device.type, enabled=False):
+        changed = images.flatten(1, 2).float() @ changes  # batch × pixels × RGB
+    return changed.round().clamp(0, 255).byte().view(images.shape)

@@ -65,6 +65,9 @@ class Learner(nn.Module, ABC):
     def after_backward(self) -> None:
         """Read or edit the gradients before the optimiser steps."""
 
+    def after_update(self) -> None:
+        """Read the weights after the optimiser has stepped."""
+
     def validate(self) -> float | None:
         """Return a score to maximise, or None. Pruning and `keep_best` need a score."""
         return None

@@ -107,4 +107,5 @@ class Updater:
         self._averager.average(self._learner.parameters())
         self._learner.after_backward()
         self.optimizer.step()
+        self._learner.after_update()
         return {name: loss.detach().float() for name, loss in losses.items()}

@@ -13,7 +13,7 @@ from scipy.stats import entropy
 from surg.continual.methods.mbs import orthogonality_loss
 from surg.continual.methods.plop import histogram_medians, pseudo_label_loss
 from surg.continual.pod import HALVES, QUARTERS, strip_pool
-from surg.models.deeplab import Output
+from surg.models.network import Output
 from tests.continual.toys import toy_plan, wave
 
 # Task 2-2: three old channels, and two new ones.

@@ -15,7 +15,8 @@ from surg.continual.exemplars import paste_exemplars
 from surg.continual.methods.nest import RowTuner, feature_importance
 from surg.continual.pod import PreActivationHooks
 from surg.continual.trainer import train_step
-from surg.models.build import Architecture, new_model
+from surg.models.build import new_model
+from surg.models.settings import Architecture
 from surg.training.loop import fit
 from tests.continual.toys import random_images, toy_plan, wave, weights_of
 
@@ -139,7 +140,7 @@ def test_branches_are_mixed_per_channel_in_three_equally_likely_ways():
 @torch.no_grad()
 def test_branches_fold_exactly(backbone):
     torch.manual_seed(0)
-    model = new_model(Architecture(backbone=backbone, channels=8), None, 3)
+    model = new_model(Architecture(backbone=backbone, channels=8), None, 3, (32, 32))
     images = random_images(48, 64)
     for layer in model.modules():
         if isinstance(layer, nn.BatchNorm2d):

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from surg.continual.losses import cross_entropy, merge_unlabelled_into_background, one_hot
+from surg.continual.losses import merge_unlabelled_into_background, one_hot
 from surg.continual.methods import method_names
 from surg.continual.methods.nest import RowTuner
 from surg.continual.scoring import score_split
+from surg.training.losses.cross_entropy import cross_entropy
 from tests.continual.toys import toy_plan, wave
 
 

@@ -17,8 +17,9 @@ from surg.continual.trainer import StepLearner, StepResult, train_step
 from surg.data.store.catalog import LabelledFrame, write_dataset
 from surg.data.store.dataset import IGNORE
 from surg.data.store.frames import Frames
-from surg.models.build import DeepLabSettings, new_model
-from surg.models.deeplab import DeepLab
+from surg.models.build import new_model
+from surg.models.network import SegmentationModel
+from surg.models.settings import ModelSettings
 from surg.pipeline.loading import build_recipe
 from surg.pipeline.runner import Runner
 from surg.pipeline.workspace import Workspace
@@ -28,7 +29,7 @@ from surg.training.learner import TrainingContext
 
 CLASSES = ["background", "grasper", "hook", "clipper", "bipolar"]
 SIZE = (32, 48)
-MODEL = DeepLabSettings(backbone="test_resnet", weights="random", channels=8, aspp_rates=(1, 2))
+MODEL = ModelSettings(backbone="test_resnet", weights="random", channels=8, aspp_rates=(1, 2))
 SCHEDULE = {"batch_size": 2, "epochs": 0, "min_updates": 3, "decay": "constant", "lr": 0.01}
 SPLITS = ["train"] * 8 + ["val"] * 2 + ["test"] * 2
 COLOURS = np.array([(150, 60, 60), (0, 255, 0), (0, 0, 255), (255, 255, 0), (0, 255, 255)])
@@ -66,7 +67,7 @@ def store_toy(name, images, masks):
 @cache
 def untrained(class_count):
     torch.manual_seed(0)
-    return new_model(MODEL, None, class_count)
+    return new_model(MODEL, None, class_count, (32, 32))
 
 
 def weights_of(model):
@@ -100,7 +101,9 @@ class ToyTrainer:
         """Train all but the plan's last stage, and return the learner for that one."""
         stage = plan[-1].stage
         before = self.train(plan[:-1]) if plan[:-1] else None
-        previous: DeepLab = before.model if before else untrained(len(stage.step.channels))
+        previous: SegmentationModel = (
+            before.model if before else untrained(len(stage.step.channels))
+        )
         method, _ = find_method(stage.method)
         torch.manual_seed(stage.seed)
         return StepLearner(

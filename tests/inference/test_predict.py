@@ -16,7 +16,7 @@ from surg.inference.bundle import open_bundle
 from surg.inference.drawing import OverlayRenderer
 from surg.inference.inputs import plan_prediction
 from surg.inference.predict import MAX_BATCH_FRAMES, run_prediction
-from surg.models.deeplab import upsample
+from surg.models.network import upsample
 from surg.progress import ignore_progress
 from surg.registry.versions import BUNDLE_PATH
 from tests.registry.sweeps import write_video

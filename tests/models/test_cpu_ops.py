@@ -1,12 +1,21 @@
 import torch
 
-from surg.models import deeplab
 from surg.models.cpu_ops import argmax_channels, use_channels_last
+from surg.models.decoders import deeplab
+from surg.models.network import DecoderSpec
 
 
 def test_the_heads_gradients_match_those_with_torch_cat(monkeypatch):
     torch.manual_seed(0)
-    head = deeplab.Head(fine=4, coarse=6, channels=8, rates=[2], class_count=3)
+    spec = DecoderSpec(
+        name="deeplab",
+        in_channels=[4, 6],
+        strides=[4, 16],
+        channels=8,
+        class_count=3,
+        aspp_rates=[2],
+    )
+    head = deeplab.DeepLabDecoder(spec)
     use_channels_last(head)
     stages = [torch.randn(2, 4, 8, 12), torch.randn(2, 6, 2, 3)]
 

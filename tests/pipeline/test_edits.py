@@ -24,7 +24,7 @@ LOSSES = "surg/continual/losses.py"
 STRONGER_DISTILLATION = ("return distillation(torch.cat", "return 2 * distillation(torch.cat")
 
 METHOD = """
-from surg.continual.losses import cross_entropy
+from surg.training.losses.cross_entropy import cross_entropy
 from surg.continual.method import Method
 
 

@@ -14,7 +14,7 @@ from surg.engine.pruner import PrunedError, Pruner
 from surg.engine.runner import PlanState
 from surg.errors import UserError
 from surg.models.build import BACKBONE_FILE, HEAD_FILE, load_model
-from surg.models.deeplab import Backbone
+from surg.models.network import Encoder
 from surg.pipeline.loading import build_recipe, resolve_recipe
 from surg.pipeline.runner import Runner
 from surg.recipes.decode import FRAMES_FILE
@@ -54,7 +54,7 @@ def test_a_fusion_trial_runs_the_head_alone_and_equals_a_recomputation(
     runner = Runner()
     runner.run(plan({"fuse.top_k": 0.9}))
     with monkeypatch.context() as patch:
-        patch.setattr(Backbone, "forward", None)
+        patch.setattr(Encoder, "forward", None)
         state = runner.run(plan(FUSED))
     assert state.computed == ["fuse", "evaluate"]
     metrics = state.entries["evaluate"].metrics

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import torch
 
-from surg.models.deeplab import Output
+from surg.models.network import Output
 from surg.rebalance.blend import Blender, BlendSettings, majority_classes
 from surg.rebalance.compose import CHUNK_SIZE, Backgrounds, Composer, Composites
 from surg.rebalance.memory import Cutouts

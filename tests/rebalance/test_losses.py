@@ -8,10 +8,16 @@ from scipy.optimize import minimize
 from torch import nn
 
 from surg.data.store.dataset import IGNORE
-from surg.models.deeplab import Head
+from surg.models.lookup import build_decoder
+from surg.models.network import DecoderSpec
 from surg.rebalance.calibration import add_offsets_to_bias, fit_offsets
-from surg.rebalance.cdl import binary_cross_entropy, contrastive, soft_dice
-from surg.rebalance.trainer import RebalanceLearner, RebalanceSchedule, subsample_labels
+from surg.rebalance.cdl import binary_cross_entropy, contrastive
+from surg.rebalance.trainer import (
+    RebalanceLearner,
+    RebalanceSchedule,
+    subsample_labels,
+)
+from surg.training.losses.dice import soft_dice
 
 SEEDS = range(8)
 
@@ -87,12 +93,20 @@ def test_dice_by_hand():
 
 def test_the_learner_weights_each_term_and_maps_ids_to_channels():
     torch.manual_seed(0)
-    head = Head(3, 5, 4, [1], 3).eval()
+    spec = DecoderSpec(
+        name="deeplab",
+        in_channels=[3, 5],
+        strides=[4, 8],
+        channels=4,
+        class_count=3,
+        aspp_rates=[1],
+    )
+    head = build_decoder(spec).eval()
     channels = (0, 7, 2)
     targets = torch.randint(3, (2, 8, 8))
     batch = {
-        "fine": torch.rand(2, 2, 2, 3),
-        "coarse": torch.rand(2, 1, 1, 5),
+        "map-0": torch.rand(2, 2, 2, 3),
+        "map-1": torch.rand(2, 1, 1, 5),
         "labels": torch.tensor(channels)[targets].byte(),
         "coverage": torch.rand(2, 2, 2, 2),
         "class_ids": torch.tensor([[7, 2], [2, 2]]),
@@ -100,7 +114,7 @@ def test_the_learner_weights_each_term_and_maps_ids_to_channels():
     schedule = RebalanceSchedule(alpha=2, beta=3, margin=4, dice=5)
     with torch.no_grad():
         losses = RebalanceLearner(head, [], 2, channels, schedule).losses(batch)
-        output = head([batch[name].permute(0, 3, 1, 2) for name in ("fine", "coarse")], (8, 8))
+        output = head([batch[name].permute(0, 3, 1, 2) for name in ("map-0", "map-1")], (8, 8))
     expected = {
         "cross_entropy": 3 * F.cross_entropy(output.logits, targets),
         "bce": 3 * binary_cross_entropy(output.logits, targets),

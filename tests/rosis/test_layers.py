@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from surg.rosis.model.cpu_tuning import use_onednn_linear_layers
+from surg.models.cpu_ops import use_onednn_linear_layers
 from surg.rosis.model.decoders import DeformableAttention
 from surg.rosis.model.fusion import MMFB, PWAM, VLTF, SelectiveGate
 from surg.rosis.model.layers import CrossAttention, instance_norm, pixel_centres

@@ -39,7 +39,10 @@ def _load_plug_in(entry: metadata.EntryPoint) -> type[Method]:
 def find_method(name: str) -> tuple[type[Method], str]:
     """Return the method's class, and the version that goes in its stages' keys."""
     if name in _built_in_names():
-        method: type[Method] = import_module(f"{__name__}.{name}").METHOD
+        module = import_module(f"{__name__}.{name}")
+        if not hasattr(module, "METHOD"):
+            raise UserError(f"{module.__file__} must name its class in a line `METHOD = ...`.")
+        method: type[Method] = module.METHOD
         return method, str(method.version)
     for entry in metadata.entry_points(group=ENTRY_POINT_GROUP, name=name):
         method = _load_plug_in(entry)

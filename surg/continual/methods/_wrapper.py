@@ -8,7 +8,7 @@ from torch import Tensor
 from surg.continual.method import Method, StepContext
 from surg.continual.methods.mib import MiB
 from surg.continual.methods.plop import PLOP
-from surg.models.deeplab import DeepLab, Output
+from surg.models.network import Output, SegmentationModel
 from surg.settings import Settings
 
 INNER_METHODS: dict[str, type[Method]] = {"mib": MiB, "plop": PLOP}
@@ -43,5 +43,5 @@ class WrapperMethod(Method):
     def losses(self, student: Output, teacher: Output | None, labels: Tensor) -> dict[str, Tensor]:
         return self.inner.losses(student, teacher, labels)
 
-    def finish(self) -> DeepLab:
+    def finish(self) -> SegmentationModel:
         return self.inner.finish()

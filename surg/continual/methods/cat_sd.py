@@ -7,14 +7,15 @@ from pydantic import Field
 from torch import Tensor
 
 from surg.continual.exemplars import collect_exemplars, paste_exemplars
-from surg.continual.losses import cross_entropy, distillation
+from surg.continual.losses import distillation
 from surg.continual.method import Method, TrainingPlan
 from surg.continual.pod import HALVES, QUARTERS, GridCuts, strip_pool
 from surg.continual.protocol import Step
 from surg.continual.schedule import StepSchedule
-from surg.models.deeplab import Output
+from surg.models.network import Output
 from surg.models.weights import Weights
 from surg.settings import Settings
+from surg.training.losses.cross_entropy import cross_entropy
 
 SHIFTED: GridCuts = (3 / 14, 11 / 14)  # published for 14×14 maps
 

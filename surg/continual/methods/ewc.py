@@ -6,13 +6,13 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from surg.continual.losses import cross_entropy
 from surg.continual.method import Method, TrainingPlan
 from surg.continual.protocol import Step
 from surg.continual.schedule import StepSchedule
-from surg.models.deeplab import Output
+from surg.models.network import Output
 from surg.models.weights import Weights
 from surg.settings import Settings
+from surg.training.losses.cross_entropy import cross_entropy
 
 
 def _min_max_scale(values: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from surg.continual.methods._wrapper import WrapperMethod
-from surg.models.deeplab import DeepLab
+from surg.models.network import SegmentationModel
 
 CLASSIFIER_PARAMETERS = ("weight", "bias")
 
@@ -58,7 +58,7 @@ class EWF(WrapperMethod):
             rows = getattr(classifier, name)[: self.lesson.step.old_channel_count]
             parametrize.register_parametrization(classifier, name, FrozenRows(rows))
 
-    def finish(self) -> DeepLab:
+    def finish(self) -> SegmentationModel:
         assert self.lesson.teacher is not None
         model = super().finish()
         for name in CLASSIFIER_PARAMETERS:

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from surg.continual.losses import cross_entropy
 from surg.continual.method import Method
-from surg.models.deeplab import Output
+from surg.models.network import Output
+from surg.training.losses.cross_entropy import cross_entropy
 
 
 class FineTuning(Method):

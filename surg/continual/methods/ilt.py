@@ -5,7 +5,7 @@ from pydantic import Field
 from torch import Tensor
 
 from surg.continual.methods.lwf import LwF
-from surg.models.deeplab import Output
+from surg.models.network import Output
 
 
 class ILT(LwF):

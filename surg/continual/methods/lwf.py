@@ -3,10 +3,11 @@
 from pydantic import Field
 from torch import Tensor
 
-from surg.continual.losses import cross_entropy, distillation
+from surg.continual.losses import distillation
 from surg.continual.method import Method
-from surg.models.deeplab import Output
+from surg.models.network import Output
 from surg.settings import Settings
+from surg.training.losses.cross_entropy import cross_entropy
 
 
 class LwF(Method):

@@ -7,7 +7,7 @@ from torch import Tensor
 from surg.continual.losses import one_hot
 from surg.continual.method import Method
 from surg.data.store.dataset import IGNORE
-from surg.models.deeplab import Output
+from surg.models.network import Output
 from surg.settings import Settings
 from surg.training.reductions import masked_mean
 

@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from surg.continual.losses import cross_entropy, one_hot
+from surg.continual.losses import one_hot
 from surg.continual.method import Method
 from surg.data.store.dataset import IGNORE
-from surg.models.deeplab import Output
+from surg.models.network import Output
 from surg.settings import Settings
+from surg.training.losses.cross_entropy import cross_entropy
 from surg.training.reductions import masked_mean
 
 

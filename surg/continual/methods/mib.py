@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from surg.continual.losses import unbiased_cross_entropy, unbiased_distillation
 from surg.continual.method import Method
-from surg.models.deeplab import Output
+from surg.models.network import Output
 from surg.settings import Settings
 
 

@@ -13,7 +13,7 @@ from surg.continual.losses import merge_unlabelled_into_background, one_hot, unb
 from surg.continual.method import StepContext
 from surg.continual.methods._wrapper import WrapperMethod
 from surg.digests import derive_seed
-from surg.models.deeplab import upsample_logits
+from surg.models.network import upsample_logits
 from surg.training.learner import Batch, Learner, ParameterGroup
 from surg.training.loop import fit
 

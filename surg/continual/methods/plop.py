@@ -20,7 +20,7 @@ from surg.continual.pod import (
 )
 from surg.data.store.dataset import IGNORE
 from surg.models.cpu_ops import argmax_channels
-from surg.models.deeplab import DeepLab, Output
+from surg.models.network import Output, SegmentationModel
 
 HISTOGRAM_BINS = 100
 
@@ -108,7 +108,7 @@ class PLOP(Method):
             "local_pod": self.config.pod_loss(local_pod, differences, self.lesson.new_fraction),
         }
 
-    def finish(self) -> DeepLab:
+    def finish(self) -> SegmentationModel:
         self._hooks.remove()
         return self.lesson.student
 

@@ -6,11 +6,13 @@ from pydantic import Field
 from torch import Tensor
 
 from surg.continual.branches import ParallelBranches
-from surg.continual.losses import cross_entropy
 from surg.continual.methods.mib import MiB
 from surg.continual.pod import PodHooks, PodSettings, mean_l2_norm
-from surg.models.deeplab import DeepLab, Output
+from surg.errors import UserError
+from surg.models.network import Output, SegmentationModel
+from surg.models.settings import Architecture
 from surg.models.weights import Weights
+from surg.training.losses.cross_entropy import cross_entropy
 
 POOLING_WINDOWS = (4, 8, 12, 16, 20, 24)
 
@@ -54,6 +56,15 @@ class RCIL(MiB):
     base_method = "rcil"  # both branches train from the start
     config: Config
 
+    @classmethod
+    def check_architecture(cls, architecture: Architecture) -> None:
+        if architecture.frozen or architecture.decoder != "deeplab":
+            raise UserError(
+                "incremental.method: rcil rewrites the convolutions of a trained encoder and of "
+                "DeepLab's ASPP. Set model.frozen=false and model.decoder=deeplab, or choose "
+                "another method."
+            )
+
     def prepare(self) -> None:
         self._branches = ParallelBranches(self.lesson.student)
         if self.lesson.teacher is not None:
@@ -74,7 +85,7 @@ class RCIL(MiB):
             "channel": self.config.pod_loss(channel_distance, without_logits, new_fraction),
         }
 
-    def finish(self) -> DeepLab:
+    def finish(self) -> SegmentationModel:
         if self.lesson.teacher is not None:
             self._hooks.remove()
         self._branches.fold(self.lesson.survey(self.lesson.student))

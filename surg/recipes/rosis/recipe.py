@@ -26,6 +26,7 @@ class RoSIS(RoSISSettings):
     """Trains and scores a text-prompted model: RoSIS or one of its baselines."""
 
     pipeline = "rosis"
+    main_metric = "val/isi_iou"
     presets = PRESETS
 
     def plan(self, dataset: Dataset, precision: Precision) -> Plan:

@@ -38,7 +38,7 @@ class Train(Stage):
     data_parallel = True
     checkpoints = (NETWORK_FILE, TOKENIZER_FILE)
 
-    blueprint: NetworkConfig
+    blueprint: NetworkConfig  # the name is in the keys of cached stages
     swin: ExternalInput | None  # pretrained weights
     text_encoder: TextEncoderFiles | None
     vocabulary: tuple[str, ...]  # the texts whose words a random text encoder has tokens for

@@ -2,20 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from surg.continual.protocol import Step
-from surg.continual.scoring import score_split
 from surg.data.store.dataset import Dataset
-from surg.data.store.frames import Frames
 from surg.engine.entry import CacheEntry
 from surg.engine.stage import Plan
-from surg.inference.packaging import package_deeplab
-from surg.metrics.counts import Tables
-from surg.models.build import BACKBONE_FILE, HEAD_FILE
-from surg.pipeline.recipe import Recipe
-from surg.recipes.decode import FRAMES_FILE, DataSettings
+from surg.recipes.model_recipe import ModelRecipe
 from surg.recipes.surgcss.diagnose import diagnose_node
 from surg.recipes.surgcss.incremental import is_step_node
 from surg.recipes.surgcss.inpaint import SCORE_NODE
@@ -23,10 +16,8 @@ from surg.recipes.surgcss.inpaint import SCORE_NODE
 SUMMARY_METRICS = ("miou", "miou_instruments", "miou_old", "miou_new")
 
 
-class ClassIncrementalRecipe(Recipe):
-    """Reads metrics and a model from the finished stages. A subclass adds the sections and plan."""
-
-    data: DataSettings = DataSettings()
+class ClassIncrementalRecipe(ModelRecipe):
+    """Reads metrics from the finished stages. A subclass adds the sections and plan."""
 
     @abstractmethod
     def steps(self, dataset: Dataset) -> list[Step]:
@@ -65,31 +56,6 @@ class ClassIncrementalRecipe(Recipe):
 
     def diagnosis(self, dataset: Dataset, plan: Plan) -> Plan:
         return [diagnose_node(dataset, plan)]
-
-    def package(self, entries: Mapping[str, CacheEntry], dataset: Dataset, folder: Path) -> None:
-        evaluate = self.plan(dataset, "float32")[-1]
-        package_deeplab(
-            folder,
-            backbone=entries[evaluate.parents["model"]].path(BACKBONE_FILE),
-            head=entries[evaluate.parents["head"]].path(HEAD_FILE),
-            classes=dataset.classes,
-            channels=self.steps(dataset)[-1].channels,
-            size=self.data.size,
-        )
-
-    def score_packaged(
-        self, segmenter: Any, entries: Mapping[str, CacheEntry], dataset: Dataset, split: str
-    ) -> tuple[dict[str, float], Tables]:
-        steps = self.steps(dataset)
-        frames = Frames(entries["data"].path(FRAMES_FILE))
-        scores = score_split(
-            lambda rows: segmenter.coarse_logits(frames.images(rows)),
-            frames,
-            split,
-            steps[-1].channels,
-            len(steps[0].new),
-        )
-        return scores.metrics, scores.counts
 
 
 def _summary_metrics(entry: CacheEntry, suffix: str) -> dict[str, float]:

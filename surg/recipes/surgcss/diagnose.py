@@ -12,9 +12,9 @@ from surg.metrics.counts import COUNTS_FILE
 from surg.pipeline.stage import Node, Stage, StageJob
 from surg.rebalance.diagnostics import DiagnosticsWriter
 from surg.recipes.decode import load_frames
-from surg.recipes.surgcss.evaluate import Evaluate
+from surg.recipes.evaluate import Evaluate
+from surg.recipes.parents import cached_feature_predictor, load_parent_head
 from surg.recipes.surgcss.incremental import is_step_node
-from surg.recipes.surgcss.parents import cached_feature_predictor, load_parent_head
 
 
 class Diagnose(Stage):
@@ -61,7 +61,7 @@ class Diagnose(Stage):
 def diagnose_node(dataset: Dataset, plan: Plan) -> Node:
     """Return the node that diagnoses the model which a plan evaluates."""
     evaluate = next(node for node in plan if node.name == "evaluate")
-    assert isinstance(evaluate.stage, Evaluate)
+    assert isinstance(evaluate.stage, Evaluate) and evaluate.stage.base_count is not None
     step_names = [node.name for node in plan if is_step_node(node.name)]
     frame_sources = dataset.index["source"].to_pylist()
     frame_videos = dataset.index["video"].to_pylist()

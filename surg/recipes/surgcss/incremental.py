@@ -1,4 +1,4 @@
-"""The `base` and `incremental` stages, each of which trains one step of the task."""
+"""The `incremental` stage, and the plan that trains each step of the task."""
 
 from typing import Any
 
@@ -7,28 +7,15 @@ from safetensors.torch import load_file
 from surg.continual.methods import find_method
 from surg.continual.protocol import Step
 from surg.continual.schedule import StepSchedule
-from surg.continual.scoring import full_model_predictor
-from surg.continual.trainer import StepLearner, train_step
 from surg.digests import derive_seed
 from surg.engine.stage import Plan
 from surg.engine.validation import validate
-from surg.models.build import (
-    BACKBONE_FILE,
-    HEAD_FILE,
-    Architecture,
-    DeepLabSettings,
-    new_model,
-    save_model,
-)
-from surg.models.deeplab import DeepLab
-from surg.models.weights import Weights, save_weights
-from surg.pipeline.stage import Node, Stage, StageJob
-from surg.recipes.decode import load_frames
-from surg.recipes.surgcss.parents import load_parent_model, score_and_log
-from surg.settings import ExternalInput, as_base_settings
+from surg.models.settings import Architecture, ModelSettings
+from surg.pipeline.stage import Node, StageJob
+from surg.recipes.parents import load_parent_model
+from surg.recipes.train import CARRIED_FILE, Base, TrainStep
+from surg.settings import as_base_settings
 from surg.training.device import Precision
-
-CARRIED_FILE = "carried.safetensors"  # the method's state for the next step
 
 
 class IncrementalSettings(StepSchedule):
@@ -42,60 +29,6 @@ class IncrementalSettings(StepSchedule):
         method, _version = find_method(self.method)
         where = f"incremental.options of {self.method}: "
         return validate(method.Config, self.options, where).model_dump(mode="json")
-
-
-class TrainStep(Stage):
-    """The settings and the training that the base step and the incremental steps share."""
-
-    data_parallel = True
-    checkpoints = (BACKBONE_FILE, HEAD_FILE)
-
-    step: Step
-    base_count: int  # how many instruments count as old
-    method: str
-    method_version: str
-    options: dict[str, Any]
-    schedule: StepSchedule
-    seed: int
-    precision: Precision
-
-    def classes_used(self) -> list[type]:
-        method, _version = find_method(self.method)
-        return [*super().classes_used(), method]
-
-    def train(self, job: StageJob, previous: DeepLab, carried: Weights) -> None:
-        """Train this step, starting from `previous`. Then save the model and score it."""
-        frames = load_frames(job)
-        method, _version = find_method(self.method)
-        learner = StepLearner(
-            previous=previous,
-            carried=carried,
-            method=method,
-            options=method.Config(**self.options),
-            step=self.step,
-            frames=frames,
-            schedule=self.schedule,
-            context=job.training_context(self.seed, self.precision),
-        )
-        result = train_step(learner)
-        job.curves = result.curves
-        save_model(job.folder, result.model)
-        save_weights(job.folder / CARRIED_FILE, result.carried)
-        predict = full_model_predictor(result.model, frames)
-        score_and_log(job, predict, "val", self.step.channels, self.base_count)
-
-
-class Base(TrainStep):
-    """Trains a new model on the first classes."""
-
-    version = 1
-
-    architecture: Architecture
-    weights: ExternalInput | None
-
-    def run(self, job: StageJob) -> None:
-        model = new_model(self.architecture, self.weights, len(self.step.channels))
-        self.train(job, model, carried={})
 
 
 class Incremental(TrainStep):
@@ -115,7 +48,7 @@ def is_step_node(name: str) -> bool:
 
 def learning_plan(
     steps: list[Step],
-    model: DeepLabSettings,
+    model: ModelSettings,
     base_schedule: StepSchedule,
     incremental: IncrementalSettings,
     seed: int,
@@ -126,6 +59,7 @@ def learning_plan(
     The method may change the steps. For example, `offline` trains all classes in one.
     """
     method, _version = find_method(incremental.method)
+    method.check_architecture(model)
     config = method.Config(**incremental.method_options())
     training = method.course(config, steps, base_schedule)
     base_method, base_version = find_method(training.base_method)
@@ -140,7 +74,7 @@ def learning_plan(
         seed=derive_seed(seed, "base"),
         precision=precision,
         architecture=as_base_settings(model, Architecture),
-        weights=model.weights_source(),
+        weights=None if model.frozen else model.weights_source(),
     )
     return [
         Node("base", base, {"data": "data"}),

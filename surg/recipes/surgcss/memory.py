@@ -10,14 +10,14 @@ from safetensors.torch import load_file
 from surg.continual.protocol import Step
 from surg.data.store.frames import Pixels
 from surg.data.store.overlay import overlay, sheet
-from surg.models.deeplab import upsampled_argmax
+from surg.models.network import upsampled_argmax
 from surg.models.weights import save_weights
 from surg.pipeline.stage import Stage, StageJob
 from surg.rebalance.memory import CutoutSettings, class_shares, collect_cutouts
 from surg.rebalance.replay import PseudoLabeller, collect_frames
 from surg.recipes.decode import load_frames
+from surg.recipes.parents import load_parent_model
 from surg.recipes.surgcss.inpaint import BACKGROUNDS_FILE, SHEET_COLUMNS
-from surg.recipes.surgcss.parents import load_parent_model
 from surg.settings import Settings
 from surg.training.device import float32_inference
 

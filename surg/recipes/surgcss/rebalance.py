@@ -7,7 +7,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from surg.data.store.overlay import overlay, sheet
-from surg.models.build import BACKBONE_FILE, HEAD_FILE, save_head
+from surg.models.build import HEAD_FILE, save_head
+from surg.models.network import Decoder
 from surg.models.weights import read_metadata, save_weights
 from surg.pipeline.stage import Stage, StageJob
 from surg.rebalance.blend import Blender, BlendSettings, majority_classes
@@ -15,14 +16,16 @@ from surg.rebalance.calibration import add_offsets_to_bias, fit_offsets
 from surg.rebalance.compose import Backgrounds, Composer, Placements
 from surg.rebalance.memory import Cutouts
 from surg.rebalance.trainer import RebalanceLearner, RebalanceSchedule, encode_composites
-from surg.recipes.surgcss.inpaint import BACKGROUNDS_FILE, SHEET_COLUMNS
-from surg.recipes.surgcss.memory import CUTOUTS_FILE
-from surg.recipes.surgcss.parents import (
+from surg.recipes.parents import (
+    backbone_digest,
     cached_feature_predictor,
     load_parent_head,
+    model_digests,
     score_and_log,
     shared_parent_model,
 )
+from surg.recipes.surgcss.inpaint import BACKGROUNDS_FILE, SHEET_COLUMNS
+from surg.recipes.surgcss.memory import CUTOUTS_FILE
 from surg.training.device import Precision, autocast
 from surg.training.feature_cache import Chunk
 from surg.training.loop import fit
@@ -65,8 +68,8 @@ class Blend(Stage):
                 composites = _shared_composer(job).render(placements)
                 return (majority_classes(shared_parent_model(job), self.channels, composites),)
 
-        model_digest = job.parents["model"].digest
-        key = ("probe", model_digest, *_memory_digests(job), placements.digest(), self.precision)
+        inputs = (*model_digests(job), *_memory_digests(job))
+        key = ("probe", *inputs, placements.digest(), self.precision)
         (class_ids,) = job.workspace.features.get(key, compute)
         return class_ids.clone()
 
@@ -87,12 +90,12 @@ class Rebalance(Stage):
         placements_file = job.parents["blend"].path(PLACEMENTS_FILE)
         sample_count = read_metadata(placements_file)
         placement_chunks = Placements(**load_file(placements_file)).chunks()
+        head = load_parent_head(job, "model")
         features = []
         for placements in placement_chunks:
-            features.append(self._backbone_features(job, placements))
+            features.append(self._backbone_features(job, head, placements))
             job.report("features", len(features), len(placement_chunks))
 
-        head = load_parent_head(job, "model")
         learner = RebalanceLearner(head, features, sample_count, self.channels, self.schedule)
         context = job.training_context(self.seed, self.precision)
         job.curves = fit(learner, self.schedule, context)
@@ -108,15 +111,15 @@ class Rebalance(Stage):
         predict = cached_feature_predictor(job, head)
         score_and_log(job, predict, "val", self.channels, self.base_count)
 
-    def _backbone_features(self, job: StageJob, placements: Placements) -> Chunk:
+    def _backbone_features(self, job: StageJob, head: Decoder, placements: Placements) -> Chunk:
         """Return the features and labels of a chunk of composites, from the cache if possible."""
 
         def compute() -> Chunk:
             composites = _shared_composer(job).render(placements)
-            return encode_composites(shared_parent_model(job).backbone, composites, self.precision)
+            return encode_composites(shared_parent_model(job), composites, self.precision)
 
-        backbone = job.parents["model"].outputs[BACKBONE_FILE]
-        key = ("blended", backbone, *_memory_digests(job), placements.digest(), self.precision)
+        inputs = (backbone_digest(job), head.spec.name, *_memory_digests(job))
+        key = ("blended", *inputs, placements.digest(), self.precision)
         return job.workspace.features.get(key, compute)
 
 

@@ -12,9 +12,9 @@ from surg.pipeline.stage import Node, Stage
 from surg.rebalance.blend import BlendSettings
 from surg.rebalance.dwf import FuseSettings
 from surg.rebalance.trainer import RebalanceSchedule
-from surg.recipes.surgcss.evaluate import Fuse
+from surg.recipes.parents import HEAD_ROLE_SUFFIX
+from surg.recipes.surgcss.fuse import Fuse
 from surg.recipes.surgcss.memory import LABELLER_ROLE, Replay, ReplaySettings
-from surg.recipes.surgcss.parents import HEAD_ROLE_SUFFIX
 from surg.recipes.surgcss.rebalance import Blend, Rebalance
 from surg.settings import as_base_settings
 from surg.training.device import Precision

@@ -6,13 +6,15 @@ from surg.continual.protocol import Step, plan_steps
 from surg.continual.schedule import StepSchedule
 from surg.data.store.dataset import Dataset
 from surg.engine.stage import Plan
-from surg.models.build import DeepLabSettings, check_backbone
+from surg.models.settings import ModelSettings
 from surg.rebalance.blend import BlendSettings
 from surg.rebalance.dwf import FuseSettings
 from surg.rebalance.memory import CutoutSettings
 from surg.recipes.decode import DataSettings, decode_node
+from surg.recipes.evaluate import PostprocessSettings, evaluation_plan
+from surg.recipes.features import with_features
+from surg.recipes.model_recipe import check_model
 from surg.recipes.surgcss.base_recipe import ClassIncrementalRecipe
-from surg.recipes.surgcss.evaluate import evaluate_node
 from surg.recipes.surgcss.incremental import IncrementalSettings, learning_plan
 from surg.recipes.surgcss.inpaint import InpaintSettings, inpaint_plan
 from surg.recipes.surgcss.memory import Memory, ReplaySettings
@@ -53,7 +55,7 @@ class SurgCSS(ClassIncrementalRecipe):
     presets = PRESETS
 
     data: TaskSettings = TaskSettings()
-    model: DeepLabSettings = DeepLabSettings()
+    model: ModelSettings = ModelSettings()
     base: StepSchedule = StepSchedule(
         lr=3e-3, min_updates=500, max_updates=6000, flip=False, warp=0.25
     )
@@ -64,6 +66,7 @@ class SurgCSS(ClassIncrementalRecipe):
     blend: BlendSettings = DEFAULT_BLEND
     rebalance: RebalanceSettings = DEFAULT_REBALANCE
     fuse: FuseSettings = FuseSettings()
+    postprocess: PostprocessSettings = PostprocessSettings(enabled=False)
 
     def steps(self, dataset: Dataset) -> list[Step]:
         default_task = None if self.data.class_order else dataset.default_task
@@ -88,8 +91,15 @@ class SurgCSS(ClassIncrementalRecipe):
             )
             inpaint_nodes = inpaint_plan(steps[0], self.inpaint, self.seed, precision)
             nodes = planner.plan(step_nodes, inpaint_nodes)
-        evaluate = evaluate_node(steps, model=step_nodes[-1], head=nodes[-1])
-        return [decode_node(dataset, self.data), *nodes, evaluate]
+        evaluation = evaluation_plan(
+            steps[-1].channels,
+            len(steps[0].new),
+            self.postprocess,
+            model=step_nodes[-1],
+            head=nodes[-1],
+        )
+        plan = [decode_node(dataset, self.data), *nodes, *evaluation]
+        return with_features(plan, dataset, self.data, self.model, precision)
 
     def _memory_stage(self, steps: list[Step], seed: int) -> Memory:
         return Memory(steps=steps, settings=self.memory, seed=seed)
@@ -115,10 +125,7 @@ class SurgCSS(ClassIncrementalRecipe):
         # Not in `plan`: pruning the cache and promoting a stored trial need no extra.
         if self.rebalance.enabled:
             self.inpaint.check_installed()
-        # timm takes seconds to load, and a preset's backbone is known to work.
-        preset_backbones = [preset.get("model.backbone") for preset in PRESETS.values()]
-        if self.model.backbone not in (DeepLabSettings().backbone, *preset_backbones):
-            check_backbone(self.model.backbone)
+        check_model(self.model, self.data.size, self.presets)
 
 
 RECIPE = SurgCSS

@@ -20,8 +20,9 @@ from surg.rebalance.blend import BlendSettings
 from surg.rebalance.dwf import FuseSettings
 from surg.rebalance.memory import CutoutSettings
 from surg.recipes.decode import decode_node
+from surg.recipes.evaluate import PostprocessSettings, evaluation_plan
+from surg.recipes.features import insert_features
 from surg.recipes.surgcss.base_recipe import ClassIncrementalRecipe
-from surg.recipes.surgcss.evaluate import evaluate_node
 from surg.recipes.surgcss.incremental import IncrementalSettings, incremental_nodes
 from surg.recipes.surgcss.presets import PRESETS
 from surg.recipes.surgcss.rebalance_plan import RebalancePlanner, RebalanceSettings
@@ -31,7 +32,12 @@ from surg.recipes.surgcss.recipe import (
     DEFAULT_MEMORY,
     DEFAULT_REBALANCE,
 )
-from surg.recipes.teach.stages import ExtendMemory, InheritBackgrounds, InheritModel
+from surg.recipes.teach.stages import (
+    ExtendMemory,
+    InheritBackgrounds,
+    InheritFeatures,
+    InheritModel,
+)
 from surg.settings import Settings, as_base_settings
 from surg.training.device import Precision
 
@@ -57,6 +63,8 @@ class ParentSettings(Settings):
     """The ids of the instruments that it is to learn."""
     backbone: Digest = ""
     """The digest of its backbone's weights."""
+    frozen: bool = False
+    """Whether its backbone is frozen."""
     head: Digest = ""
     """The digest of its head's weights."""
     cutouts: Digest = ""
@@ -86,6 +94,7 @@ class Teach(ClassIncrementalRecipe):
     blend: BlendSettings = DEFAULT_BLEND
     rebalance: RebalanceSettings = DEFAULT_REBALANCE
     fuse: FuseSettings = FuseSettings()
+    postprocess: PostprocessSettings = PostprocessSettings(enabled=False)
     parent: ParentSettings = ParentSettings()  # filled in by `--from`
 
     @classmethod
@@ -148,8 +157,18 @@ class Teach(ClassIncrementalRecipe):
             )
             backgrounds = InheritBackgrounds(backgrounds=self.parent.backgrounds)
             nodes = planner.plan(step_nodes, [Node("inpaint", backgrounds)])
-        evaluate = evaluate_node(steps, model=step_nodes[-1], head=nodes[-1])
-        return [decode_node(dataset, self.data), *nodes, evaluate]
+        evaluation = evaluation_plan(
+            steps[-1].channels,
+            len(steps[0].new),
+            self.postprocess,
+            model=step_nodes[-1],
+            head=nodes[-1],
+        )
+        plan = [decode_node(dataset, self.data), *nodes, *evaluation]
+        if not self.parent.frozen:
+            return plan
+        features = InheritFeatures(backbone=self.parent.backbone, precision=precision)
+        return insert_features(plan, features, dataset, self.data)
 
     def _check_method_can_teach(self, steps: list[Step]) -> None:
         """Raise UserError if the method changes the steps, or carries state between them."""

@@ -7,16 +7,18 @@ from safetensors.torch import load_file
 
 from surg.continual.protocol import Step
 from surg.continual.scoring import full_model_predictor
-from surg.models.build import BACKBONE_FILE, HEAD_FILE, load_model
+from surg.models.build import BACKBONE_FILE, HEAD_FILE, load_encoder, load_head, save_encoder
+from surg.models.network import Encoder, EncoderSpec, SegmentationModel
 from surg.models.weights import read_metadata, save_weights
 from surg.pipeline.stage import Stage, StageJob
 from surg.rebalance.memory import Cutouts, CutoutSettings, class_shares, collect_cutouts
 from surg.rebalance.memory_store import find_stored_file
 from surg.recipes.decode import load_frames
-from surg.recipes.surgcss.incremental import CARRIED_FILE
+from surg.recipes.features import FEATURES, Features, frozen_encoder
+from surg.recipes.parents import score_and_log
 from surg.recipes.surgcss.inpaint import BACKGROUNDS_FILE
 from surg.recipes.surgcss.memory import CUTOUTS_FILE
-from surg.recipes.surgcss.parents import score_and_log
+from surg.recipes.train import CARRIED_FILE
 
 
 class InheritModel(Stage):
@@ -29,13 +31,31 @@ class InheritModel(Stage):
     channels: tuple[int, ...]
 
     def run(self, job: StageJob) -> None:
-        backbone = shutil.copyfile(find_stored_file(self.backbone), job.folder / BACKBONE_FILE)
+        device = job.workspace.device
+        if FEATURES in job.parents:
+            encoder: Encoder = frozen_encoder(job)
+            save_encoder(job.folder / BACKBONE_FILE, encoder)
+        else:
+            backbone = shutil.copyfile(find_stored_file(self.backbone), job.folder / BACKBONE_FILE)
+            encoder = load_encoder(backbone, device)
         head = shutil.copyfile(find_stored_file(self.head), job.folder / HEAD_FILE)
         save_weights(job.folder / CARRIED_FILE, {})
 
-        model = load_model(backbone, head, job.workspace.device)
+        model = SegmentationModel(encoder, load_head(head, device)).eval()
         predict = full_model_predictor(model, load_frames(job))
         score_and_log(job, predict, "val", self.channels, base_count=len(self.channels) - 1)
+
+
+class InheritFeatures(Features):
+    """The features of the parent's frozen encoder."""
+
+    backbone: str  # a digest in the memory store
+
+    def build_encoder(self, job: StageJob) -> Encoder:
+        return load_encoder(find_stored_file(self.backbone), torch.device("cpu"))
+
+    def encoder_spec(self) -> EncoderSpec:
+        return EncoderSpec.from_json(read_metadata(find_stored_file(self.backbone)))
 
 
 class InheritBackgrounds(Stage):

@@ -1,35 +1,12 @@
-"""Choices that are made for speed on a CPU: oneDNN kernels, memory layouts and batch sizes."""
+"""Choices that are made for speed on a CPU: memory layouts and batch sizes."""
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-
-MIN_MULTIPLICATIONS_FOR_ONEDNN = 20_000_000  # below this, calling it costs more than it saves
+from torch import Tensor
 
 # Larger batches fall out of a CPU's cache, and smaller ones leave a GPU idle.
 CPU_PIXELS_PER_BATCH = 8 * 128 * 224
 GPU_PIXELS_PER_BATCH = 48 * 480 * 480
-
-
-class OneDNNLinear(nn.Linear):
-    """A linear layer that runs large float32 inference on oneDNN.
-
-    torch uses MKL for it, which takes twice as long on AMD's CPUs.
-    """
-
-    def forward(self, input: Tensor) -> Tensor:
-        training = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")
-        small = input.numel() * self.out_features < MIN_MULTIPLICATIONS_FOR_ONEDNN
-        if training or small or not (input.is_cpu and torch.backends.mkldnn.is_available()):
-            return super().forward(input)
-        return super().forward(input.to_mkldnn()).to_dense()
-
-
-def use_onednn_linear_layers(network: nn.Module) -> None:
-    """Turn every `nn.Linear` into a `OneDNNLinear`, those of timm and transformers included."""
-    for layer in network.modules():
-        if type(layer) is nn.Linear:
-            layer.__class__ = OneDNNLinear
 
 
 def inference_batch_size(device: torch.device, size: tuple[int, int]) -> int:

@@ -13,8 +13,9 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from ...models.cpu_ops import use_onednn_linear_layers
 from .config import NetworkConfig, SwinBertConfig, TpsisConfig
-from .cpu_tuning import inference_batch_size, use_onednn_linear_layers
+from .cpu_tuning import inference_batch_size
 from .network import Features, PromptedNetwork, PromptOutput, concatenate_outputs
 from .text import tokenise_batch
 

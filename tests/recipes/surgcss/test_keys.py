@@ -43,6 +43,7 @@ EXPECTED = {
     "rebalance.enabled": ({}, {"evaluate"}),
     "rebalance.after": ({}, {"incremental-2", *REBALANCING}),
     "fuse.": ({}, {"fuse", "evaluate"}),
+    "postprocess.": ({"postprocess.enabled": True}, {"evaluate"}),
 }
 OTHER_VALUES = {
     "precision": "bfloat16",
@@ -50,6 +51,9 @@ OTHER_VALUES = {
     "data.task": "2-2",
     "data.class_order": ["irrigator", "clipper", "bipolar", "scissors", "hook", "grasper"],
     "model.backbone": "resnet34",
+    "model.decoder": "conv",
+    "base.loss": "dice",
+    "incremental.loss": "cross_entropy+focal",
     "incremental.method": "plop",
     "inpaint.source": "crop",
     "fuse.mode": "literal",

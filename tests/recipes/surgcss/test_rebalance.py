@@ -10,13 +10,13 @@ from safetensors.torch import load_file
 from surg.engine.cache import StageCache
 from surg.errors import UserError
 from surg.models.build import HEAD_FILE
-from surg.models.deeplab import Backbone
+from surg.models.network import Encoder
 from surg.pipeline.loading import build_recipe
 from surg.pipeline.runner import Runner
 from surg.pipeline.workspace import Workspace
 from surg.rebalance.blend import BlendSettings
 from surg.rebalance.compose import CHUNK_SIZE
-from surg.recipes.surgcss.parents import cached_feature_predictor, load_parent_head
+from surg.recipes.parents import cached_feature_predictor, load_parent_head
 from surg.recipes.surgcss.presets import PAPER
 from surg.training.feature_cache import FeatureCache
 from tests.continual.toys import MODEL, SIZE, store_toy, toy_pixels
@@ -52,13 +52,13 @@ def plan(dataset):
 def backbone_batches(monkeypatch):
     """Return a list that receives the size of each batch that a backbone runs on."""
     sizes = []
-    original_forward = Backbone.forward
+    original_forward = Encoder.forward
 
     def forward(self, images):
         sizes.append(len(images))
         return original_forward(self, images)
 
-    monkeypatch.setattr(Backbone, "forward", forward)
+    monkeypatch.setattr(Encoder, "forward", forward)
     return sizes
 
 

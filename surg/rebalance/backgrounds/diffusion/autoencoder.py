@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from surg.data.store.overlay import sheet
 from surg.engine.entry import Curves
-from surg.models.deeplab import upsample
+from surg.models.network import upsample
 from surg.models.weights import read_metadata
 from surg.rebalance.backgrounds.diffusion.pretrained import load_vae
 from surg.rebalance.backgrounds.diffusion.specs import from_spec, from_spec_and_weights, to_spec

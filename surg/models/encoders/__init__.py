@@ -1,0 +1,1 @@
+"""Encoders. Each module is one library's networks, and its `ENCODER` is the class."""

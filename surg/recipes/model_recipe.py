@@ -1,0 +1,68 @@
+"""The base class of recipes whose result is an encoder and a decoder."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from surg.continual.scoring import score_split
+from surg.data.store.dataset import Dataset
+from surg.data.store.frames import Frames
+from surg.engine.entry import CacheEntry
+from surg.inference.packaging import package_model
+from surg.metrics.counts import Tables
+from surg.models.build import BACKBONE_FILE, HEAD_FILE, complete_encoder_spec
+from surg.models.settings import ModelSettings
+from surg.pipeline.recipe import Recipe
+from surg.recipes.decode import FRAMES_FILE, DataSettings
+from surg.recipes.evaluate import POSTPROCESS, Evaluate, load_postprocessor
+from surg.recipes.features import FEATURES
+
+
+class ModelRecipe(Recipe):
+    """Packages the model that its plan evaluates. A subclass adds the sections and the plan."""
+
+    data: DataSettings = DataSettings()
+
+    def package(self, entries: Mapping[str, CacheEntry], dataset: Dataset, folder: Path) -> None:
+        stage, parents = self._evaluation(dataset)
+        package_model(
+            folder,
+            backbone=entries[parents.get(FEATURES, parents["model"])].path(BACKBONE_FILE),
+            head=entries[parents["head"]].path(HEAD_FILE),
+            classes=dataset.classes,
+            channels=stage.channels,
+            size=self.data.size,
+            postprocessor=load_postprocessor(
+                entries[POSTPROCESS] if POSTPROCESS in parents else None
+            ),
+        )
+
+    def score_packaged(
+        self, segmenter: Any, entries: Mapping[str, CacheEntry], dataset: Dataset, split: str
+    ) -> tuple[dict[str, float], Tables]:
+        stage, _parents = self._evaluation(dataset)
+        frames = Frames(entries["data"].path(FRAMES_FILE))
+        scores = score_split(
+            lambda rows: segmenter.coarse_logits(frames.images(rows)),
+            frames,
+            split,
+            stage.channels,
+            stage.base_count,
+        )
+        return scores.metrics, scores.counts
+
+    def _evaluation(self, dataset: Dataset) -> tuple[Evaluate, dict[str, str]]:
+        """Return the plan's last stage, and its parents' names by role."""
+        node = self.plan(dataset, "float32")[-1]
+        assert isinstance(node.stage, Evaluate)
+        return node.stage, node.parents
+
+
+def check_model(
+    model: ModelSettings, size: tuple[int, int], presets: Mapping[str, Mapping[str, Any]]
+) -> None:
+    """Raise UserError if the encoder is unknown, or gives no feature maps at this size."""
+    # timm takes seconds to load, and a preset's encoder is known to work.
+    known = [preset.get("model.backbone", ModelSettings().backbone) for preset in presets.values()]
+    if model.backbone not in known:
+        complete_encoder_spec(model, size)

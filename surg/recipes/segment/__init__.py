@@ -1,0 +1,1 @@
+"""Ordinary supervised training on all classes."""
