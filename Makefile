@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 EXTRAS := backgrounds,cluster,onnx,dev
 
-.PHONY: install demo test loss-curves checksums lint
+.PHONY: install demo quick-test test loss-curves checksums lint
 
 install: $(INSTALLED)
 
@@ -14,6 +14,9 @@ $(INSTALLED): pyproject.toml constraints.txt .python-version
 
 demo: install
 	$(BIN)/surg demo
+
+quick-test: install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
