@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from surg.digests import json_digest
 from surg.execution.task import Outcome, Task
 
 MAX_WORKER_LOSSES = 5  # per trial; a trial that kills this many workers is itself the cause
@@ -66,6 +67,7 @@ class Broker:
         self._actors_to_start = concurrency
         self._last_actor_started_at = 0.0
 
+        self._runs: dict[str, asyncio.Task[Outcome]] = {}
         self._single_queue: deque[_Request] = deque()
         self._group_queue: list[tuple[int, _Request]] = []  # (group size, request)
         self._group_sizes: dict[str, int] = {}  # by the key of the stage that needs the group
@@ -85,7 +87,11 @@ class Broker:
         """Run a trial to its end. While it waits for a shared stage, it holds no worker."""
         self._actors_to_start -= 1
         self._last_actor_started_at = time.monotonic()
-        outcome = await self._run_with_retries(task)
+        # If Tune loses a trial's actor, its work goes on here. The new actor gets that outcome.
+        key = json_digest([task.number, task.values])  # reruns use the numbers again
+        if not (task.requeued and key in self._runs):
+            self._runs[key] = asyncio.create_task(self._run_with_retries(task))
+        outcome = await asyncio.shield(self._runs[key])
         await self._wait_for_trial_actors()
         return outcome
 

@@ -17,6 +17,7 @@ class Task(BaseModel):
     metric: str  # the objective
     inputs: dict[str, str] = {}  # an external file's location → the digest that the driver saw
     edits: dict[str, str] | None = None  # the edited code that the driver saw; None: not checked
+    requeued: bool = False  # Tune lost the actor that sent this trial before
     diagnose: bool = False
     latency: bool = False  # whether to measure it
     precision: str | None = None  # None: the broker fills in the sweep's

@@ -102,6 +102,7 @@ class Driver:
             max_running = min(max_running, self._trial_limit - self._finished_count)
         if len(self._running) >= max_running or self.should_stop():
             return None
+        requeued = bool(self._interrupted)
         trial = self._next_trial()
         if trial is None:
             return None
@@ -116,6 +117,7 @@ class Driver:
             metric=definition.space.objective.metric,
             inputs=definition.inputs,
             edits=definition.edits,
+            requeued=requeued,
             diagnose=definition.space.diagnose,
             latency=any(objective.metric == LATENCY for objective in definition.space.against),
             thresholds={} if self._is_confirming else self._pruning.for_trial(trial.params),

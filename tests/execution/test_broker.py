@@ -1,5 +1,7 @@
 import asyncio
 
+import pytest
+
 from surg.execution.broker import Broker
 from surg.execution.task import Outcome, Task
 
@@ -55,6 +57,25 @@ def test_a_waiting_trial_holds_no_worker_and_an_idle_worker_is_released():
         return await trial
 
     assert asyncio.run(scenario()) == Outcome(computed=["fuse"], seconds=3)
+
+
+@pytest.mark.parametrize("finishes_first", [False, True])
+def test_a_trial_whose_actor_was_lost_keeps_its_work(finishes_first):
+    async def scenario():
+        broker = Broker("float32", idle_seconds=60)
+        task = make_task(0, 0)
+        lost_call = asyncio.create_task(broker.run(task))
+        await broker.exchange(0, "float32", None)
+        lost_call.cancel()
+        if finishes_first:
+            broker.finish(0, Outcome(computed=["base"]))
+        new_call = asyncio.create_task(broker.run(task.model_copy(update={"requeued": True})))
+        await let_tasks_run()
+        assert broker.workload().single_tasks == (0 if finishes_first else 1)
+        broker.finish(0, Outcome(computed=["base"]))
+        return await asyncio.wait_for(new_call, 2)
+
+    assert asyncio.run(scenario()).computed == ["base"]
 
 
 def test_the_first_results_wait_until_every_trial_actor_has_started():
