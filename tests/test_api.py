@@ -8,6 +8,7 @@ from surg.errors import UserError
 from tests.support import ROOT, command
 
 
+@pytest.mark.slow
 def test_the_documented_examples_run(tmp_path):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "api.md").read_text(), re.DOTALL)
     (tmp_path / "examples.py").write_text("\n".join(examples))

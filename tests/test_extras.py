@@ -14,6 +14,8 @@ from surg.extras import EXTRAS
 from tests.support import ROOT, TINY_OPTIONS, command, make_tiny
 from tests.test_install import install
 
+pytestmark = pytest.mark.slow
+
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 BACKGROUNDS = "needs the 'backgrounds' extra. Run: pip install diffusers torchmetrics"
 

@@ -15,6 +15,8 @@ from packaging.utils import canonicalize_name
 from surg.extras import EXTRAS
 from tests.support import ROOT, TINY, command
 
+pytestmark = pytest.mark.slow
+
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
 QUICK = ["--trials", 2, *(part for k, v in TINY.items() for part in ("--set", f"{k}={v}"))]

@@ -83,6 +83,7 @@ def test_every_documented_command_has_its_options(page):
         assert used <= known | {"--help"}, line
 
 
+@pytest.mark.slow
 def test_a_first_sweep(folder, frames, cli, monkeypatch):
     monkeypatch.setenv("SURG_HOME", str(folder / "home"))
     quick = ["--trials", 3, *TINY_OPTIONS[2:]]
@@ -100,6 +101,7 @@ def test_a_first_sweep(folder, frames, cli, monkeypatch):
     assert (folder / "results/tables/case.csv").exists() and (folder / "first.html").exists()
 
 
+@pytest.mark.slow
 def test_the_page_on_models(folder, cli, model_name):
     run_sweep_in_process(
         "first", [FUSIONS[number] for number in trials_best_first("main")]
@@ -113,6 +115,7 @@ def test_the_page_on_models(folder, cli, model_name):
     assert scope["labels"].shape == (1, 480, 854)
 
 
+@pytest.mark.slow
 def test_the_page_on_teaching(folder, cli, model_name):
     promote_parent()
     client = Registry().client

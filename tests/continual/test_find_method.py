@@ -50,6 +50,7 @@ def test_the_documented_example_works_as_a_plug_in(site, tmp_path):
     assert manifest.curves["loss/anchor"][-1][1] > 0
 
 
+@pytest.mark.slow
 def test_the_documented_example_works_as_one_file_in_a_checkout(tmp_path):
     checkout = tmp_path / "checkout"
     shutil.copytree(ROOT / "surg", checkout / "surg", ignore=shutil.ignore_patterns("__pycache__"))

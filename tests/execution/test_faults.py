@@ -21,6 +21,8 @@ from tests import standin
 from tests.execution.watching import mlflow_differences, start, trials_of, wait_for
 from tests.support import make_tiny, surg, surg_json
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def head(tmp_path_factory):

@@ -16,6 +16,8 @@ from surg.tracking.stages import STAGES_EXPERIMENT
 from surg.tracking.store import connect
 from tests.support import command, make_tiny, surg
 
+pytestmark = pytest.mark.slow
+
 ISOLATE = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
 
 

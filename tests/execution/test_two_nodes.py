@@ -20,6 +20,8 @@ from tests import services
 from tests.execution.watching import mlflow_differences, start, wait_for
 from tests.support import TINY_OPTIONS, command, make_tiny, surg
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):

@@ -19,6 +19,8 @@ from tests.support import (
     write_entry_points,
 )
 
+pytestmark = pytest.mark.slow
+
 LOSSES = "surg/continual/losses.py"
 # Of MiB, which trains the increments but not the base step.
 STRONGER_DISTILLATION = ("return distillation(torch.cat", "return 2 * distillation(torch.cat")

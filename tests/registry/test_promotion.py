@@ -227,6 +227,7 @@ def test_a_prompt_file_that_changed_since_the_sweep_is_not_packaged(cli, tmp_pat
     assert "prompts.yaml' is not what it was" in cli("promote", "worded", status=2).err
 
 
+@pytest.mark.slow
 def test_prediction_needs_no_cache_and_prints_no_warning(without_cache, tmp_path):
     open_dataset("tiny").image(0).save(frame := tmp_path / "frame.png")
     done = surg("predict", "models:/main@champion", frame, "--out", "out", cwd=tmp_path)
@@ -235,6 +236,7 @@ def test_prediction_needs_no_cache_and_prints_no_warning(without_cache, tmp_path
     assert {path.name for path in tmp_path.iterdir()} == {"frame.png", "out"}
 
 
+@pytest.mark.slow
 def test_promotion_prints_no_warning_and_copies_nothing_from_the_working_folder(tmp_path, cli):
     (tmp_path / "pyproject.toml").write_text("[project]\nname = 'x'\ndependencies = ['surg']\n")
     (tmp_path / "uv.lock").write_text("version = 1\n")

@@ -18,7 +18,7 @@ from surg.tracking.store import tracking_uri
 from tests.services import kill_process_tree
 from tests.support import ROOT, TOOLS, command, environment
 
-pytestmark = pytest.mark.usefixtures("promoted_home")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("promoted_home")]
 
 SHAPES = [(1, 128, 224), (11, 37, 53), (2, 301, 1)]
 PROMPT = "the hook"

@@ -20,6 +20,8 @@ from tests.released.archive import (
 from tests.support import environment, surg_json
 from tests.support import surg as run_surg
 
+pytestmark = pytest.mark.slow
+
 MADE_AT = "file:///srv/surg/home"
 
 

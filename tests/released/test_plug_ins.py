@@ -8,6 +8,8 @@ import pytest
 
 from tests.support import TINY_OPTIONS, make_tiny, surg, surg_json
 
+pytestmark = pytest.mark.slow
+
 ENTRY_POINTS = """
 [surg.methods]
 every_hook = released_plug_ins:EveryHook

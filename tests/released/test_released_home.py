@@ -23,6 +23,8 @@ from tests.released.archive import (
 from tests.support import surg as run_surg
 from tests.support import surg_json
 
+pytestmark = pytest.mark.slow
+
 SCORE_TOLERANCE = 0.05  # in points, as for promotion
 
 

@@ -25,7 +25,7 @@ from surg.tracking.store import connect
 from tests.report.sweeps import FUSION_PARAMS, HOSTILE_NAMES, make_definition, run_trials
 from tests.support import command
 
-pytestmark = pytest.mark.usefixtures("sweeps")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("sweeps")]
 
 ROSIS = {"data.size": [32, 64], "train.max_updates": 3}
 

@@ -1,11 +1,14 @@
 """Tests of sweeps that run on Ray, from the command line."""
 
+import pytest
 import yaml
 
 from surg.engine.cache import StageCache
 from surg.search.record import open_sweep
 from tests.execution.watching import mlflow_differences
 from tests.support import TINY, TINY_OPTIONS, command, surg, surg_json
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_joint_script_searches_and_confirms_on_ray():

@@ -37,6 +37,7 @@ def test_every_configuration_of_every_table_builds_under_every_preset(name, numb
                 build_recipe(paper.recipe, preset | paper.set | table.set | row.set | column.set)
 
 
+@pytest.mark.slow
 def test_on_other_data_each_row_of_the_surgcss_tables_has_its_own_trial(tmp_path):
     paper, skipped = PAPERS["surgcss"], []
     assert list(paper.tables) == list("123456789")
@@ -80,6 +81,7 @@ def test_missing_test_frames_are_refused_before_any_training():
     assert not sweep_names()
 
 
+@pytest.mark.slow
 def test_the_tables_of_blending_backgrounds_and_fusion_get_a_score_in_every_cell():
     paper, runner = PAPERS["surgcss"], Runner()
     values = TINY | {
@@ -131,6 +133,7 @@ def small_paper(tmp_path):
     return str(path)
 
 
+@pytest.mark.slow
 def test_test_scores_are_shown_with_published_ones_but_not_stored(small_paper, capsys):
     def table(split):
         result = reproduce(small_paper, "tiny", preset="demo", overrides=TINY, split=split)
@@ -178,6 +181,7 @@ def test_a_misspelt_paper_table_or_key_is_refused(source, options, message):
         reproduce(source, "tiny", preset="demo", **{"overrides": {}} | options)
 
 
+@pytest.mark.slow
 def test_two_tables_run_on_ray_and_the_same_command_finds_them_done():
     words = ["reproduce", "surgcss", "--table", 3, "--table", 8, *TINY_OPTIONS]
     first = surg_json(*words)

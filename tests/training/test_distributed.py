@@ -1,10 +1,13 @@
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from tests.support import ROOT, environment, make_tiny
 from tests.training.cases import CASES
+
+pytestmark = pytest.mark.slow
 
 
 def test_two_workers_match_one_for_every_trainer(tmp_path):

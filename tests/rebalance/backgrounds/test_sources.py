@@ -207,6 +207,7 @@ print(json.dumps(report))
 """
 
 
+@pytest.mark.slow
 def test_a_new_source_is_one_file_and_planning_loads_no_heavy_library(tmp_path, pytestconfig):
     untrained, trained = blocks("docs/backgrounds.md", ["python"])
     examples = {"flat": RELEASED_EXAMPLE, "mean_fill": untrained, "mean_frame": trained}

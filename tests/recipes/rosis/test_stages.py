@@ -114,6 +114,7 @@ def package_and_load(recipe, entries, dataset, folder):
     return load_segmenter(folder, torch.device("cpu"))
 
 
+@pytest.mark.slow
 def test_a_trained_model_uses_its_text(tmp_path):
     """Train once, and check the metrics, another dataset, the packaged model and free text."""
     bars = make_bars(val_frames=24)

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import yaml
 from PIL import Image
 from typer.testing import CliRunner
@@ -11,6 +12,8 @@ from surg.engine.yaml_files import read_yaml
 from surg.search.space_loading import space_file
 from tests.rosis.bars import TINY
 from tests.support import surg_json
+
+pytestmark = pytest.mark.slow
 
 PREDICT_STAGES = {"predict-name", "predict-description", "predict-location"}
 

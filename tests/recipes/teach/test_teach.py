@@ -34,7 +34,7 @@ from tests.registry.sweeps import (
     run_trials,
 )
 
-pytestmark = pytest.mark.usefixtures("promoted_home")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("promoted_home")]
 
 
 @pytest.fixture
