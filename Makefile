@@ -1,7 +1,7 @@
 PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 INSTALLED := .venv/installed
-EXTRAS := backgrounds,cluster,onnx,dev
+EXTRAS := backgrounds,cluster,onnx,smp,dev
 
 .PHONY: install demo quick-test test loss-curves checksums lint
 

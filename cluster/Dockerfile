@@ -15,7 +15,8 @@ WORKDIR /opt/source
 COPY pyproject.toml constraints.txt ./
 RUN python -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
 e = p['optional-dependencies']; \
-print(*p['dependencies'], *e['backgrounds'], *e['cluster'], *e['onnx'], 'mlflow[auth]', sep='\n')" \
+print(*p['dependencies'], *e['backgrounds'], *e['cluster'], *e['onnx'], *e['smp'], \
+'mlflow[auth]', sep='\n')" \
     > requirements.txt \
     && pip install --no-cache-dir --constraint constraints.txt --requirement requirements.txt
 COPY README.md ./

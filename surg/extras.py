@@ -10,6 +10,7 @@ EXTRAS = {
     "backgrounds": {"diffusers": "diffusers", "torchmetrics": "torchmetrics"},
     "cluster": {"boto3": "boto3", "psycopg": "psycopg[binary]"},
     "onnx": {"onnx": "onnx", "onnxruntime": "onnxruntime", "onnxscript": "onnxscript"},
+    "smp": {"segmentation_models_pytorch": "segmentation-models-pytorch"},
 }
 
 

@@ -6,6 +6,8 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.fields import FieldInfo
 
+KEY_CONTEXT = "key"  # tells a field's serialiser that its value goes in a stage's key
+
 
 class Settings(BaseModel):
     """An immutable config that rejects unknown keys. A field's docstring documents it for users."""
@@ -30,7 +32,8 @@ class AddedLater:
 
 def dump_for_key(settings: Settings) -> dict[str, Any]:
     """Return the settings as JSON values, without the `AddedLater` ones that have their default."""
-    return settings.model_dump(mode="json", exclude=_added_and_unchanged(settings))
+    excluded = _added_and_unchanged(settings)
+    return settings.model_dump(mode="json", exclude=excluded, context=KEY_CONTEXT)
 
 
 def _added_and_unchanged(settings: Settings) -> dict[str, Any]:

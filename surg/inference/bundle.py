@@ -85,9 +85,14 @@ def open_bundle(folder: Path, device: Any = None) -> Any:
     """Return a bundle's segmenter. Raise UserError if its files are missing or damaged."""
     from safetensors import SafetensorError
 
-    read_bundle_metadata(folder)
+    requirements = read_bundle_metadata(folder).get("requirements", [])
     try:
         return loader.load_segmenter(folder, device)
+    except ModuleNotFoundError as error:
+        package = str(error.name).replace("_", "-")
+        if package not in requirements:
+            raise
+        raise UserError(f"This model needs a library. Run: pip install {package}") from error
     except (OSError, SafetensorError) as error:
         raise UserError(
             f"The model's files are incomplete or damaged ({error}). Copy or promote it again."

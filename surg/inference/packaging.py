@@ -8,7 +8,10 @@ from pathlib import Path
 from surg.inference.bundle import write_bundle
 from surg.models import cpu_ops, lookup, network, postprocess, segmenter
 from surg.models.build import BACKBONE_FILE, HEAD_FILE
+from surg.models.encoders import probing
 from surg.models.weights import read_metadata
+
+COMMON_REQUIREMENTS = ("numpy", "pillow", "safetensors", "torch")
 
 
 def package_model(
@@ -29,11 +32,12 @@ def package_model(
     shutil.copyfile(head, folder / HEAD_FILE)
     encoder = lookup.encoder_module(network.EncoderSpec.from_json(read_metadata(backbone)))
     decoder = lookup.decoder_module(network.DecoderSpec.from_json(read_metadata(head)).name)
+    libraries = [name for part in (encoder, decoder) for name in getattr(part, "REQUIREMENTS", ())]
     write_bundle(
         folder,
         classes=classes,
-        code=[cpu_ops, network, lookup, encoder, decoder, postprocess, segmenter],
-        requirements=["numpy", "pillow", "safetensors", "timm", "torch"],
+        code=[cpu_ops, network, lookup, probing, encoder, decoder, postprocess, segmenter],
+        requirements=sorted({*COMMON_REQUIREMENTS, *libraries}),
         facts={
             "size": size,
             "channels": channels,

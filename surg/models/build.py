@@ -3,7 +3,10 @@
 Backbone and head are separate files, so that results which share a backbone store it once.
 """
 
+import textwrap
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -15,11 +18,13 @@ from surg.models.cpu_ops import use_channels_last
 from surg.models.lookup import build_decoder, encoder_class
 from surg.models.network import Decoder, DecoderSpec, Encoder, EncoderSpec, SegmentationModel
 from surg.models.settings import Architecture, check_timm_name
-from surg.models.weights import fetch_pretrained, read_metadata, save_weights
+from surg.models.transformers_config import TIMM_PREFIX
+from surg.models.weights import encoder_weights_file, fetch_pretrained, read_metadata, save_weights
 from surg.settings import ExternalInput
 
 BACKBONE_FILE = "backbone.safetensors"
 HEAD_FILE = "head.safetensors"
+MAX_REASON_LENGTH = 200  # of a library's message within ours
 
 
 def complete_encoder_spec(architecture: Architecture, size: tuple[int, int]) -> EncoderSpec:
@@ -28,8 +33,9 @@ def complete_encoder_spec(architecture: Architecture, size: tuple[int, int]) -> 
     Raises:
         UserError: There is no such encoder, or it gives no feature maps.
     """
-    check_timm_name(architecture.backbone)
     spec = architecture.encoder_spec(size)
+    if spec.family == "timm":
+        check_timm_name(spec.name)
     dilate = architecture.decoder == "deeplab" and not architecture.frozen
     try:
         with torch.random.fork_rng([]):  # trying networks out must not change the random state
@@ -37,7 +43,7 @@ def complete_encoder_spec(architecture: Architecture, size: tuple[int, int]) -> 
     except Exception as error:  # a network's own code can raise anything
         raise UserError(
             f"model.backbone: '{architecture.backbone}' gives no feature maps for frames of "
-            f"{size[0]}×{size[1]} ({error}). Choose another encoder."
+            f"{size[0]}×{size[1]} ({_short_reason(error)}). Choose another encoder."
         ) from error
     return completed
 
@@ -45,10 +51,55 @@ def complete_encoder_spec(architecture: Architecture, size: tuple[int, int]) -> 
 def new_encoder(
     architecture: Architecture, weights: ExternalInput | None, size: tuple[int, int]
 ) -> Encoder:
-    """Build an encoder for frames of this size. It is random if `weights` is None."""
+    """Build an encoder for frames of this size. It is random if `weights` is None.
+
+    Raises:
+        UserError: The weights are damaged, or are not those of this encoder.
+    """
     spec = complete_encoder_spec(architecture, size)
-    encoder: Encoder = encoder_class(spec)(spec, fetch_pretrained(weights) if weights else None)
+    build: Callable[[EncoderSpec, Path | None], Encoder] = encoder_class(spec)
+    if weights is None:
+        return build(spec, None)
+    weights_file = fetch_pretrained(weights, encoder_weights_file)
+    try:
+        encoder = build(spec, weights_file)
+        if spec.family == "timm" and weights.location != TIMM_PREFIX + spec.name:
+            _check_nothing_is_random(encoder, weights_file)
+    except Exception as error:  # each file format and each library raises its own types
+        raise UserError(
+            f"model.weights: the weights in '{weights.location}' do not fit "
+            f"'{architecture.backbone}' ({_short_reason(error)}). Give that encoder's own weights, "
+            "or set model.weights=random."
+        ) from error
     return encoder
+
+
+@lru_cache(maxsize=16)  # a sweep checks each of its choices
+def check_weights_fit(
+    architecture: Architecture, weights: ExternalInput | None, size: tuple[int, int]
+) -> None:
+    """Raise the UserError that building this encoder would, before any stage starts."""
+    with torch.random.fork_rng([]):
+        new_encoder(architecture, weights, size)
+
+
+def _check_nothing_is_random(encoder: Encoder, weights_file: Path) -> None:
+    """Raise ValueError if building the encoder again, from the same file, gives other weights.
+
+    timm leaves a weight random if the file lacks it, and does not report that to its caller.
+    """
+    with torch.random.fork_rng([]):
+        rebuilt = dict(encoder_class(encoder.spec)(encoder.spec, weights_file).named_parameters())
+    missing = [
+        name for name, weight in encoder.named_parameters() if not weight.equal(rebuilt[name])
+    ]
+    if missing:
+        raise ValueError(f"{len(missing)} are missing, such as {missing[0]}")
+
+
+def _short_reason(error: Exception) -> str:
+    """Return the start of a library's message, which may list hundreds of weights."""
+    return textwrap.shorten(str(error), MAX_REASON_LENGTH, placeholder="…") or type(error).__name__
 
 
 def add_new_decoder(

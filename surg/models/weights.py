@@ -1,7 +1,7 @@
 """Writes our safetensors files, and finds pretrained ones on disk or on the Hugging Face hub."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
@@ -16,8 +16,10 @@ from surg.errors import UserError
 from surg.settings import ExternalInput
 
 Weights = dict[str, Tensor]
+FindFile = Callable[[str], Path]  # from a file, folder or hub name to a local path
 
 WEIGHTS_FILE = "model.safetensors"
+PYTORCH_WEIGHTS_FILE = "pytorch_model.bin"  # all that some older repositories have
 
 
 def save_weights(path: Path, tensors: Mapping[str, Tensor], metadata: object = None) -> None:
@@ -69,25 +71,56 @@ def pretrained_file(name: str, filename: str = WEIGHTS_FILE) -> Path:
         return Path(cached if isinstance(cached, str) else hf_hub_download(name, filename))
 
 
+def optional_pretrained_file(name: str, filename: str) -> Path | None:
+    """Return what `pretrained_file` does, or None if the folder or repository has no such file."""
+    local = Path(name).expanduser()
+    if local.is_dir():
+        return local / filename if (local / filename).is_file() else None
+    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    if not local.is_file():
+        with explain_download_errors(name, filename):
+            cached = try_to_load_from_cache(name, filename)
+        if cached is not None and not isinstance(cached, str):  # the hub has said so before
+            return None
+    try:
+        return pretrained_file(name, filename)
+    except UserError as error:
+        if isinstance(error.__cause__, RemoteEntryNotFoundError):
+            return None
+        raise
+
+
+def encoder_weights_file(name: str) -> Path:
+    """Return the path of an encoder's safetensors file or, failing that, of PyTorch's."""
+    for filename in (WEIGHTS_FILE, PYTORCH_WEIGHTS_FILE):
+        if path := optional_pretrained_file(name, filename):
+            return path
+    raise UserError(
+        f"'{name}' has no {WEIGHTS_FILE}. Save the weights there as one file, or give their path."
+    )
+
+
 @lru_cache(maxsize=64)
 def _cached_digest(path: Path, modified_ns: int) -> str:
     """Return the file's digest. `modified_ns` is only part of the cache's key."""
     return file_digest(path)
 
 
-def pretrained_source(name: str) -> ExternalInput:
+def pretrained_source(name: str, find: FindFile = pretrained_file) -> ExternalInput:
     """Return the weights' digest, which goes in stage keys, along with their location."""
-    path = pretrained_file(name)
+    path = find(name)
     digest = _cached_digest(path, path.stat().st_mtime_ns)
     return ExternalInput(digest=digest, location=name)
 
 
-def fetch_pretrained(source: ExternalInput) -> Path:
+def fetch_pretrained(source: ExternalInput, find: FindFile = pretrained_file) -> Path:
     """Return the path of the weights on this node.
 
     Raises:
         UserError: They no longer have the digest that is in the stage's key.
     """
-    if pretrained_source(source.location).digest != source.digest:
+    if pretrained_source(source.location, find).digest != source.digest:
         raise UserError(f"The weights '{source.location}' changed after this run was planned.")
-    return pretrained_file(source.location)
+    return find(source.location)

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from surg.engine.stage import Plan
+from surg.models.settings import backbone_identity
+from surg.models.transformers_config import is_transformers_name
 from surg.models.weights import pretrained_source
 from surg.settings import ExternalInput, walk_settings
 
@@ -15,6 +17,9 @@ def external_input_digests(plan: Plan, values: Mapping[str, Any]) -> dict[str, s
     for value in values.values():
         if isinstance(value, str) and os.path.isfile(value):  # noqa: PTH113 (Path.is_file may raise)
             digests[value] = pretrained_source(value).digest
+    backbone = values.get("model.backbone", "")
+    if is_transformers_name(backbone):
+        digests[f"{backbone} (config)"] = backbone_identity(backbone)
     for node in plan:
         if node.name == "data":  # a sweep records its dataset separately
             continue

@@ -22,7 +22,7 @@ from surg.models.build import (
     save_encoder,
 )
 from surg.models.network import Encoder, EncoderSpec
-from surg.models.settings import Architecture, ModelSettings
+from surg.models.settings import Architecture, BackboneName, ModelSettings
 from surg.pipeline.stage import Node, Stage, StageJob
 from surg.recipes.decode import DataSettings, load_frames
 from surg.settings import ExternalInput
@@ -108,7 +108,7 @@ def _write_features(
 class PretrainedFeatures(Features):
     """The features of the encoder that the `model` section names."""
 
-    backbone: str
+    backbone: BackboneName
     size: tuple[int, int]
     weights: ExternalInput | None
 

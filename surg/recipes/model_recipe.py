@@ -10,8 +10,9 @@ from surg.data.store.frames import Frames
 from surg.engine.entry import CacheEntry
 from surg.inference.packaging import package_model
 from surg.metrics.counts import Tables
-from surg.models.build import BACKBONE_FILE, HEAD_FILE, complete_encoder_spec
+from surg.models.build import BACKBONE_FILE, HEAD_FILE, check_weights_fit, complete_encoder_spec
 from surg.models.settings import ModelSettings
+from surg.models.transformers_config import is_transformers_name
 from surg.pipeline.recipe import Recipe
 from surg.recipes.decode import FRAMES_FILE, DataSettings
 from surg.recipes.evaluate import POSTPROCESS, Evaluate, load_postprocessor
@@ -61,8 +62,11 @@ class ModelRecipe(Recipe):
 def check_model(
     model: ModelSettings, size: tuple[int, int], presets: Mapping[str, Mapping[str, Any]]
 ) -> None:
-    """Raise UserError if the encoder is unknown, or gives no feature maps at this size."""
+    """Raise UserError if the model cannot be built at this size, or its weights do not fit it."""
+    model.check_decoder()
     # timm takes seconds to load, and a preset's encoder is known to work.
     known = [preset.get("model.backbone", ModelSettings().backbone) for preset in presets.values()]
-    if model.backbone not in known:
+    if model.weights not in ("pretrained", "random") or is_transformers_name(model.backbone):
+        check_weights_fit(model, model.weights_source(), size)
+    elif model.backbone not in known:
         complete_encoder_spec(model, size)

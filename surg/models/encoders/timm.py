@@ -1,6 +1,6 @@
 """Any timm network as an encoder: convolutional, hierarchical such as Swin, or a plain ViT."""
 
-from dataclasses import replace
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +9,12 @@ from torch import Tensor
 
 from ..cpu_ops import use_onednn_linear_layers
 from ..network import IMAGENET_MEAN, IMAGENET_STD, Encoder, EncoderSpec, upsample
+from .probing import choose_maps, first_working_spec, nearest_multiple
 
-MAX_STAGES = 4
-DILATED_OPTIONS = {"output_stride": 16, "out_indices": [1, 2, 3, 4]}
+REQUIREMENTS = ("timm",)
+DILATED_STRIDE = 16
+# Release 0.1.0 built every network with these, and without resizing the frames.
+DILATED_OPTIONS = {"output_stride": DILATED_STRIDE, "out_indices": [1, 2, 3, 4]}
 
 
 class TimmEncoder(Encoder):
@@ -64,50 +67,35 @@ class TimmEncoder(Encoder):
         `dilate` asks for output stride 16, where the network supports it. If no options work,
         this raises the network's last error.
         """
-        *preferred, last_resort = _candidate_options(spec, dilate=dilate)
-        for options in preferred:
-            try:
-                return cls._checked(replace(spec, options=options))
-            except (TypeError, ValueError, RuntimeError, AssertionError, IndexError):
-                continue  # timm has no way to ask what a network supports
-        return cls._checked(replace(spec, options=last_resort))
-
-    @classmethod
-    def _checked(cls, spec: EncoderSpec) -> EncoderSpec:
-        with torch.device("meta"):
-            cls(spec).eval()(torch.zeros(1, *spec.size, 3))
-        return spec
+        return first_working_spec(cls, spec, _candidate_options(spec, dilate=dilate))
 
 
-def _candidate_options(spec: EncoderSpec, *, dilate: bool) -> list[dict[str, Any]]:
-    """Return the options that may suit this network, best first."""
+def _candidate_options(spec: EncoderSpec, *, dilate: bool) -> Iterator[dict[str, Any]]:
+    """Yield the options that may suit this network, best first."""
     import timm
 
+    if dilate:
+        yield DILATED_OPTIONS
     with torch.device("meta"):
-        classifier: Any = timm.create_model(spec.name)
         extractor: Any = timm.create_model(spec.name, features_only=True)
     strides = [stage["reduction"] for stage in extractor.feature_info.info]
-    count = len(strides)
+    indices = choose_maps(strides)
+    is_plain = len(set(strides)) == 1
+    selections = [{"out_indices": indices}]
+    if is_plain:
+        selections.insert(0, {"blocks": indices})
 
-    stages: dict[str, Any]
-    if len(set(strides)) == 1:  # a plain ViT
-        earlier_block = max(0, count * 3 // 4 - 1)
-        stages = {"blocks": sorted({earlier_block, count - 1})}
-    else:
-        stages = {"out_indices": list(range(count))[-MAX_STAGES:]}
-
-    whole_patches = [strides[-1] * max(1, round(side / strides[-1])) for side in spec.size]
-    pretraining_size = list(classifier.pretrained_cfg["input_size"][1:])
-    candidates = []
-    if dilate and "blocks" not in stages:
-        candidates += [DILATED_OPTIONS, stages | {"output_stride": 16}]
-    if classifier.pretrained_cfg.get("fixed_input_size") or "blocks" in stages:
-        candidates.append(stages | {"resize": whole_patches, "img_size": whole_patches})
-    else:
-        candidates.append(stages)
-    candidates.append(stages | {"resize": whole_patches})
-    candidates.append(stages | {"resize": pretraining_size})
-    return candidates
+    config = extractor.pretrained_cfg
+    size = nearest_multiple(spec.size, strides[-1])
+    if dilate and not is_plain and not config.get("fixed_input_size"):
+        dilated_size = nearest_multiple(spec.size, DILATED_STRIDE)
+        yield {"out_indices": indices, "output_stride": DILATED_STRIDE, "resize": dilated_size}
+    for selection in selections:
+        if is_plain or config.get("fixed_input_size"):
+            yield selection | {"resize": size, "img_size": size}
+        yield selection | {"resize": size}
+    for selection in selections:
+        yield selection | {"resize": list(config["input_size"][1:])}
 
 
 ENCODER = TimmEncoder
