@@ -85,6 +85,10 @@ def test_missing_weights_are_refused(tmp_path):
         check_model(ModelSettings(backbone="test_resnet", weights=str(tmp_path)), SIZE, {})
 
 
-def test_a_network_without_feature_maps_is_refused():
-    with pytest.raises(UserError, match=r"model\.backbone: 'convit_tiny' gives no feature maps"):
-        check_model(ModelSettings(backbone="convit_tiny"), SIZE, {})
+def test_a_network_without_feature_maps_is_refused(monkeypatch):
+    def tokens_only(self, pixels, **options):
+        return [self.forward_features(pixels)]
+
+    monkeypatch.setattr(timm.models.VisionTransformer, "forward_intermediates", tokens_only)
+    with pytest.raises(UserError, match=r"model\.backbone: 'test_vit' gives no feature maps"):
+        check_model(ModelSettings(backbone="test_vit"), SIZE, {})
