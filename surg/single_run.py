@@ -66,6 +66,7 @@ def run_recipe(
     precision = recipe.resolve_precision(best_precision(workspace.device))
     dataset = find_dataset(data)
     plan = recipe.full_plan(dataset, precision, diagnose=diagnose)
+    recipe.check_user_code(plan)
     name = f"{pipeline} on {data}"
 
     def protect_from_pruning(*_: object) -> None:

@@ -21,6 +21,8 @@ from surg.settings import Settings
 from surg.training.device import autocast
 from surg.training.learner import TrainingContext
 
+SELF = "self"  # as a `base_method`, it stands for the method that names it
+
 
 @dataclass(frozen=True, kw_only=True)
 class StepContext:
@@ -80,8 +82,11 @@ class Method(nn.Module):
 
     # Part of the stage's key. Raise it when a release of surg changes the method's results.
     version: ClassVar[int] = 1
-    # The method that trains the base step. Methods that name the same one share that stage.
+    # The method that trains the base step, or "self". Methods that name the same one share it.
     base_method: ClassVar[str] = "ft"
+    # If it trains the base step itself: the options that have no effect there. Trials that differ
+    # only in these share that stage.
+    incremental_only_options: ClassVar[tuple[str, ...]] = ()
     needs_teacher: ClassVar[bool] = True  # whether `losses` reads the teacher's output
     replayable: ClassVar[bool] = True  # whether an update can be replayed as a CUDA graph
 

@@ -23,7 +23,7 @@ class StepSchedule(HeadSchedule):
     layer_decay: Annotated[float, AddedLater] = Field(1.0, gt=0, le=1)
     """Each backbone block's learning rate, relative to the next one's. About 0.8 suits a ViT."""
     loss: Annotated[str, AddedLater] = "cross_entropy"
-    """`cross_entropy`, `dice`, `focal`, or a weighted sum such as `cross_entropy+0.5*dice`."""
+    """`cross_entropy`, `dice`, `focal`, `file.py:Class`, or a sum such as `focal+0.5*dice`."""
     coarse_loss: Annotated[bool, AddedLater] = False
     """Compute the loss on one pixel in 16, instead of upsampling the logits."""
     flip: bool = True

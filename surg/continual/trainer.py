@@ -18,6 +18,7 @@ from surg.continual.schedule import HeadSchedule, StepSchedule
 from surg.continual.scoring import full_model_predictor, score_split
 from surg.data.store.frames import Frames
 from surg.engine.entry import Curves
+from surg.engine.user_code.importer import class_name_of, is_class_id
 from surg.models.build import grow_classifier
 from surg.models.network import Output, SegmentationModel, upsample_logits
 from surg.models.weights import Weights
@@ -83,6 +84,8 @@ class StepLearner(Learner):
             for name in self._loss_weights
             if name != METHODS_OWN_LOSS
         }
+        if any(map(is_class_id, self._added_losses)):  # a user's loss may read values on the host
+            self.replayable = False
 
         videos = frames.video[self._batches.rows]
         self._unlabelled = frames.unlabelled[videos][:, step.channels]  # frames × channels
@@ -152,7 +155,8 @@ class StepLearner(Learner):
         if self._step.old:  # they are labelled as background, so predicting them is no error
             logits, labels = merge_old_into_background(logits, labels, self._step.old_channel_count)
         for name, loss in self._added_losses.items():
-            losses[name] = losses.get(name, 0) + self._loss_weights[name] * loss(logits, labels)
+            curve = class_name_of(name)  # MLflow refuses a class id as a metric's name
+            losses[curve] = losses.get(curve, 0) + self._loss_weights[name] * loss(logits, labels)
         return losses
 
     def parameter_groups(self) -> list[ParameterGroup]:

@@ -4,6 +4,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from surg.engine.user_code.importer import UserFile
+
 LATENCY = "latency_ms"
 
 
@@ -18,6 +20,7 @@ class Task(BaseModel):
     inputs: dict[str, str] = {}  # an external file's location → the digest that the driver saw
     edits: dict[str, str] | None = None  # the edited code that the driver saw; None: not checked
     requeued: bool = False  # Tune lost the actor that sent this trial before
+    user_files: dict[str, UserFile] = {}  # by the path in `values`, which a node may lack
     diagnose: bool = False
     latency: bool = False  # whether to measure it
     precision: str | None = None  # None: the broker fills in the sweep's

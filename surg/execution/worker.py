@@ -148,7 +148,7 @@ def plan_task(task: Task) -> tuple[Recipe, Dataset, Plan]:
     Raises:
         StoppedError: An input file or the code differs from what the driver saw.
     """
-    recipe = build_recipe(task.pipeline, task.values)
+    recipe = build_recipe(task.pipeline, task.values, task.user_files)
     precision = recipe.resolve_precision(cast(Precision, task.precision))
     dataset = _open_dataset(task.dataset_id, os.environ.get("SURG_HOME"))
     plan = recipe.full_plan(dataset, precision, diagnose=task.diagnose)

@@ -13,12 +13,14 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from surg.engine.user_code.importer import is_class_id
 from surg.errors import UserError
 from surg.models.cpu_ops import use_channels_last
 from surg.models.lookup import build_decoder, encoder_class
 from surg.models.network import Decoder, DecoderSpec, Encoder, EncoderSpec, SegmentationModel
 from surg.models.settings import Architecture, check_timm_name
 from surg.models.transformers_config import TIMM_PREFIX
+from surg.models.user_encoders import new_user_encoder
 from surg.models.weights import encoder_weights_file, fetch_pretrained, read_metadata, save_weights
 from surg.settings import ExternalInput
 
@@ -34,6 +36,8 @@ def complete_encoder_spec(architecture: Architecture, size: tuple[int, int]) -> 
         UserError: There is no such encoder, or it gives no feature maps.
     """
     spec = architecture.encoder_spec(size)
+    if is_class_id(spec.family):
+        return spec
     if spec.family == "timm":
         check_timm_name(spec.name)
     dilate = architecture.decoder == "deeplab" and not architecture.frozen
@@ -57,6 +61,8 @@ def new_encoder(
         UserError: The weights are damaged, or are not those of this encoder.
     """
     spec = complete_encoder_spec(architecture, size)
+    if is_class_id(spec.family):
+        return new_user_encoder(spec, weights)
     build: Callable[[EncoderSpec, Path | None], Encoder] = encoder_class(spec)
     if weights is None:
         return build(spec, None)
@@ -167,8 +173,13 @@ def load_encoder(path: Path, device: torch.device) -> Encoder:
 
 
 def load_head(path: Path, device: torch.device) -> Decoder:
-    with torch.device("meta"):  # skips random initialisation, which takes longer than loading
-        head = build_decoder(DecoderSpec.from_json(read_metadata(path)))
+    spec = DecoderSpec.from_json(read_metadata(path))
+    if is_class_id(spec.name):  # it may hold tensors that are not in the file
+        with torch.random.fork_rng([]):
+            head = build_decoder(spec).to(device)
+    else:
+        with torch.device("meta"):  # skips random initialisation, which takes longer than loading
+            head = build_decoder(spec)
     head.load_state_dict(load_file(path, str(device)), assign=True)
     use_channels_last(head)
     return head.eval()

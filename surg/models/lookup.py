@@ -1,9 +1,13 @@
-"""Finds the class of an encoder or a decoder by the name in its spec."""
+"""Finds the class of an encoder or a decoder by the name in its spec.
+
+The name is that of a built-in module, or the id of a user's class.
+"""
 
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from ..engine.user_code.importer import import_class, is_class_id
 from .network import Decoder, DecoderSpec, EncoderSpec
 
 
@@ -12,7 +16,7 @@ def encoder_module(spec: EncoderSpec) -> ModuleType:
 
 
 def encoder_class(spec: EncoderSpec) -> Any:
-    return encoder_module(spec).ENCODER
+    return import_class(spec.family) if is_class_id(spec.family) else encoder_module(spec).ENCODER
 
 
 def decoder_module(name: str) -> ModuleType:
@@ -20,6 +24,10 @@ def decoder_module(name: str) -> ModuleType:
     return import_module(f".decoders.{name.partition('.')[0]}", __package__)
 
 
+def decoder_class(name: str) -> Any:
+    return import_class(name) if is_class_id(name) else decoder_module(name).DECODER
+
+
 def build_decoder(spec: DecoderSpec) -> Decoder:
-    decoder: Decoder = decoder_module(spec.name).DECODER(spec)
+    decoder: Decoder = decoder_class(spec.name)(spec)
     return decoder

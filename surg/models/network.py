@@ -66,7 +66,7 @@ def with_fine_map(images: Tensor, maps: list[Tensor]) -> list[Tensor]:
 class EncoderSpec:
     """All that it takes to build an encoder. It is stored with the weights."""
 
-    family: str  # a module of `encoders`, or a user's `file.py:Class`
+    family: str  # a module of `encoders`, or the id of a user's class
     name: str = ""  # of the network within its family
     size: tuple[int, int] = (0, 0)  # of the frames
     frozen: bool = False

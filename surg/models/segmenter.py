@@ -15,6 +15,7 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ..engine.user_code.importer import known_classes, read_bundled_classes
 from .lookup import build_decoder, encoder_class
 from .network import DecoderSpec, EncoderSpec, SegmentationModel, upsampled_argmax
 from .postprocess import Postprocessor
@@ -31,6 +32,7 @@ class SemanticSegmenter:
         self.class_ids: list[int] = metadata["channels"]  # of each output channel
         self.device = device
         self.postprocess = Postprocessor(**metadata["postprocess"])
+        known_classes.update(read_bundled_classes(folder))
         encoder_spec = EncoderSpec.from_json(metadata["backbone"])
         backbone = encoder_class(encoder_spec)(encoder_spec)
         head = build_decoder(DecoderSpec.from_json(metadata["head"]))

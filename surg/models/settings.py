@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import Field, PlainSerializer, PositiveInt, SerializationInfo, field_validator
 
 from surg.digests import json_digest
+from surg.engine.user_code.importer import is_class_id
 from surg.errors import UserError, suggest
 from surg.extras import require_extra
 from surg.models import decoders, lookup
@@ -15,6 +16,7 @@ from surg.models.transformers_config import (
     is_transformers_name,
     read_transformers_options,
 )
+from surg.models.user_encoders import own_weights
 from surg.models.weights import encoder_weights_file, pretrained_source
 from surg.settings import KEY_CONTEXT, AddedLater, ExternalInput, Settings
 
@@ -44,11 +46,11 @@ def decoder_names() -> list[str]:
 
 class Architecture(Settings):
     backbone: BackboneName = "resnet18.a1_in1k"
-    """The encoder: a timm network, or a transformers vision model's hub id or folder."""
+    """The encoder: a timm network, a transformers model's hub id or folder, or `file.py:Class`."""
     frozen: Annotated[bool, AddedLater] = False
     """Keep the encoder's weights. Its features are then computed once, and stored."""
     decoder: Annotated[str, AddedLater] = "deeplab"
-    """`deeplab`, `conv`, `linear`, or one of segmentation-models-pytorch's, such as `smp.unet`."""
+    """`deeplab`, `conv`, `linear`, one of smp's such as `smp.unet`, or `file.py:Class`."""
     channels: int = Field(96, ge=4, le=2048)
     """Width of the decoder."""
     aspp_rates: tuple[PositiveInt, ...] = (2, 4, 6)
@@ -60,12 +62,14 @@ class Architecture(Settings):
     @classmethod
     def _check_decoder_exists(cls, name: str) -> str:
         names = decoder_names()
-        if name not in names:
+        if name not in names and not is_class_id(name):
             raise ValueError(f"'{name}' is not a decoder. {suggest(name, names)}")
         return name
 
     def encoder_spec(self, size: tuple[int, int]) -> EncoderSpec:
         """Return the encoder's spec, as far as these settings determine it."""
+        if is_class_id(self.backbone):
+            return EncoderSpec(family=self.backbone, size=size, frozen=self.frozen)
         if is_transformers_name(self.backbone):
             options = read_transformers_options(self.backbone)
             return EncoderSpec(
@@ -78,7 +82,7 @@ class Architecture(Settings):
         return lookup.encoder_class(self.encoder_spec((0, 0)))
 
     def decoder_class(self) -> type[Decoder]:
-        return lookup.decoder_module(self.decoder).DECODER
+        return lookup.decoder_class(self.decoder)
 
     def check_decoder(self) -> None:
         """Raise UserError if the decoder's library is missing, or it cannot use these settings."""
@@ -97,6 +101,8 @@ class ModelSettings(Architecture):
         """Return the encoder's initial weights, or None if they are random."""
         if self.weights == "random":
             return None
+        if self.weights == "pretrained" and is_class_id(self.backbone):
+            return own_weights(self.encoder_class())
         if self.weights != "pretrained":
             return _find_weights(self.weights, key="model.weights")
         if is_transformers_name(self.backbone):

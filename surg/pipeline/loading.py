@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from surg.engine.dotted_keys import Values, flatten, nest, top_level_name
+from surg.engine.user_code.importer import UserFile
 from surg.engine.validation import validate
 from surg.engine.yaml_files import read_yaml
 from surg.errors import UserError, suggest
 from surg.pipeline.recipe import Recipe
+from surg.pipeline.user_classes import load_user_settings
 
 BUILT_IN_PACKAGE = "surg.recipes"
 ENTRY_POINT_GROUP = "surg.pipelines"  # other packages add a Recipe through it
@@ -37,11 +39,20 @@ def recipe_class(pipeline: str) -> type[Recipe]:
     raise UserError(f"'{pipeline}' is neither a pipeline nor a YAML file. {hint}")
 
 
-def build_recipe(pipeline: str, values: Mapping[str, Any]) -> Recipe:
-    """Build a recipe from values by dotted key. Missing keys take the pipeline's defaults."""
+def build_recipe(
+    pipeline: str, values: Mapping[str, Any], user_files: Mapping[str, UserFile] | None = None
+) -> Recipe:
+    """Build a recipe from values by dotted key. Missing keys take the pipeline's defaults.
+
+    The file of a `file.py:Class` is taken from `user_files`, or else from disk.
+    """
     config = recipe_class(pipeline)
     migrated = config.migrate_values(dict(values))
-    return validate(config, nest(_default_values(config) | migrated))
+    user_settings = load_user_settings(migrated, user_files or {})
+    resolved = {key: setting.resolved for key, setting in user_settings.items()}
+    recipe = validate(config, nest(_default_values(config) | migrated | resolved))
+    recipe.user_settings.update(user_settings)
+    return recipe
 
 
 @cache
@@ -51,8 +62,9 @@ def _default_values(config: type[Recipe]) -> Values:
 
 
 def recipe_values(recipe: Recipe) -> Values:
-    """Return every setting of a recipe, by dotted key."""
-    return flatten(recipe.model_dump(mode="json"))
+    """Return every setting of a recipe, by dotted key. Users' classes are named as given."""
+    given = {key: setting.given for key, setting in recipe.user_settings.items()}
+    return flatten(recipe.model_dump(mode="json")) | given
 
 
 def resolve_recipe(

@@ -6,15 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
 from surg.data.store.dataset import Dataset
 from surg.engine.dotted_keys import Values
-from surg.engine.edits.snapshot import current_code, qualified_names
+from surg.engine.edits.snapshot import current_code
 from surg.engine.entry import CacheEntry
 from surg.engine.stage import Plan
+from surg.engine.user_code.files import code_roots
+from surg.engine.user_code.importer import UserFile
 from surg.errors import UserError
 from surg.metrics.counts import Tables
+from surg.pipeline.user_classes import UserSetting
 from surg.settings import Settings
 from surg.training.device import Precision
 
@@ -35,6 +38,19 @@ class Recipe(Settings):
     """For training; `auto` takes bfloat16 where the device has it. Scoring is always float32."""
     workers: int = Field(1, ge=1, le=1024)
     """Workers that share each long training of a sweep. `batch_size` stays the global batch."""
+
+    _user_settings: dict[str, UserSetting] = PrivateAttr(default_factory=dict)
+
+    @property
+    def user_settings(self) -> dict[str, UserSetting]:
+        """The settings that were given as `file.py:Class`, by key. Their fields hold class ids."""
+        return self._user_settings
+
+    @property
+    def user_files(self) -> dict[str, UserFile]:
+        """The files that those settings name, by the path that was given."""
+        settings = self._user_settings.values()
+        return {path: file for setting in settings for path, file in setting.files.items()}
 
     @classmethod
     def migrate_values(cls, values: Values) -> Values:
@@ -64,6 +80,9 @@ class Recipe(Settings):
     def check(self) -> None:
         """Raise UserError for mistakes that take too long to look for in every trial."""
 
+    def check_user_code(self, plan: Plan) -> None:
+        """Raise UserError if one of the user's own classes would fail in this plan."""
+
     def package(self, entries: Mapping[str, CacheEntry], dataset: Dataset, folder: Path) -> None:
         """Fill `folder` with a standalone model; see `surg.inference.bundle`."""
         raise UserError(f"Models of the {self.pipeline} pipeline cannot be promoted.")
@@ -91,6 +110,6 @@ class Recipe(Settings):
         nodes = []
         for node in plan:
             workers = self.workers if node.stage.data_parallel else node.workers
-            edits = code.digest_of_edits(qualified_names(node.stage.classes_used()))
+            edits = code.digest_of_edits(code_roots(node.stage.classes_used()))
             nodes.append(replace(node, workers=workers, code=edits))
         return nodes

@@ -8,6 +8,8 @@ from surg.continual.scoring import score_split
 from surg.data.store.dataset import Dataset
 from surg.data.store.frames import Frames
 from surg.engine.entry import CacheEntry
+from surg.engine.stage import Plan
+from surg.engine.user_code.importer import is_class_id
 from surg.inference.packaging import package_model
 from surg.metrics.counts import Tables
 from surg.models.build import BACKBONE_FILE, HEAD_FILE, check_weights_fit, complete_encoder_spec
@@ -17,6 +19,7 @@ from surg.pipeline.recipe import Recipe
 from surg.recipes.decode import FRAMES_FILE, DataSettings
 from surg.recipes.evaluate import POSTPROCESS, Evaluate, load_postprocessor
 from surg.recipes.features import FEATURES
+from surg.recipes.user_code_checks import check_user_code
 
 
 class ModelRecipe(Recipe):
@@ -37,6 +40,10 @@ class ModelRecipe(Recipe):
                 entries[POSTPROCESS] if POSTPROCESS in parents else None
             ),
         )
+
+    def check_user_code(self, plan: Plan) -> None:
+        if self.user_settings:
+            check_user_code(plan, self.data.size)
 
     def score_packaged(
         self, segmenter: Any, entries: Mapping[str, CacheEntry], dataset: Dataset, split: str
@@ -64,6 +71,8 @@ def check_model(
 ) -> None:
     """Raise UserError if the model cannot be built at this size, or its weights do not fit it."""
     model.check_decoder()
+    if is_class_id(model.backbone):  # `check_user_code` tries it, and explains its errors
+        return
     # timm takes seconds to load, and a preset's encoder is known to work.
     known = [preset.get("model.backbone", ModelSettings().backbone) for preset in presets.values()]
     if model.weights not in ("pretrained", "random") or is_transformers_name(model.backbone):

@@ -19,6 +19,7 @@ from surg.recipes.surgcss.base_recipe import ClassIncrementalRecipe
 from surg.recipes.surgcss.inpaint import BACKGROUNDS_FILE
 from surg.recipes.surgcss.memory import CUTOUTS_FILE
 from surg.recipes.teach.recipe import ParentSettings, Teach
+from surg.recipes.teach.user_code import store_parent_classes
 from surg.registry.lineage import LINEAGE_FILE, Lineage
 from surg.registry.versions import BUNDLE_PATH, fetch_model
 from surg.training.device import Precision
@@ -65,6 +66,7 @@ def prepare_teaching(
             size=size,
             known=tuple(teaching_data.known),
             new=tuple(teaching_data.new),
+            code=store_parent_classes(bundle),
             backbone=store_file(bundle / BACKBONE_FILE),
             frozen=EncoderSpec.from_json(metadata["backbone"]).frozen,
             head=store_file(bundle / HEAD_FILE),

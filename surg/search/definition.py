@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from surg.engine.dotted_keys import Values
+from surg.engine.user_code.importer import UserFile
 from surg.redact import redacted
 from surg.search.space import Parameter, Space, canonical_json
 from surg.search.trial import Trial
@@ -15,7 +16,7 @@ if TYPE_CHECKING:  # `surg status` reads a definition, and must not wait for tor
     from surg.pipeline.recipe import Recipe
     from surg.training.device import Precision
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class Definition(Settings):
@@ -29,6 +30,8 @@ class Definition(Settings):
     values: Values  # every field of the recipe
     inputs: dict[str, str]  # location → digest, of the weights and prompts that the recipe names
     edits: dict[str, str] | None = None  # edited code → its digest; format 1 did not record it
+    # The text of each `file.py` that the values name. Trials and promotion read it from here.
+    user_files: dict[str, UserFile] = {}  # noqa: RUF012
     space: Space  # with `recipe` and `set` already folded into `values`
     reach: dict[str, list[str]] = {}  # noqa: RUF012 (searched key → the stages that it affects)
 
@@ -52,7 +55,7 @@ class Definition(Settings):
         """Build the recipe of the trial with these params."""
         from surg.pipeline.loading import build_recipe
 
-        return build_recipe(self.pipeline, self.trial_values(params))
+        return build_recipe(self.pipeline, self.trial_values(params), self.user_files)
 
     def plan(self, params: Mapping[str, Any], dataset: "Dataset", precision: str | None) -> "Plan":
         """Return the plan that a worker would run for these params.
@@ -111,9 +114,12 @@ class Definition(Settings):
     def code_changed_since(self, earlier: "Definition", trials: Sequence[Trial]) -> list[str]:
         """Return the files with changes to code that the earlier definition's trials used."""
         from surg.engine.edits.sources import is_built_in
-        from surg.pipeline.edits import changed_code
+        from surg.pipeline.edits import changed_code, changed_user_code
         from surg.pipeline.loading import recipe_class
 
+        values = [earlier.trial_values(trial.params) for trial in trials]
+        if files := changed_user_code(values, earlier.user_files, self.user_files):
+            return files
         recorded = earlier.edits
         if recorded is None:  # assume that surg was unedited, and the plug-ins were as they are now
             current = self.edits or {}

@@ -118,6 +118,7 @@ class Driver:
             inputs=definition.inputs,
             edits=definition.edits,
             requeued=requeued,
+            user_files=definition.user_files,
             diagnose=definition.space.diagnose,
             latency=any(objective.metric == LATENCY for objective in definition.space.against),
             thresholds={} if self._is_confirming else self._pruning.for_trial(trial.params),

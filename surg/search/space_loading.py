@@ -72,10 +72,12 @@ def define_sweep(
         pipeline=pipeline,
         values=recipe_values(recipe),
         inputs={},
+        user_files=recipe.user_files,
         space=_without_pinned_keys(space, overrides),
     )
     checker = _SpaceChecker(definition, dataset)
-    definition = definition.model_copy(update={"space": checker.check_space()})
+    space = checker.check_space()
+    definition = definition.model_copy(update={"space": space, "user_files": checker.user_files})
     _check_objectives(definition, dataset)
     return definition.model_copy(
         update={
@@ -108,9 +110,10 @@ class _SpaceChecker:
     def __init__(self, definition: Definition, dataset: Dataset) -> None:
         self._definition = definition
         self._dataset = dataset
-        # Both cover every configuration that was tried.
+        # These cover every configuration that was tried.
         self.input_digests: dict[str, str] = {}
         self.plans: list[Plan] = []
+        self.user_files = dict(definition.user_files)
 
     def check_space(self) -> Space:
         space = self._definition.space
@@ -174,9 +177,11 @@ class _SpaceChecker:
 
     def _check_configuration(self, configuration: Values, where: str) -> Values:
         try:
-            recipe = self._definition.recipe(configuration)
+            values = self._definition.trial_values(configuration)
+            recipe = build_recipe(self._definition.pipeline, values, self.user_files)
             recipe.check()
             plan = recipe.plan(self._dataset, "float32")
+            recipe.check_user_code(plan)
         except UserError as error:
             if not configuration:
                 raise
@@ -184,6 +189,7 @@ class _SpaceChecker:
             raise UserError(f"{where}: {error}") from None
         resolved = recipe_values(recipe)
         self.plans.append(plan)
+        self.user_files |= recipe.user_files
         self.input_digests |= external_input_digests(plan, resolved)
         return {key: resolved.get(key, value) for key, value in configuration.items()}
 

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from surg.data.store.frames import Rows
+from surg.engine.user_code.importer import is_class_id
 from surg.models.lookup import encoder_class
 from surg.models.network import Encoder, EncoderSpec, with_fine_map
 from surg.models.weights import save_weights
@@ -21,8 +22,9 @@ STORED_TYPE = torch.float16
 
 
 def bytes_per_frame(spec: EncoderSpec) -> int:
-    """Return the size of one frame's stored features, without computing any."""
-    with torch.random.fork_rng([]), torch.device("meta"):
+    """Return the size of one frame's stored features."""
+    device = "cpu" if is_class_id(spec.family) else "meta"  # a user's code may need real values
+    with torch.random.fork_rng([]), torch.device(device), torch.no_grad():
         maps = encoder_class(spec)(spec).eval().encode(torch.zeros(1, *spec.size, 3))
     return sum(feature_map.numel() for feature_map in maps) * STORED_TYPE.itemsize
 

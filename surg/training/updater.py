@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from surg.engine.user_code.importer import is_from_user_file
 from surg.training.device import autocast
 from surg.training.distributed import GradientAverager, shard_batch, world_size
 from surg.training.learner import Batch, Learner, TrainingContext
@@ -44,6 +45,9 @@ class Updater:
         self._context = context
         self._on_gpu = context.device.type == "cuda"
         self._averager = GradientAverager(context.device)
+        # A user's own code may read values on the host, which a graph cannot capture.
+        has_user_code = any(map(is_from_user_file, learner.modules()))
+        self._replayable = learner.replayable and not has_user_code
         self._warm_ups_done = 0
         self._stream = torch.cuda.Stream(context.device) if self._on_gpu else None
         self._graph: torch.cuda.CUDAGraph | None = None
@@ -57,7 +61,7 @@ class Updater:
         """
         self._set_learning_rate(learning_rate)
         batch = {name: self._to_device(tensor) for name, tensor in shard_batch(batch).items()}
-        if self._stream is None or not self._learner.replayable or world_size() > 1:
+        if self._stream is None or not self._replayable or world_size() > 1:
             return self._run(batch)
         if self._warm_ups_done < WARM_UP_UPDATES:
             return self._warm_up(batch, self._stream)

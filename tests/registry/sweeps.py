@@ -53,6 +53,7 @@ def run_trials(name, definition, trials, edit_outcome=lambda outcome: None):
                 values=definition.trial_values(params),
                 dataset_id=definition.dataset_id,
                 metric=definition.space.objective.metric,
+                user_files=definition.user_files,
                 precision="float32",
             )
             outcome = run_task(Runner(), task)

@@ -1,14 +1,18 @@
 """Incremental methods, and the look-up of a method by its name.
 
 Each module here is one method. The module's name is the method's, and its `METHOD` is the class.
-Other packages add methods through the `surg.methods` entry-point group.
+Other packages add methods through the `surg.methods` entry-point group. A recipe can also name
+one as `file.py:Class`, which arrives here as a class id.
 """
 
 import pkgutil
 from functools import cache
 from importlib import import_module, metadata
+from typing import Any
 
-from surg.continual.method import Method
+from surg.continual.method import SELF, Method, TrainingPlan
+from surg.engine.user_code.files import find_user_class
+from surg.engine.user_code.importer import is_class_id
 from surg.errors import UserError, suggest
 
 ENTRY_POINT_GROUP = "surg.methods"
@@ -35,9 +39,29 @@ def _load_plug_in(entry: metadata.EntryPoint) -> type[Method]:
     return method
 
 
+def resolve_base_step(
+    name: str, options: dict[str, Any], plan: TrainingPlan
+) -> tuple[str, dict[str, Any]]:
+    """Return the name and the options of the method that trains the base step of `name`'s plan.
+
+    A method that trains the base step itself has its own options there, unless its plan states any.
+    """
+    method, _version = find_method(name)
+    base_name = name if plan.base_method == SELF else plan.base_method
+    base_method, _version = find_method(base_name)
+    base_options = plan.base_options
+    if base_method is method and not base_options:
+        unused = method.incremental_only_options
+        base_options = {option: value for option, value in options.items() if option not in unused}
+    return base_name, base_method.Config(**base_options).model_dump(mode="json")
+
+
 @cache
 def find_method(name: str) -> tuple[type[Method], str]:
     """Return the method's class, and the version that goes in its stages' keys."""
+    if is_class_id(name):
+        own: type[Method] = find_user_class(name, Method)
+        return own, str(own.version)
     if name in _built_in_names():
         module = import_module(f"{__name__}.{name}")
         if not hasattr(module, "METHOD"):

@@ -25,6 +25,7 @@ class LwFMC(Method):
         """Weight of the distillation, which is a sum over the old channels."""
 
     base_method = "lwf_mc"  # the outputs are sigmoids from the start
+    incremental_only_options = ("distillation",)
     config: Config
 
     def losses(self, student: Output, teacher: Output | None, labels: Tensor) -> dict[str, Tensor]:

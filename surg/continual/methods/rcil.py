@@ -54,6 +54,7 @@ class RCIL(MiB):
 
     version = MiB.version + 1
     base_method = "rcil"  # both branches train from the start
+    incremental_only_options = tuple(Config.model_fields)
     config: Config
 
     @classmethod

@@ -40,12 +40,12 @@ def parse_module(source: bytes, module: str, package: str) -> ParsedModule:
     statements: dict[str, list[ast.stmt]] = defaultdict(list, {MODULE_BODY: []})
     aliases: dict[str, str] = {}
     imports = set()
-    for statement in _top_level_statements(tree.body):
+    for statement in top_level_statements(tree.body):
         if isinstance(statement, Import) and statement.names[0].name != "*":
             aliases |= _aliases(statement, package)
-            imports.update(_imported_names(statement, package))
+            imports.update(imported_names(statement, package))
         else:
-            for name in _defined_names(statement) or [MODULE_BODY]:
+            for name in defined_names(statement) or [MODULE_BODY]:
                 statements[name].append(statement)
 
     definitions = {
@@ -66,7 +66,7 @@ def parse_module(source: bytes, module: str, package: str) -> ParsedModule:
     return ParsedModule(definitions, frozenset(imports))
 
 
-def _top_level_statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
+def top_level_statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
     """Yield the statements, with `if TYPE_CHECKING:` unpacked and a script's main block dropped."""
     for statement in body:
         if not isinstance(statement, ast.If):
@@ -77,7 +77,7 @@ def _top_level_statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
             yield statement
 
 
-def _defined_names(statement: ast.stmt) -> list[str]:
+def defined_names(statement: ast.stmt) -> list[str]:
     """Return the names that a `def`, a `class`, a `type` or a plain assignment binds."""
     if isinstance(statement, ast.TypeAlias):
         return [statement.name.id]
@@ -91,7 +91,7 @@ def _defined_names(statement: ast.stmt) -> list[str]:
     return []
 
 
-def _imported_names(statement: Import, package: str) -> list[str]:
+def imported_names(statement: Import, package: str) -> list[str]:
     """Return the fully dotted name of everything that the statement imports."""
     if isinstance(statement, ast.Import):
         return [alias.name for alias in statement.names]
@@ -103,7 +103,7 @@ def _imported_names(statement: Import, package: str) -> list[str]:
 def _aliases(statement: Import, package: str) -> dict[str, str]:
     """Return the local names that an import binds, each with what it stands for."""
     aliases = {}
-    for alias, target in zip(statement.names, _imported_names(statement, package), strict=True):
+    for alias, target in zip(statement.names, imported_names(statement, package), strict=True):
         if isinstance(statement, ast.Import) and not alias.asname:
             target = target.partition(".")[0]  # `import a.b` binds `a`
         aliases[alias.asname or target.rpartition(".")[2]] = target
@@ -114,7 +114,7 @@ def _used_names(nodes: Iterable[ast.AST], module: str, package: str) -> Iterator
     """Yield each name or chain of attributes in the code, as if it were a global of `module`."""
     for node in nodes:
         if isinstance(node, Import):
-            yield from _imported_names(node, package)
+            yield from imported_names(node, package)
         elif dotted := _dotted_name(node):
             yield f"{module}.{dotted}"
         else:

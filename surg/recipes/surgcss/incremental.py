@@ -4,7 +4,7 @@ from typing import Any
 
 from safetensors.torch import load_file
 
-from surg.continual.methods import find_method
+from surg.continual.methods import find_method, resolve_base_step
 from surg.continual.protocol import Step
 from surg.continual.schedule import StepSchedule
 from surg.digests import derive_seed
@@ -60,16 +60,18 @@ def learning_plan(
     """
     method, _version = find_method(incremental.method)
     method.check_architecture(model)
-    config = method.Config(**incremental.method_options())
+    options = incremental.method_options()
+    config = method.Config(**options)
     training = method.course(config, steps, base_schedule)
-    base_method, base_version = find_method(training.base_method)
+    base_method, base_options = resolve_base_step(incremental.method, options, training)
+    _base_class, base_version = find_method(base_method)
     base_count = len(steps[0].new)
     base = Base(
         step=training.steps[0],
         base_count=base_count,
-        method=training.base_method,
+        method=base_method,
         method_version=base_version,
-        options=base_method.Config(**training.base_options).model_dump(mode="json"),
+        options=base_options,
         schedule=training.base_schedule,
         seed=derive_seed(seed, "base"),
         precision=precision,

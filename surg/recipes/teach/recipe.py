@@ -38,6 +38,7 @@ from surg.recipes.teach.stages import (
     InheritFeatures,
     InheritModel,
 )
+from surg.recipes.teach.user_code import load_parent_classes
 from surg.settings import Settings, as_base_settings
 from surg.training.device import Precision
 
@@ -67,6 +68,8 @@ class ParentSettings(Settings):
     """Whether its backbone is frozen."""
     head: Digest = ""
     """The digest of its head's weights."""
+    code: Digest = ""
+    """The digest of its encoder's and decoder's code, if that is the user's own."""
     cutouts: Digest = ""
     """The digest of its stored cut-outs."""
     backgrounds: Digest = ""
@@ -135,6 +138,8 @@ class Teach(ClassIncrementalRecipe):
     def plan(self, dataset: Dataset, precision: Precision) -> Plan:
         steps = self.steps(dataset)
         self._check_method_can_teach(steps)
+        if self.parent.code:
+            load_parent_classes(self.parent.code)
         parent_step, new_step = steps
         parent_model = InheritModel(
             backbone=self.parent.backbone, head=self.parent.head, channels=parent_step.channels

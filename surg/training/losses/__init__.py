@@ -9,6 +9,8 @@ from importlib import import_module
 
 from torch import Tensor, nn
 
+from surg.engine.user_code.files import find_user_class
+from surg.engine.user_code.importer import is_class_id
 from surg.errors import UserError, suggest
 
 WEIGHTED_TERM = re.compile(r"(?:(?P<weight>\d*\.?\d+(?:e-\d+)?)\s*\*\s*)?(?P<name>.*)")
@@ -29,6 +31,8 @@ def loss_names() -> list[str]:
 
 
 def find_loss(name: str) -> type[Loss]:
+    if is_class_id(name):
+        return find_user_class(name, Loss)
     if name not in loss_names():
         raise UserError(f"'{name}' is not a loss. {suggest(name, loss_names())}")
     loss: type[Loss] = import_module(f"{__name__}.{name}").LOSS
