@@ -12,9 +12,17 @@ METRIC_TITLES = {
     "isi_iou": "ISINet IoU",
     "mc_iou": "Mean class IoU",
     "miou": "mIoU (pooled pixels, with background)",
+    "dice": "Dice (pooled pixels, with background)",
+    "nsd": "Normalised surface distance (NSD)",
     "presence_precision": "Precision of classes predicted",
     "presence_recall": "Recall of classes present",
     "absent_area": "Area given to absent classes",
+}
+CLASS_TITLES = {
+    "class_iou": "IoU, mean over frames",
+    "iou": "IoU, pooled pixels",
+    "dice": "Dice, pooled pixels",
+    "nsd": "NSD",
 }
 
 
@@ -33,9 +41,12 @@ def score(
     only_predicted: Annotated[
         bool, Option("--only-predicted", help="Leave out true label maps that have no prediction.")
     ] = False,
+    tolerance: Annotated[
+        float, Option(metavar="PIXELS", help="How far an edge may be off, for NSD.")
+    ] = 10.0,
     as_json: JsonOption = False,
 ) -> None:
-    """Score a folder of label maps: Challenge, ISINet and mean class IoU, and mIoU."""
+    """Score a folder of label maps: Challenge, ISINet and mean class IoU, mIoU, Dice, NSD."""
     from surg.inference.score_folders import score_folders
     from surg.progress import Progress
 
@@ -46,6 +57,7 @@ def score(
             classes=classes,
             rules=rules,
             only_predicted=only_predicted,
+            tolerance=tolerance,
             report=progress,
         )
     if as_json:
@@ -56,6 +68,6 @@ def score(
     # Per-class scores have keys such as "iou/hook".
     class_names = dict.fromkeys(key.partition("/")[2] for key in scores if "/" in key)
     rows = [
-        [name, scores.get(f"class_iou/{name}"), scores.get(f"iou/{name}")] for name in class_names
+        [name, *(scores.get(f"{kind}/{name}") for kind in CLASS_TITLES)] for name in class_names
     ]
-    print_table(["class", "IoU, mean over frames", "IoU, pooled pixels"], rows)
+    print_table(["class", *CLASS_TITLES.values()], rows)

@@ -10,6 +10,7 @@ from surg.data.store.frames import Frames
 from surg.data.store.run_length import RunLengthMask
 from surg.digests import json_digest
 from surg.metrics.accumulator import MetricAccumulator
+from surg.metrics.surface_distance import frame_nsd, nsd_metrics
 from surg.progress import ReportProgress
 
 BATCH_SIZE = 8
@@ -21,15 +22,20 @@ def native_metrics(
     """Return the per-frame and pooled metrics that `surg score` would give the model's labels."""
     rows = frames.rows(split)
     accumulator = MetricAccumulator(dataset.classes, frames.video[rows])
+    surface_scores = []
     for start in range(0, len(rows), BATCH_SIZE):
         batch = rows[start : start + BATCH_SIZE].tolist()
         predicted = segmenter.segment([np.asarray(dataset.image(row)) for row in batch])
         for row, labels in zip(batch, predicted, strict=True):
             video = frames.video[row]
-            truth = RunLengthMask.of(np.asarray(dataset.mask(row)))
-            accumulator.add(video, truth, RunLengthMask.of(labels), frames.unlabelled[video])
+            truth = np.asarray(dataset.mask(row))
+            unlabelled = frames.unlabelled[video]
+            accumulator.add(video, RunLengthMask.of(truth), RunLengthMask.of(labels), unlabelled)
+            scores = frame_nsd(truth, labels)
+            surface_scores.append({id_: scores[id_] for id_ in scores if not unlabelled[id_]})
         report(f"Scoring {split}", start + len(batch), len(rows))
     metrics = accumulator.frame_metrics() | accumulator.pooled_metrics()
+    metrics |= nsd_metrics(surface_scores, dataset.classes)
     return {f"native/{split}/{name}": value for name, value in metrics.items()}
 
 

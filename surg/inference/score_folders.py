@@ -14,10 +14,12 @@ from surg.data.readers.files import IMAGE_SUFFIX, FileTree
 from surg.data.readers.masks import MaskFile
 from surg.data.readers.pictures import format_size
 from surg.data.store.dataset import IGNORE
+from surg.data.store.run_length import RunLengthMask
 from surg.errors import UserError
 from surg.metrics.accumulator import run_length_confusion
-from surg.metrics.confusion import Counts, class_iou
+from surg.metrics.confusion import Counts, pooled_metrics
 from surg.metrics.frame_iou import ScoringRules, frame_metrics, frame_terms, overlaps
+from surg.metrics.surface_distance import DEFAULT_TOLERANCE, frame_nsd, nsd_metrics
 from surg.progress import ReportProgress, ignore_progress
 
 MAX_PROBLEMS_SHOWN = 10
@@ -34,35 +36,41 @@ def score_folders(
     classes: Path | None = None,
     rules: ScoringRules = "isinet",
     only_predicted: bool = False,
+    tolerance: float = DEFAULT_TOLERANCE,
     report: ReportProgress = ignore_progress,
 ) -> dict[str, Any]:
     """Return the per-frame and pooled metrics of the predicted label maps.
 
-    Files are matched by their path within the folder, without the extension.
+    Files are matched by their path within the folder, without the extension. `tolerance` is
+    that of the normalised surface distance, in pixels.
     """
+    if not tolerance >= 0:
+        raise UserError(f"--tolerance must be a number of pixels, 0 or more, not {tolerance}.")
     names, legend = _read_classes(classes) if classes else (None, IDENTITY_LEGEND)
     pairs = _pair_files(truth, predicted, only_predicted)
     class_count = len(names) if names else IGNORE
 
-    def compare(pair: tuple[Path, Path]) -> Counts | BadFile:
-        true_path, predicted_path = pair
+    def compare(pair: tuple[Path, Path]) -> tuple[Counts, dict[int, float]] | BadFile:
         try:
-            return _confusion(
-                MaskFile(true_path, legend), MaskFile(predicted_path, legend), class_count
-            )
+            true_runs, predicted_runs = _read_pair(*pair, legend)
+            confusion = _confusion(true_runs, predicted_runs, pair[1], class_count)
         except BadFile as problem:
             return problem
+        return confusion, frame_nsd(true_runs.to_array(), predicted_runs.to_array(), tolerance)
 
     pooled = np.zeros((class_count, class_count), np.int64)
     frame_overlaps = []
+    surface_scores = []
     problems = []
     with ThreadPoolExecutor() as pool:
         for done, result in enumerate(pool.map(compare, pairs), 1):
             if isinstance(result, BadFile):
                 problems.append(str(result))
             else:
-                pooled += result
-                frame_overlaps.append(overlaps(result))
+                confusion, nsd_by_class = result
+                pooled += confusion
+                frame_overlaps.append(overlaps(confusion))
+                surface_scores.append(nsd_by_class)
             report("score", done, len(pairs))
     _raise_if_any(problems)
     if not pooled[1:].any():
@@ -75,17 +83,12 @@ def score_folders(
         names = ["background", *map(str, range(1, highest_id + 1))]
     all_overlaps = np.stack(frame_overlaps)[..., : len(names)]  # frames × 3 × classes
     terms = frame_terms(all_overlaps, rules).sum(0)
-    iou = class_iou(pooled)[: len(names)]
-    iou_by_class = {
-        f"iou/{name}": float(value)
-        for name, value in zip(names, iou, strict=True)
-        if not np.isnan(value)
-    }
+    pooled_scores = pooled_metrics(pooled[: len(names), : len(names)], names)
     return {
         "frames": len(pairs),
         **frame_metrics(terms, names),
-        "miou": float(np.nanmean(iou)),
-        **iou_by_class,
+        **{name: value for name, value in pooled_scores.items() if not name.startswith("share/")},
+        **nsd_metrics(surface_scores, names),
     }
 
 
@@ -141,22 +144,28 @@ def _pair_files(truth: Path, predicted: Path, only_predicted: bool) -> list[tupl
     return [(true_files[name], path) for name, path in predicted_files.items()]
 
 
-def _confusion(truth: MaskFile, predicted: MaskFile, class_count: int) -> Counts:
-    """Return one frame's confusion matrix, as true classes × predicted classes."""
-    true_runs = truth.read()
-    predicted_runs = predicted.read()
+def _read_pair(truth: Path, predicted: Path, legend: Legend) -> tuple[RunLengthMask, RunLengthMask]:
+    """Read one frame's label maps. Raise BadFile if their sizes differ."""
+    true_runs = MaskFile(truth, legend).read()
+    predicted_runs = MaskFile(predicted, legend).read()
     if true_runs.shape != predicted_runs.shape:
         true_size = format_size(true_runs.shape[::-1])
         predicted_size = format_size(predicted_runs.shape[::-1])
         raise BadFile(
-            predicted.path,
-            f"is {predicted_size}, but {truth.path} is {true_size}. "
-            "Predict at the annotation's size.",
+            predicted,
+            f"is {predicted_size}, but {truth} is {true_size}. Predict at the annotation's size.",
         )
-    confusion = run_length_confusion(true_runs, predicted_runs)[:class_count]
+    return true_runs, predicted_runs
+
+
+def _confusion(
+    truth: RunLengthMask, predicted: RunLengthMask, predicted_path: Path, class_count: int
+) -> Counts:
+    """Return one frame's confusion matrix, as true classes × predicted classes."""
+    confusion = run_length_confusion(truth, predicted)[:class_count]
     if confusion[:, IGNORE].any():
         raise BadFile(
-            predicted.path,
+            predicted_path,
             f"leaves out pixels that the truth labels ({IGNORE} means ignored). Give each pixel a "
             f"class or, if {IGNORE} is one, name it in a table given with --classes.",
         )

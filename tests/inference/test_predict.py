@@ -69,7 +69,7 @@ def test_label_maps_score_what_promotion_recorded(cli, request, fixture, source,
     cli("predict", model, source, "--out", out)
     scores = json.loads(cli("score", truth, out / "labels", "--json").out)
     recorded = json.loads((model / "lineage.json").read_text())["metrics"]
-    for name in ("miou", "challenge_iou", "isi_iou", "mc_iou"):
+    for name in ("miou", "challenge_iou", "isi_iou", "mc_iou", "dice", "nsd"):
         assert scores[name] == pytest.approx(recorded[f"native/test/{name}"], abs=1e-3)
 
 
