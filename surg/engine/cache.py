@@ -21,6 +21,7 @@ from surg.home import state_folder, write_atomically
 
 MANIFEST = "manifest.json"
 CHECKPOINT = "checkpoint.safetensors"
+UNFINISHED_FILES = "unfinished-files"  # links to the shared files that a stage has written so far
 
 
 class StageCache:
@@ -86,8 +87,13 @@ class StageCache:
                 held.enter_context(self.storage.lease(key))
             yield
 
-    def shared_files(self, key_without_parents: str) -> SharedFiles:
-        return SharedFiles(self.root / SHARED_FOLDER / key_without_parents)
+    def shared_files(self, key_without_parents: str, key: str | None = None) -> SharedFiles:
+        """Return a stage's shared files. `key` is that of the entry which is about to add some."""
+        unfinished = self.root / key / UNFINISHED_FILES if key else None
+        return SharedFiles(self.root / SHARED_FOLDER / key_without_parents, unfinished)
+
+    def free_bytes(self) -> float:
+        return shutil.disk_usage(self.root).free
 
     def checkpoint_path(self, key: str) -> Path:
         return self.root / key / CHECKPOINT
@@ -124,6 +130,7 @@ class StageCache:
         entry = CacheEntry(folder, manifest, self.storage)
         self._upload(entry)
         write_atomically(folder / MANIFEST, manifest.to_json())
+        shutil.rmtree(folder / UNFINISHED_FILES, ignore_errors=True)
         checkpoint = self.checkpoint_path(entry.key)
         if checkpoint.exists():
             checkpoint.unlink()

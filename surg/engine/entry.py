@@ -104,7 +104,7 @@ class CacheEntry:
         return digest == self.manifest.files[name]
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=2**16)  # stored features have a file per frame, and each epoch reads them all
 def _cached_digest(path: Path, size: int, changed_at_ns: int) -> str:
     """Return a file's digest. A new size or change time makes it read the file again."""
     return file_digest(path)

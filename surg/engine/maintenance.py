@@ -3,9 +3,9 @@
 import json
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from surg.digests import json_digest
@@ -17,6 +17,7 @@ from surg.errors import BusyError
 from surg.home import state_folder, write_atomically
 
 UNFINISHED = "(unfinished)"
+UNUSED = "(unused shared files)"
 PROTECTED_FOLDER = "kept"
 
 
@@ -25,6 +26,7 @@ class DiskUse:
     key: str
     stage: str
     size: int  # in bytes
+    files: Mapping[int, int] = field(default_factory=dict)  # inode → bytes, on a local disk
 
 
 def protect_stages(name: str, keys: Iterable[str]) -> None:
@@ -55,26 +57,74 @@ def _stage_name(manifest: bytes | None) -> str:
     return found.stage.rstrip("-0123456789") if found else UNFINISHED
 
 
-def _folder_size(folder: Path) -> int:
-    """Return the size of a folder's files. One that entries share is divided among them."""
-    size = 0
+def _file_sizes(folder: Path) -> dict[int, int]:
+    """Return the sizes of a folder's files by inode, which all hard links to a file share."""
+    sizes = {}
     for path in folder.rglob("*"):
         with suppress(FileNotFoundError):  # a running stage renames its files
             status = path.stat()
-            entry_count = max(status.st_nlink - 1, 1)  # one link is in the shared folder
-            size += status.st_size // entry_count if path.is_file() else 0
-    return size
+            if path.is_file():
+                sizes[status.st_ino] = status.st_size
+    return sizes
+
+
+def _entry_folders(cache: StageCache) -> list[Path]:
+    return [path for path in cache.root.iterdir() if path.is_dir() and path.name != SHARED_FOLDER]
+
+
+def _read_manifest(folder: Path) -> bytes | None:
+    try:
+        return (folder / MANIFEST).read_bytes()
+    except FileNotFoundError:
+        return None
 
 
 def local_disk_use(cache: StageCache) -> Iterator[DiskUse]:
-    """Yield the disk use of each entry in this node's cache folder."""
-    for folder in filter(Path.is_dir, cache.root.iterdir()):
-        if folder.name == SHARED_FOLDER:
-            continue
-        manifest = None
-        with suppress(FileNotFoundError):
-            manifest = (folder / MANIFEST).read_bytes()
-        yield DiskUse(folder.name, _stage_name(manifest), _folder_size(folder))
+    """Yield the disk use of each entry in this node's cache folder, then of the shared files."""
+    stages = {folder: _stage_name(_read_manifest(folder)) for folder in _entry_folders(cache)}
+    stages[cache.root / SHARED_FOLDER] = UNUSED
+    for folder, stage in stages.items():
+        files = _file_sizes(folder)
+        yield DiskUse(folder.name, stage, sum(files.values()), files)
+
+
+def count_files_once(entries: Iterable[DiskUse], needed: Collection[str]) -> Iterator[DiskUse]:
+    """Yield the entries with each file counted in only one, which is a needed one if possible.
+
+    The size of the other entries is then what removing them all would free.
+    """
+    counted: set[int] = set()
+    for entry in sorted(entries, key=lambda entry: entry.key not in needed):
+        repeated = sum(size for inode, size in entry.files.items() if inode in counted)
+        counted.update(entry.files)
+        if entry.key != SHARED_FOLDER or entry.size > repeated:
+            yield replace(entry, size=entry.size - repeated)
+
+
+def remove_unused_files(cache: StageCache) -> None:
+    """Remove the shared files to which no entry links.
+
+    In a copied home, links have become copies. Such a file becomes a link to an entry's again.
+    """
+    shared_files = list((cache.root / SHARED_FOLDER).glob("*/*/*"))  # stage, name and digest
+    if not shared_files:
+        return
+    used_inodes: set[int] = set()
+    outputs: dict[tuple[str, str], Path] = {}  # by name and digest
+    for folder in _entry_folders(cache):
+        used_inodes.update(_file_sizes(folder))
+        if manifest := parse_manifest(_read_manifest(folder) or b""):
+            for name, digest in manifest.files.items():
+                outputs[name, digest] = folder / manifest.attempt / name
+    for shared in shared_files:
+        with suppress(OSError):  # another process is using or pruning the folder
+            if shared.stat().st_ino in used_inodes:
+                continue
+            shared.unlink()
+            if output := outputs.get((shared.parent.name, shared.name)):
+                shared.hardlink_to(output)
+            else:
+                shared.parent.rmdir()
 
 
 def shared_disk_use(cache: StageCache) -> Iterator[DiskUse]:

@@ -1,6 +1,5 @@
 """Runs a plan: reuses each stage that the cache has, and computes the rest."""
 
-import shutil
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -106,14 +105,19 @@ class BaseRunner:
         self._on_computed(node)
         return entry
 
-    def _check_disk_space(self, remaining: Plan) -> None:
-        """Raise UserError if the outputs of these nodes cannot fit on the cache's disk."""
+    def _check_disk_space(self, remaining: Plan, reused_bytes: int | None = None) -> None:
+        """Raise UserError if the outputs of these nodes cannot fit on the cache's disk.
+
+        Until `reused_bytes` is known, all their shared files are assumed to be of use.
+        """
         large = {node.name: node for node in remaining if node.expected_bytes}
         if not large:
             return
-        free = shutil.disk_usage(self.cache.root).free
+        free = self.cache.free_bytes()
         needed = sum(node.expected_bytes() for node in remaining if node.expected_bytes)
-        if needed > free:  # only then is it worth counting what earlier runs have written
+        if reused_bytes is not None:
+            needed -= reused_bytes
+        elif needed > free:  # only then is it worth counting what earlier runs have written
             needed -= sum(self.cache.shared_files(node.key({})).size() for node in large.values())
         if needed > free:
             raise UserError(
@@ -129,6 +133,9 @@ class BaseRunner:
         started = time.perf_counter()
         if not node.stage.light:
             self.cache.fetch_checkpoint(key)
+        shared_files = self.cache.shared_files(node.key({}), key)
+        # The shared files may turn out to be those of another dataset.
+        shared_files.on_first_add = partial(self._check_disk_space, [node])
         with self.cache.attempt(key) as folder:
             job = BaseJob(
                 name=node.name,
@@ -136,7 +143,7 @@ class BaseRunner:
                 folder=folder,
                 checkpoint=self.cache.checkpoint_path(key),
                 checkpoint_saved=partial(self.cache.share_checkpoint, key),
-                shared_files=self.cache.shared_files(node.key({})),
+                shared_files=shared_files,
                 report=self.report,
                 pruner=pruner,
             )

@@ -4,7 +4,7 @@ Each entry holds hard links to them, so it is whole, and a file takes its space 
 outlast an interrupted run.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,26 +19,34 @@ class SharedFiles:
     A file's name must therefore cover whatever it takes from them.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, unfinished: Path | None = None) -> None:
+        """`unfinished` is a folder for links to new files, which protect them from a prune."""
         self._folder = folder
+        self._unfinished = unfinished
+        self._reused_bytes = 0
+        self._has_added = False
+        # Called at the first new file, with the size of those that were reused before it.
+        self.on_first_add: Callable[[int], None] = lambda reused_bytes: None
 
     def reuse(self, output: Path) -> bool:
         """Make `output` a link to the shared file of that name. Return False if none is intact."""
-        for shared in self._versions(output.name):
-            with suppress(FileNotFoundError):  # it may just have been pruned
+        for shared in self.versions(output.name):
+            with suppress(OSError):  # it was just pruned, or the disk has no hard links
                 if file_digest(shared) == shared.name:
                     output.hardlink_to(shared)
+                    self._reused_bytes += output.stat().st_size
                     return True
                 shared.unlink()
         return False
 
     def add(self, output: Path) -> None:
         """Share a finished output file."""
-        folder = self._folder / output.name
-        # Another run may have added the same file, or a prune may have removed the empty folder.
-        with suppress(FileExistsError, FileNotFoundError):
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / file_digest(output)).hardlink_to(output)
+        if not self._has_added:
+            self._has_added = True
+            self.on_first_add(self._reused_bytes)
+        if self._unfinished:
+            _try_to_link(self._unfinished / output.name, output)
+        _try_to_link(self._folder / output.name / file_digest(output), output)
 
     def size(self) -> int:
         """Return the bytes that these files take."""
@@ -48,15 +56,16 @@ class SharedFiles:
                 size += shared.stat().st_size
         return size
 
-    def _versions(self, name: str) -> Iterator[Path]:
+    def versions(self, name: str) -> Iterator[Path]:
         """Yield the files that were shared under this name. Each is named by its digest."""
         return (self._folder / name).glob("*")
 
 
-def remove_unused_files(cache_root: Path) -> None:
-    """Remove the shared files to which no entry or attempt links."""
-    for shared in list((cache_root / SHARED_FOLDER).glob("*/*/*")):
-        with suppress(OSError):  # another process is using or pruning the folder
-            if shared.stat().st_nlink == 1:
-                shared.unlink()
-                shared.parent.rmdir()
+def _try_to_link(link: Path, target: Path) -> None:
+    """Make a hard link if possible. Without it, a file is only computed again.
+
+    Another run may have made it, a prune may have removed its folder, or the disk may have none.
+    """
+    with suppress(OSError):
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.hardlink_to(target)

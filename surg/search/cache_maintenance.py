@@ -7,7 +7,7 @@ from typing import Any, get_args
 from surg.engine import maintenance
 from surg.engine.cache import StageCache
 from surg.engine.dotted_keys import Values
-from surg.engine.shared_files import remove_unused_files
+from surg.engine.shared_files import SHARED_FOLDER
 from surg.engine.storage import VARIABLE
 from surg.errors import UserError
 from surg.search.record import Record, open_sweep, sweep_names
@@ -74,7 +74,7 @@ def cache_status(*, shared: bool) -> dict[str, Any]:
     cache = StageCache()
     needed = needed_keys(cache)
     stages: dict[str, StageUsage] = {}
-    for entry in _disk_use(cache, shared):
+    for entry in maintenance.count_files_once(_disk_use(cache, shared), needed):
         usage = stages.setdefault(entry.stage, StageUsage())
         usage.entries += 1
         usage.bytes += entry.size
@@ -93,8 +93,12 @@ def prune_cache(*, shared: bool, everything: bool) -> dict[str, int]:
     entries = _disk_use(cache, shared)  # first, so that what a running sweep adds meanwhile stays
     needed = set() if everything else needed_keys(cache)
     removed = []
-    for entry in entries:
-        if entry.key not in needed and maintenance.remove(cache, entry.key, shared=shared):
+    unused_bytes = 0
+    for entry in maintenance.count_files_once(entries, needed):
+        if entry.key == SHARED_FOLDER:
+            unused_bytes = entry.size
+        elif entry.key not in needed and maintenance.remove(cache, entry.key, shared=shared):
             removed.append(entry)
-    remove_unused_files(cache.root)
-    return {"removed": len(removed), "freed_bytes": sum(entry.size for entry in removed)}
+    maintenance.remove_unused_files(cache)
+    freed_bytes = unused_bytes + sum(entry.size for entry in removed)
+    return {"removed": len(removed), "freed_bytes": freed_bytes}

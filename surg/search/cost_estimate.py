@@ -1,5 +1,7 @@
 """Estimates each stage's time and disk use, by timing a few updates in a scratch cache."""
 
+import math
+import shutil
 import time
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -12,11 +14,13 @@ from pydantic import BaseModel
 from surg.engine.cache import StageCache
 from surg.engine.entry import CacheEntry
 from surg.engine.runner import PlanState
+from surg.engine.shared_files import SharedFiles
 from surg.engine.stage import Plan
 from surg.pipeline.runner import Runner
 from surg.training.schedule import Schedule
 
 TIMED_UPDATES = 8
+TIMED_FILES = 16  # after the first; a GPU computes this many frames' features at once
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,48 @@ class _TrainingStarted(Exception):
         self.updates = updates
 
 
+class _FilesTimed(Exception):
+    """Stops a stage that has written enough shared files to tell its speed."""
+
+
+class _SampledFiles(SharedFiles):
+    """Lets a stage compute only a few of its shared files, such as frames' features.
+
+    The stage is then stopped. When it runs again, one of those files stands in for each missing
+    one, which is enough to time the later stages.
+    """
+
+    def __init__(self, folder: Path, real_files: SharedFiles) -> None:
+        super().__init__(folder)
+        self._real_files = real_files
+        self._stand_in = folder / "stand-in"
+        self._added_at: list[float] = []
+        self._skipped: set[str] = set()
+        self.existing: set[str] = set()  # the names of those that the real cache has
+
+    def reuse(self, output: Path) -> bool:
+        if real := next(self._real_files.versions(output.name), None):
+            output.symlink_to(real)
+            self.existing.add(output.name)
+        elif self._stand_in.exists():
+            output.symlink_to(self._stand_in)
+            self._skipped.add(output.name)
+        return output.is_symlink()
+
+    def add(self, output: Path) -> None:
+        self._added_at.append(time.perf_counter())
+        if len(self._added_at) > TIMED_FILES:
+            self._stand_in.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(output, self._stand_in)
+            raise _FilesTimed
+
+    def seconds_of_skipped_files(self) -> float:
+        if not self._skipped:
+            return 0.0
+        seconds_each = (self._added_at[-1] - self._added_at[0]) / TIMED_FILES
+        return len(self._skipped) * seconds_each
+
+
 class _ScratchCache(StageCache):
     """Reads the real cache too, but writes neither to that nor to shared storage."""
 
@@ -44,9 +90,18 @@ class _ScratchCache(StageCache):
         super().__init__(root)
         self.storage = None
         self._real_cache = real_cache
+        self._sampled_files: dict[str | None, _SampledFiles] = {}  # by key
 
     def find(self, key: str) -> CacheEntry | None:
         return super().find(key) or self._real_cache.find(key)
+
+    def shared_files(self, key_without_parents: str, key: str | None = None) -> _SampledFiles:
+        real_files = self._real_cache.shared_files(key_without_parents)
+        sampled = _SampledFiles(self.root / f"sampled-{key}", real_files)
+        return self._sampled_files.setdefault(key, sampled)
+
+    def free_bytes(self) -> float:
+        return math.inf  # a sweep that is too large for the disk still gets its estimate
 
 
 class CostEstimator:
@@ -55,7 +110,8 @@ class CostEstimator:
     def __init__(self, real_cache: StageCache, scratch: Path, seconds: float) -> None:
         self._real_cache = real_cache
         self._deadline = time.monotonic() + seconds
-        self.runner = Runner(_ScratchCache(scratch, real_cache), report=self._on_progress)
+        self._scratch_cache = _ScratchCache(scratch, real_cache)
+        self.runner = Runner(self._scratch_cache, report=self._on_progress)
         self.costs: dict[str, StageCost] = {}  # by node name
         self._timed_node: str | None = None
         self._update_times: list[float] = []
@@ -82,13 +138,19 @@ class CostEstimator:
             short_plan.append(node)
             self._timed_node = node.name if full_updates else None
             self._update_times = []
-            state = self.runner.run(short_plan)
+            try:
+                state = self.runner.run(short_plan)
+            except _FilesTimed:
+                state = self.runner.run(short_plan)
 
             entry = state.entries[node.name]
             cache = self._real_cache if is_cached else self.runner.cache
+            files = self._scratch_cache.shared_files(node.key({}), entry.key)
+            skipped_seconds = self._seconds_of_skipped_updates(full_updates)
+            skipped_seconds += files.seconds_of_skipped_files()
             cost = StageCost(
-                seconds=entry.manifest.seconds + self._seconds_of_skipped_updates(full_updates),
-                bytes=_stored_bytes(cache, entry),
+                seconds=entry.manifest.seconds + skipped_seconds,
+                bytes=_stored_bytes(cache, entry, except_for=files.existing),
                 known_by="cache" if is_cached else "estimate",
             )
             self.costs.setdefault(node.name, cost)
@@ -139,11 +201,11 @@ def _shorten_schedules(settings: Any) -> Any:
     return settings
 
 
-def _stored_bytes(cache: StageCache, entry: CacheEntry) -> int:
+def _stored_bytes(cache: StageCache, entry: CacheEntry, except_for: set[str]) -> int:
     """Return the size of an entry's files. Those that MLflow stores too are counted twice."""
     manifest = entry.manifest
     total = 0
-    for name in manifest.files:
+    for name in manifest.files.keys() - except_for:
         path = cache.root / entry.key / manifest.attempt / name
         if path.exists():
             is_in_mlflow = name in manifest.checkpoints or name not in entry.outputs
