@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from surg.errors import StoppedError, UserError
 from surg.inference.bundle import open_bundle, read_bundle_metadata
+from surg.models.postprocess import SUPPRESSED
 
 OPSET = 18
 METADATA_KEYS = ("notice", "classes", "colours", "channels", "size", "preprocessing")
@@ -33,6 +34,11 @@ class OnnxExport:
     largest_difference: float  # between its logits and PyTorch's
 
 
+def _postprocessor(segmenter: Any) -> Any:
+    """Return the segmenter's post-processing. Models from release 0.1.0 have none."""
+    return getattr(segmenter, "postprocess", nn.Identity())
+
+
 class _LabellingModel(nn.Module):
     """The network, followed by post-processing, upsampling and the argmax."""
 
@@ -41,16 +47,14 @@ class _LabellingModel(nn.Module):
     def __init__(self, segmenter: Any) -> None:
         super().__init__()
         self.model = segmenter.model
-        # Models from release 0.1.0 have no post-processing.
-        self.postprocess = getattr(segmenter, "postprocess", nn.Identity())
+        self.postprocess = _postprocessor(segmenter)
         self.size = segmenter.size
         self.register_buffer("class_ids", torch.tensor(segmenter.class_ids))
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Map images (B × H × W × 3) to labels (B × H × W) and coarse logits (B × C × h × w)."""
-        logits = self.model(images.float()).coarse_logits
-        processed = self.postprocess(logits)
-        upsampled = F.interpolate(processed, self.size, mode="bilinear", align_corners=False)
+        logits = self.postprocess(self.model(images.float()).coarse_logits)
+        upsampled = F.interpolate(logits, self.size, mode="bilinear", align_corners=False)
         labels = self.class_ids[upsampled.argmax(1)].to(torch.uint8)
         return labels, logits
 
@@ -65,6 +69,7 @@ def export_onnx(bundle: Path, out: Path) -> OnnxExport:
     graph = _trace(open_bundle(bundle, torch.device("cpu")))
     for name in METADATA_KEYS:
         graph.metadata_props.add(key=name, value=json.dumps(metadata[name]))
+    graph.metadata_props.add(key="postprocess", value=json.dumps(metadata.get("postprocess", {})))
     content = graph.SerializeToString()
     reference = open_bundle(bundle, torch.device("cpu"))
     agreement, difference = check_against_pytorch(content, reference)
@@ -115,12 +120,16 @@ def check_against_pytorch(content: bytes, segmenter: Any) -> tuple[float, float]
         images = _random_images(batch_size, segmenter.size)
         labels, logits = session.run(None, {"images": np.ascontiguousarray(images)})
         with torch.no_grad():
-            expected_logits = segmenter.model(torch.from_numpy(images)).coarse_logits.numpy()
+            raw_logits = segmenter.model(torch.from_numpy(images)).coarse_logits
+        expected_logits = _postprocessor(segmenter)(raw_logits).numpy()
         is_equal = labels == segmenter.segment(images)
         agreement = min(agreement, 100 * float(is_equal.mean()))
+        # Rounding can move a component's edge by a cell. The labels' agreement limits that.
+        is_comparable = _is_suppressed(logits) == _is_suppressed(expected_logits)
+        differences = np.abs(logits - expected_logits)[is_comparable]
         # Unlike `max`, np.maximum keeps a NaN, which then fails the check.
-        difference = float(np.maximum(difference, np.abs(logits - expected_logits).max()))
-        largest_logit = max(largest_logit, float(np.abs(expected_logits).max()))
+        difference = float(np.maximum(difference, differences.max()))
+        largest_logit = max(largest_logit, float(raw_logits.abs().max()))
     logits_match = difference <= LOGIT_TOLERANCE * largest_logit
     if agreement < MIN_AGREEMENT or not logits_match:
         raise StoppedError(
@@ -128,6 +137,11 @@ def check_against_pytorch(content: bytes, segmenter: Any) -> tuple[float, float]
             f"differ by {difference:.1e}. Nothing was written. Serve the model with MLflow instead."
         )
     return agreement, difference
+
+
+def _is_suppressed(logits: NDArray[np.float32]) -> NDArray[np.bool_]:
+    """Return which logits (batch × channels × height × width) post-processing has replaced."""
+    return np.isclose(logits, logits[:, :1] - SUPPRESSED, atol=1e-4)
 
 
 def _random_images(count: int, size: tuple[int, int]) -> NDArray[np.uint8]:

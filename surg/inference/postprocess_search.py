@@ -64,8 +64,10 @@ def choose_postprocessor(
         areas = MIN_AREAS if choices.min_area is None else (choices.min_area,)
         consider([replace(best, vote=vote, min_area=area) for vote, area in product(votes, areas)])
         if choices.threshold is None:
-            for index in range(len(channels) - 1):
-                consider(list(_with_thresholds(best, index)))
+            for index, class_id in enumerate(channels[1:]):
+                # Suppressing a class that no frame shows could only look like a gain.
+                if scorer.is_present[class_id]:
+                    consider(list(_with_thresholds(best, index)))
     return best
 
 
@@ -118,6 +120,7 @@ class _Scorer:
         self._classes = frames.classes
         self._channels = channels
         self._unlabelled = frames.unlabelled[frames.video[np.concatenate(batches)]]
+        self.is_present = frames.present[np.concatenate(batches)].any(0)  # by class id
         self._frames = []
         for batch in batches:
             labels = coarse_labels(torch.from_numpy(frames.masks(batch)))

@@ -37,5 +37,5 @@ def test_onnx_runtime_gives_the_models_labels(cli, model, segmenter, frames, tmp
 def test_a_wrong_suffix_and_a_text_prompted_model_are_refused(cli, model, text_model, tmp_path):
     assert ".onnx" in cli("export", model, "--out", tmp_path / "notes.txt", status=2).err
     refusal = cli("export", text_model, "--out", tmp_path / "text.onnx", status=2)
-    assert "class-incremental" in refusal.err
+    assert "text-prompted" in refusal.err
     assert not list(tmp_path.iterdir())
