@@ -61,6 +61,22 @@ SURGCSS = {
     "blend.samples": 16,
     "rebalance.max_updates": 5,
 }
+SEGMENT = {
+    "data.size": [32, 64],
+    "model.backbone": "test_resnet",
+    "model.channels": 8,
+    "train.optimizer": "sgd",
+    "train.lr": 0.05,
+    "train.backbone_lr_scale": 0.02,
+    "train.max_updates": 6,
+    "train.loss": "cross_entropy+dice+0.5*focal",
+    "train.coarse_loss": True,
+    "train.sampling": "sqrt",
+    "train.flip": True,
+    "train.warp": 0.25,
+    "train.colour": 0.3,
+}
+FROZEN_ENCODER = {"model.frozen": True, "model.decoder": "conv", "model.dropout": 0.3}
 ROSIS = {
     "data.size": [64, 64],
     "model.swin_width": 8,
@@ -120,6 +136,8 @@ CASES = {
     "rebalance-default": ("surgcss", SURGCSS),
     "rebalance-published": ("surgcss", SURGCSS | PUBLISHED_REBALANCING),
     "rebalance-replay": ("surgcss", SURGCSS | {"replay.enabled": True}),
+    "segment-trained": ("segment", SEGMENT),
+    "segment-frozen": ("segment", SEGMENT | FROZEN_ENCODER),
     **{f"family-{family}": family_case(family) for family in get_args(Family)},
     "family-tpsis-full": family_case("tpsis", mix_prompts=True, reconstruction=True),
 }
@@ -139,7 +157,7 @@ class Recorder:
             pipeline, preset="demo", default_preset="demo", overrides=overrides
         )
         plan = build_recipe(*resolved).plan(self.dataset, "float32")
-        if pipeline == "rosis":
+        if pipeline in ("rosis", "segment"):
             plan = with_ancestors(plan, ["train"])
         entries = self.runner.run(plan).entries
 
