@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from surg.data.phantom import default_preset, find_dataset
+from surg.data.store.dataset import Dataset
 from surg.digests import json_digest
 from surg.engine.cache import StageCache
 from surg.engine.dotted_keys import recipe_yaml
@@ -59,14 +60,14 @@ def run_recipe(
     )
     recipe = build_recipe(pipeline, chosen)
     recipe.check()
-    if promotion:
-        _check_can_promote(recipe, promotion)
     workspace = Workspace()
     cache = StageCache()
     precision = recipe.resolve_precision(best_precision(workspace.device))
     dataset = find_dataset(data)
     plan = recipe.full_plan(dataset, precision, diagnose=diagnose)
     recipe.check_user_code(plan)
+    if promotion:
+        _check_can_promote(recipe, dataset, promotion)
     name = f"{pipeline} on {data}"
 
     def protect_from_pruning(*_: object) -> None:
@@ -93,9 +94,12 @@ def run_recipe(
         return result
 
     from surg.registry.promotion import Candidate, promote
+    from surg.registry.trial_stages import TrialStages
 
-    entries = {name: entry for name, entry in state.entries.items() if name != "diagnose"}
-    stages = {name: entry.key for name, entry in entries.items()}
+    model_plan = recipe.full_plan(dataset, precision, diagnose=False)
+    stages = {node.name: state.entries[node.name].key for node in model_plan}
+    # A cached run has not read its weights. These entries are computed again if they are damaged.
+    entries = TrialStages(model_plan, stages, None, Runner(cache, workspace, report))
     candidate = Candidate(
         identity=f"run/{json_digest(stages)}",
         sweep=None,
@@ -118,7 +122,7 @@ def run_recipe(
     return replace(result, promoted=promoted)
 
 
-def _check_can_promote(recipe: Recipe, promotion: PromotionRequest) -> None:
+def _check_can_promote(recipe: Recipe, dataset: Dataset, promotion: PromotionRequest) -> None:
     """Raise UserError now for whatever would otherwise stop the promotion after the training."""
     from surg.registry.versions import Registry, check_alias
 
@@ -126,6 +130,11 @@ def _check_can_promote(recipe: Recipe, promotion: PromotionRequest) -> None:
     check_alias(promotion.alias)
     if type(recipe).package is Recipe.package:
         raise UserError(f"Models of the {recipe.pipeline} pipeline cannot be promoted.")
+    if recipe.main_metric not in recipe.metric_names(dataset):
+        raise UserError(
+            f"--promote compares models by {recipe.main_metric}, which this run does not measure. "
+            "Set evaluate.split=val; promotion scores the test split too."
+        )
     Registry()  # raises a clear error if MLflow is down
 
 

@@ -62,12 +62,13 @@ def model_card(lineage: Lineage, metadata: Mapping[str, Any], class_ids: Sequenc
         title = f"{lineage.sweep}, trial {lineage.trial}"
     blocks = [
         f"# {_plain_text(title)}",
-        f"This model segments surgical instruments. **{NOTICE}**",
+        f"This model segments surgical frames into the classes below. **{NOTICE}**",
         *map(_plain_text, lineage.remarks),
         "## Use",
         "It takes RGB frames (batch × height × width × 3, uint8) of any size, and gives a class id "
         f"for each pixel. The network runs at {width}×{height} pixels.",
         _table(["id", "class", "colour"], classes),
+        *_postprocessing_notes(metadata),
         "## Scores",
         score_notes,
         _table(["metric", *SCORE_COLUMNS], score_rows(lineage.metrics)),
@@ -76,6 +77,21 @@ def model_card(lineage: Lineage, metadata: Mapping[str, Any], class_ids: Sequenc
         "The files `recipe.yaml` and `lineage.json` hold every setting, and each stage's key.",
     ]
     return "\n\n".join(blocks) + "\n"
+
+
+def _postprocessing_notes(metadata: Mapping[str, Any]) -> list[str]:
+    """Return a paragraph on the model's post-processing, if it has any."""
+    settings = metadata.get("postprocess", {})
+    steps = []
+    for channel, threshold in enumerate(settings.get("thresholds", ()), 1):
+        if threshold:
+            name = _plain_text(metadata["classes"][metadata["channels"][channel]])
+            steps.append(f"{name} needs a confidence of {threshold:g}")
+    if settings.get("vote"):
+        steps.append("each connected component gets one class")
+    if min_area := settings.get("min_area"):
+        steps.append(f"components under {100 * min_area:g}% of the frame are dropped")
+    return [f"Its output is post-processed: {'; '.join(steps)}."] if steps else []
 
 
 def _plain_text(value: object) -> str:

@@ -186,10 +186,11 @@ def _check_scores_reproduced(candidate: Candidate, scores: Mapping[str, float]) 
         difference = abs(scores[name] - candidate.recorded[name])
         if math.isnan(difference) or difference > SCORE_TOLERANCE:
             subject = f"Trial {candidate.trial}" if candidate.sweep else "The run"
+            fix = "run the sweep under a new name" if candidate.sweep else "run with another --seed"
             raise StoppedError(
                 f"{subject} was recorded with {name} {candidate.recorded[name]:.2f}, "
                 f"but its model scores {scores[name]:.2f}. Nothing was registered. If its weights "
-                "were lost and trained again on another device, run the sweep under a new name."
+                f"were lost and trained again on another device, {fix}."
             )
 
 

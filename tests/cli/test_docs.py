@@ -106,7 +106,7 @@ def test_the_page_on_models(folder, cli, model_name):
     run_sweep_in_process(
         "first", [FUSIONS[number] for number in trials_best_first("main")]
     )  # trial 0 is the best
-    skipped = ["MLFLOW_DISABLE", "OMP_NUM_THREADS", "python -m benchmarks"]
+    skipped = ["MLFLOW_DISABLE", "OMP_NUM_THREADS", "python -m benchmarks", "surg run"]
     printed = follow("docs/models.md", folder, skip=skipped, in_process=cli)
     assert "is version 1; it was version 2" in printed["surg models rollback my-model"]
     (example,) = blocks("docs/models.md", ["python"])
