@@ -24,6 +24,7 @@ PYRAMID = [(32, 64), (16, 32), (8, 16), (4, 8)]  # of 128×256, the nearest mult
         ("hiera_tiny_224", [96, 192, 384, 768], PYRAMID),
         ("vgg11", [256, 512, 512, 512], PYRAMID),
         ("vit_small_patch14_reg4_dinov2", [384, 384], [(10, 18)] * 2),
+        ("mixer_s32_224", [512, 512], [(7, 7)] * 2),  # its weights fit only 224×224
     ],
 )
 def test_maps_cover_the_frame_at_any_size(name, channels, grids):

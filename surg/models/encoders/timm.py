@@ -1,5 +1,6 @@
 """Any timm network as an encoder: convolutional, hierarchical such as Swin, or a plain ViT."""
 
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -90,12 +91,27 @@ def _candidate_options(spec: EncoderSpec, *, dilate: bool) -> Iterator[dict[str,
     if dilate and not is_plain and not config.get("fixed_input_size"):
         dilated_size = nearest_multiple(spec.size, DILATED_STRIDE)
         yield {"out_indices": indices, "output_stride": DILATED_STRIDE, "resize": dilated_size}
+    needs_size = is_plain or config.get("fixed_input_size")
+    can_set_size = needs_size and _weights_adapt_to(spec.name, size)
     for selection in selections:
-        if is_plain or config.get("fixed_input_size"):
+        if can_set_size:
             yield selection | {"resize": size, "img_size": size}
         yield selection | {"resize": size}
     for selection in selections:
         yield selection | {"resize": list(config["input_size"][1:])}
+
+
+def _weights_adapt_to(name: str, size: list[int]) -> bool:
+    """Return whether timm can resize the network's weights for this size. A Mixer's it cannot."""
+    import timm
+
+    with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+        source = {"state_dict": timm.create_model(name).state_dict(), "custom_load": False}
+        try:
+            timm.create_model(name, img_size=size, pretrained=True, pretrained_cfg_overlay=source)
+        except Exception as error:  # any other failure may be due to the meta device
+            return "size mismatch" not in str(error)
+    return True
 
 
 ENCODER = TimmEncoder

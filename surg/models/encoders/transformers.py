@@ -49,8 +49,8 @@ class TransformersEncoder(Encoder):
 
         config = _build_config(options["config"])
         if self._is_backbone:
-            stage_indices = self._indices or range(len(config.stage_names) - 1)
-            config.out_indices = [index + 1 for index in stage_indices]  # 0 is the stem
+            stages = [name for name in config.stage_names if name != "stem"]
+            config.out_features = [stages[index] for index in self._indices or range(len(stages))]
         with _quiet_transformers():
             if weights_file is None:
                 auto_class = getattr(transformers, options["auto_class"])
