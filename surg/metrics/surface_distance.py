@@ -75,15 +75,13 @@ def _boundary(labels: Labels, row_size: int, plane_size: int) -> Boundary:
     padded = np.zeros((height + 2, row_size), np.uint8)
     padded[1:-1, :width] = labels
     pixels = padded.ravel()
-    inner = pixels[row_size:-row_size]  # the frame's own rows
-    is_boundary = inner != 0
-    is_interior = is_boundary.copy()
-    for step in (-row_size, -1, 1, row_size):
-        start = row_size + step
-        is_interior &= inner == pixels[start : start + len(inner)]
-    is_boundary ^= is_interior
-    positions = np.flatnonzero(is_boundary)
-    return np.sort(inner[positions].astype(np.int64) * plane_size + positions)
+    # Where neighbours differ, both are on a boundary.
+    left = np.flatnonzero(pixels[:-1] != pixels[1:])
+    upper = np.flatnonzero(pixels[:-row_size] != pixels[row_size:])
+    positions = np.concatenate([left, left + 1, upper, upper + row_size])
+    class_ids = pixels[positions].astype(np.int64)
+    numbers = np.sort((class_ids * plane_size + positions)[class_ids > 0])
+    return numbers[np.diff(numbers, prepend=0) > 0]  # np.unique takes longer
 
 
 def _beyond_tolerance(
