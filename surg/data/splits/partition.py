@@ -111,7 +111,7 @@ def _close_gaps_greedily(problem: PartitionProblem, groups: IntArray) -> IntArra
     moved = True
     while moved:
         moved = False
-        for group, missing_class in np.argwhere(class_counts == 0):
+        for group, missing_class in np.argwhere(class_counts == 0).tolist():
             if class_counts[group, missing_class] > 0:  # an earlier move closed this gap too
                 continue
             candidates = np.flatnonzero(problem.present[:, missing_class])
@@ -124,7 +124,7 @@ def _close_gaps_greedily(problem: PartitionProblem, groups: IntArray) -> IntArra
             is_last_video = assignment.video_counts[strata, old_groups] == 1
             gains *= assignment.has_room()[strata, group] & ~is_last_video
             if gains.max(initial=0) > 1e-6:
-                assignment.move(int(candidates[gains.argmax()]), group)
+                assignment.move(candidates[gains.argmax()], group)
                 moved = True
     return assignment.groups
 

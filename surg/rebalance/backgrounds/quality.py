@@ -192,7 +192,8 @@ def reference_rows(frames: Frames, count: int, rng: np.random.Generator) -> Rows
         return bool(np.ptp(image, axis=(0, 1)).max() > BLANK_RANGE)
 
     rows = shuffle_across_videos(frames, frames.rows("val"), rng)
-    return np.fromiter(islice(filter(has_content, rows.tolist()), count), np.int64)
+    with_content = (row for row in rows.tolist() if has_content(row))
+    return np.fromiter(islice(with_content, count), np.int64)
 
 
 def fill_tissue_holes(
