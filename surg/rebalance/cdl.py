@@ -31,8 +31,9 @@ def contrastive(features: Tensor, coverage: Tensor, class_ids: Tensor, margin: f
         class_ids: samples × pastes.
         margin: The squared distance beyond which different classes add no loss.
     """
-    if coverage.shape[2:] != features.shape[2:]:
-        coverage = F.adaptive_avg_pool2d(coverage, features.shape[2:])
+    height, width = features.shape[2:]
+    if coverage.shape[2:] != (height, width):
+        coverage = F.adaptive_avg_pool2d(coverage, (height, width))
     cell_weights = coverage.flatten(2).to(features.dtype)  # samples × pastes × cells
     cell_features = features.flatten(2).transpose(1, 2)  # samples × cells × channels
     # Once normalised, the sum over a mask equals the mean.
