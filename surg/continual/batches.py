@@ -84,6 +84,22 @@ class StepBatches:
             self._encoder.expect(images, maps)
         return images, labels
 
+    def encode_changed_frames(self, images: Tensor, changed_images: Tensor) -> None:
+        """Let a frozen encoder run on only those of a batch's frames that a method has changed."""
+        encoder = self._encoder
+        if not isinstance(encoder, FrozenEncoder) or changed_images is images:
+            return
+        if changed_images.shape != images.shape:
+            return
+        is_changed = (changed_images != images).flatten(1).any(1)
+        maps = [feature_map.clone() for feature_map in encoder(images)]
+        if is_changed.any():
+            for feature_map, computed in zip(
+                maps, encoder(changed_images[is_changed]), strict=True
+            ):
+                feature_map[is_changed] = computed
+        encoder.expect(changed_images, maps)
+
     def _read(self, indices: NDArray[np.int64]) -> tuple[Tensor, Tensor]:
         rows = self.rows[indices]
         labels = self._step.training_labels(self._frames.masks(rows))

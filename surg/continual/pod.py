@@ -84,8 +84,8 @@ class PreActivationHooks:
     """Records the output of each backbone stage as it is before the stage's final activation."""
 
     def __init__(self, backbone: Encoder) -> None:
-        # A frozen encoder's maps are stored, so none of its layers runs.
-        self._activations = [] if backbone.spec.frozen else find_final_activations(backbone)
+        self._is_frozen = backbone.spec.frozen
+        self._activations = [] if self._is_frozen else find_final_activations(backbone)
         self._recorded: dict[nn.Module, Tensor] = {}
         self._hooks = [
             layer.register_forward_pre_hook(self._record) for layer in self._activations if layer
@@ -97,6 +97,8 @@ class PreActivationHooks:
 
     def maps(self, output: Output) -> list[Tensor]:
         """Return the latest forward pass's encoder maps, context map and logits."""
+        if self._is_frozen:  # the student's encoder maps are the teacher's
+            return [output.context, output.coarse_logits]
         stages = [
             self._recorded.pop(layer) if layer else stage
             for layer, stage in zip_longest(self._activations, output.stages)

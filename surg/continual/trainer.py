@@ -119,7 +119,9 @@ class StepLearner(Learner):
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         images, labels = self._batches.augmented(batch)
         if type(self.method).inputs is not Method.inputs:
-            images, labels = self.method.inputs(images, labels.long())
+            changed_images, labels = self.method.inputs(images, labels.long())
+            self._batches.encode_changed_frames(images, changed_images)
+            images = changed_images
         if self._schedule.coarse_loss:
             labels = coarse_labels(labels)
         labels = labels.long()

@@ -13,8 +13,8 @@ from surg.errors import UserError
 from surg.rebalance.compose import Backgrounds
 from surg.rebalance.memory import rows_by_class
 
-# Takes a step's number and one of its frames, and returns the predicted class id of each pixel.
-PseudoLabeller = Callable[[int, Pixels], Pixels]
+# Takes a step's number and a frame's row, and returns the predicted class id of each pixel.
+PseudoLabeller = Callable[[int, int], Pixels]
 
 
 def collect_frames(
@@ -53,7 +53,7 @@ def collect_frames(
         last_steps = [max(step_numbers) for step_numbers in steps_by_row.values()]
         # Step by step, so that each model is loaded once.
         for index in np.argsort(last_steps).tolist():
-            predicted = pseudo_labeller(last_steps[index], images[index])
+            predicted = pseudo_labeller(last_steps[index], int(rows[index]))
             unknown = (labels[index] == 0) & ~np.isin(predicted, known_classes[index])
             labels[index][unknown] = predicted[unknown]
     return Backgrounds(

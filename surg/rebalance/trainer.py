@@ -22,6 +22,7 @@ from surg.training.feature_cache import Chunk
 from surg.training.learner import Batch, Learner, ParameterGroup, TrainingContext
 from surg.training.losses.cross_entropy import cross_entropy
 from surg.training.losses.dice import soft_dice
+from surg.training.stored_features import STORED_TYPE
 
 CHUNK_FIELDS = ("labels", "coverage", "class_ids")  # followed by the feature maps
 CALIBRATION_SAMPLES = 128
@@ -73,6 +74,8 @@ def encode_composites(
     if paste_count:  # replay pastes nothing, and pooling rejects an empty tensor
         coverage = F.adaptive_avg_pool2d(coverage, maps[0].shape[2:])
     maps = [feature_map.permute(0, 2, 3, 1).contiguous() for feature_map in maps]
+    if model.backbone.spec.frozen:  # its maps are rounded to this type anyway
+        maps = [feature_map.to(STORED_TYPE) for feature_map in maps]
     return composites.labels, coverage, composites.class_ids, *maps
 
 
@@ -129,6 +132,8 @@ class RebalanceLearner(Learner):
         """Return the head's output, and the labels as channel numbers."""
         labels = self.channel_of_class[batch["labels"].long()]
         features = [stored.permute(0, 3, 1, 2) for stored in maps_in(batch)]
+        if features[0].dtype == STORED_TYPE:
+            features = [feature_map.float() for feature_map in features]
         return self.head(features, labels.shape[1:]), labels
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:

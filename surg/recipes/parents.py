@@ -55,23 +55,27 @@ def shared_parent_model(job: StageJob) -> SegmentationModel:
 def cached_feature_predictor(job: StageJob, head: Decoder) -> Predictor:
     """Return a function that runs `head` on cached features of the parent `model`'s backbone.
 
-    The backbone is loaded only if some features are not in the cache.
+    The backbone is loaded only if some features are not in the cache. A frozen one never is.
     """
     frames = load_frames(job)
     device = job.workspace.device
     inputs = (backbone_digest(job), job.parents["data"].digest, head.spec.name)
+    encoder = frozen_encoder(job) if FEATURES in job.parents else None
 
     def run_backbone(rows: Rows) -> Chunk:
         images = torch.from_numpy(frames.images(rows)).to(device)  # batch × height × width × RGB
-        backbone = shared_parent_model(job).backbone
+        backbone = encoder or shared_parent_model(job).backbone
         expect_rows(backbone, images, rows)
         return tuple(head.used_maps(backbone(images)))
 
     def predict(rows: Rows) -> Tensor:
-        key = (*inputs, rows.tobytes())
-        features = job.workspace.features.get(key, lambda: run_backbone(rows))
+        if encoder:  # a frozen encoder's features are on disk already, at half the size
+            features = run_backbone(rows)
+        else:
+            key = (*inputs, rows.tobytes())
+            features = job.workspace.features.get(key, lambda: run_backbone(rows))
         output = head([feature_map.to(device) for feature_map in features], frames.size)
-        logits: Tensor = output.coarse_logits  # batch × channels × height/4 × width/4
+        logits: Tensor = output.coarse_logits  # batch × channels × coarse height × coarse width
         return logits
 
     return predict

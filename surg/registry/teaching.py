@@ -18,6 +18,7 @@ from surg.rebalance.memory_store import find_stored_file, store_file
 from surg.recipes.surgcss.base_recipe import ClassIncrementalRecipe
 from surg.recipes.surgcss.inpaint import BACKGROUNDS_FILE
 from surg.recipes.surgcss.memory import CUTOUTS_FILE
+from surg.recipes.surgcss.ridge import SUMS_FILE
 from surg.recipes.teach.recipe import ParentSettings, Teach
 from surg.recipes.teach.user_code import store_parent_classes
 from surg.registry.lineage import LINEAGE_FILE, Lineage
@@ -33,9 +34,10 @@ def store_memory(
 ) -> dict[str, str]:
     """Store a model's cut-outs and backgrounds, and return their digests for `Lineage.memory`.
 
-    They are computed if need be. A model that is not class-incremental has none.
+    They are computed if need be. A model that is not class-incremental has none, and neither has
+    one that ridge fitted.
     """
-    if not isinstance(recipe, ClassIncrementalRecipe):
+    if not isinstance(recipe, ClassIncrementalRecipe) or recipe.incremental.is_ridge:
         return {}
     plan = recipe.with_memory().full_plan(dataset, precision, diagnose=False)
     entries = runner.run(with_ancestors(plan, ["memory", "inpaint"])).entries
@@ -59,7 +61,9 @@ def prepare_teaching(
         metadata = read_bundle_metadata(bundle)
         size = metadata["size"]
         lineage = Lineage.read(folder / LINEAGE_FILE)
-        _check_has_memory(model, lineage)
+        is_ridge = (bundle / SUMS_FILE).is_file()
+        if not is_ridge:
+            _check_has_memory(model, lineage)
         teaching_data = TeachingData(open_bundle(bundle), new_data, evaluation)
         parent = ParentSettings(
             name=lineage.origin,
@@ -70,6 +74,7 @@ def prepare_teaching(
             backbone=store_file(bundle / BACKBONE_FILE),
             frozen=EncoderSpec.from_json(metadata["backbone"]).frozen,
             head=store_file(bundle / HEAD_FILE),
+            sums=store_file(bundle / SUMS_FILE) if is_ridge else "",
             **lineage.memory,
         )
 
@@ -88,6 +93,8 @@ def prepare_teaching(
         "data.size": size,
         "parent": parent.model_dump(mode="json"),
     }
+    if is_ridge:
+        overrides["incremental.method"] = "ridge"
     return joined_name, flatten(overrides)
 
 

@@ -8,16 +8,23 @@ import torch
 from pydantic import ValidationError
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from surg.continual.methods import find_method, method_names
+from surg.continual.methods import find_method
 from surg.continual.trainer import train_step
 from surg.data.store.dataset import IGNORE
 from surg.models.build import BACKBONE_FILE, HEAD_FILE, load_model, save_model
 from surg.training import loop
 from surg.training.device import autocast
-from tests.continual.toys import SIZE, random_images, toy_plan, untrained, weights_of
+from tests.continual.toys import (
+    SIZE,
+    TRAINED_METHODS,
+    random_images,
+    toy_plan,
+    untrained,
+    weights_of,
+)
 
 CPU = torch.device("cpu")
-VARIANTS = {name: (name, {}) for name in method_names()} | {
+VARIANTS = {name: (name, {}) for name in TRAINED_METHODS} | {
     "cat_sd-with-replay": ("cat_sd", {"replay": 2}),
     "ewf-on-plop": ("ewf", {"loss": "plop"}),
     "nest-on-plop": ("nest", {"loss": "plop"}),
@@ -50,7 +57,7 @@ def assert_finite(learner, losses):
 
 def test_every_built_in_method_is_found():
     names = "ft ewc lwf lwf_mc ilt mib plop ewf rcil cat_sd mbs nest offline"
-    assert set(names.split()) <= set(method_names())
+    assert set(names.split()) <= set(TRAINED_METHODS)
 
 
 def test_gradients_are_finite_on_degenerate_batches(trainer, plan):
@@ -99,7 +106,7 @@ def test_no_two_methods_learn_the_same_weights(trainer):
 
 def numeric_options():
     """Yield the method's name and the option's, for each numeric option of each method."""
-    for name in method_names():
+    for name in TRAINED_METHODS:
         for option, value in find_method(name)[0].Config().model_dump().items():
             if isinstance(value, int | float) or value is None:
                 yield name, option

@@ -186,8 +186,10 @@ def test_rcil_freezes_the_fold_and_resumes_its_second_branch(trainer):
     assert not any(map(torch.equal, learner.method.carry().values(), base.carried.values()))
 
 
-def test_nest_importance_is_a_mean_over_the_pixels_of_each_new_class(trainer):
+@pytest.mark.parametrize("shift", [0, 0.3])  # a linear decoder's features can be negative
+def test_nest_importance_is_a_mean_over_the_pixels_of_each_new_class(trainer, shift):
     context = trainer.learner(toy_plan("ft", task="2-2")).method.lesson
+    context.teacher.head.decode.register_forward_hook(lambda _, __, features: features - shift)
     images, labels = all_frames(context)
     output, rows = context.teacher(images), context.teacher.head.classifier.weight.flatten(1)
     features, probabilities = (

@@ -8,12 +8,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from surg.continual.methods import method_names
 from surg.continual.protocol import Step, plan_steps
 from surg.continual.trainer import train_step
 from surg.data.store.dataset import IGNORE
 from surg.errors import UserError
-from tests.continual.toys import CLASSES, ToyTrainer, toy_plan, weights_of
+from tests.continual.toys import CLASSES, TRAINED_METHODS, ToyTrainer, toy_plan, weights_of
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=60)
@@ -99,7 +98,7 @@ def restricted_to_step(frames, step):
 
 
 @pytest.mark.parametrize(
-    ("method", "options"), [*((name, {}) for name in method_names()), ("cat_sd", {"replay": 2})]
+    ("method", "options"), [*((name, {}) for name in TRAINED_METHODS), ("cat_sd", {"replay": 2})]
 )
 def test_training_sees_no_other_label_and_no_other_frame(trainer, monkeypatch, method, options):
     plan = toy_plan(method, options)

@@ -7,11 +7,10 @@ import pytest
 import torch
 
 from surg.continual.losses import merge_unlabelled_into_background, one_hot
-from surg.continual.methods import method_names
 from surg.continual.methods.nest import RowTuner
 from surg.continual.scoring import score_split
 from surg.training.losses.cross_entropy import cross_entropy
-from tests.continual.toys import toy_plan, wave
+from tests.continual.toys import TRAINED_METHODS, toy_plan, wave
 
 
 def with_unlabelled_class(frames, videos, class_id):
@@ -39,7 +38,7 @@ def test_predicting_an_unlabelled_class_on_background_costs_nothing():
     assert cross_entropy(merged, labels) == pytest.approx(0, abs=1e-6)
 
 
-@pytest.mark.parametrize("method", method_names())
+@pytest.mark.parametrize("method", TRAINED_METHODS)
 def test_an_unlabelled_class_changes_every_methods_loss_but_not_its_scale(
     trainer, monkeypatch, method
 ):

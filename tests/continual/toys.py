@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from surg.continual.methods import find_method
+from surg.continual.methods import find_method, method_names
 from surg.continual.protocol import plan_steps
 from surg.continual.schedule import StepSchedule
 from surg.continual.trainer import StepLearner, StepResult, train_step
@@ -31,6 +31,8 @@ CLASSES = ["background", "grasper", "hook", "clipper", "bipolar"]
 SIZE = (32, 48)
 MODEL = ModelSettings(backbone="test_resnet", weights="random", channels=8, aspp_rates=(1, 2))
 SCHEDULE = {"batch_size": 2, "epochs": 0, "min_updates": 3, "decay": "constant", "lr": 0.01}
+# The methods that the training loop runs. Ridge has no updates, and tests of its own.
+TRAINED_METHODS = [name for name in method_names() if name != "ridge"]
 SPLITS = ["train"] * 8 + ["val"] * 2 + ["test"] * 2
 COLOURS = np.array([(150, 60, 60), (0, 255, 0), (0, 0, 255), (255, 255, 0), (0, 255, 255)])
 
@@ -130,12 +132,16 @@ def wave(shape, a):
     return (2 * torch.sin(a * numbers**2 / 100 + a)).view(shape)
 
 
-def run_toy(values, dataset=None):
-    """Run the whole recipe through the stage cache. Rebalancing is off unless `values` set it."""
+def toy_recipe(values):
+    """Return a recipe that runs in a moment. Rebalancing is off unless `values` set it."""
     tiny = {"data.size": SIZE, "data.task": "2-1", "rebalance.enabled": False}
     tiny |= {f"model.{key}": value for key, value in MODEL}
     for section in ("base", "incremental", "rebalance"):
         tiny |= {f"{section}.batch_size": 2, f"{section}.max_updates": 2}
-    recipe = build_recipe("surgcss", SurgCSS.presets["demo"] | tiny | values)
-    plan = recipe.plan(dataset or store_toy("toy", *toy_pixels()), "float32")
+    return build_recipe("surgcss", SurgCSS.presets["demo"] | tiny | values)
+
+
+def run_toy(values, dataset=None):
+    """Run `toy_recipe` through the stage cache."""
+    plan = toy_recipe(values).plan(dataset or store_toy("toy", *toy_pixels()), "float32")
     return Runner(workspace=Workspace(torch.device("cpu"))).run(plan)

@@ -130,6 +130,8 @@ CASES = {
     "method-ewc": method_case("ewc", penalty=20),  # SGD diverges at the default
     # At the default floor, MBS ignores nearly all the background of so weak a teacher.
     "method-mbs": method_case("mbs", background_floor=0.2),
+    # Ridge has no losses, so its case records only how far each step moves the classifier.
+    "method-ridge": ("surgcss", method_case("ridge", features=64)[1] | {"model.frozen": True}),
     "method-cat_sd-replay": method_case("cat_sd", replay=2),
     "method-ewf-plop": method_case("ewf", **ACCEPT_EVERY_PIXEL),
     "method-nest-plop": method_case("nest", **ACCEPT_EVERY_PIXEL),

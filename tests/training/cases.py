@@ -2,17 +2,17 @@
 
 from typing import get_args
 
-from surg.continual.methods import method_names
 from surg.data.store.catalog import open_dataset
 from surg.pipeline.loading import build_recipe, recipe_values, resolve_recipe
 from surg.rosis.architecture import Family
+from tests.continual.toys import TRAINED_METHODS
 from tests.support import TINY
 
 # Case name → the pipeline, and the settings that override its demo preset.
 CASES = {
     **{
         method: ("surgcss", {"incremental.method": method, "incremental.freeze_norm": False})
-        for method in method_names()
+        for method in TRAINED_METHODS
     },
     "rebalance": ("surgcss", {"rebalance.freeze_norm": False}),
     **{
@@ -29,7 +29,7 @@ def plan_for_case(case, updates=1, precision="float32"):
     defaults = {}
     if pipeline == "surgcss":
         defaults = TINY | {
-            "rebalance.enabled": case not in method_names(),
+            "rebalance.enabled": case not in TRAINED_METHODS,
             "inpaint.source": "crop",
         }
     _, resolved = resolve_recipe(

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor, nn
 
+from surg.continual.batches import maps_in, named_maps
 from surg.continual.losses import merge_unlabelled_into_background, one_hot, unbiased_cross_entropy
 from surg.continual.method import StepContext
 from surg.continual.methods._wrapper import WrapperMethod
@@ -29,6 +30,7 @@ def feature_importance(context: StepContext) -> Tensor:
     assert context.teacher is not None
     old_rows = context.teacher.head.classifier.weight.flatten(1)  # old rows × features
     new_count = len(context.step.new)
+    signs = old_rows.sign()
     sums = old_rows.new_zeros(new_count, *old_rows.shape)
     areas = old_rows.new_zeros(new_count)
     for output, labels in context.survey(context.teacher):
@@ -37,11 +39,12 @@ def feature_importance(context: StepContext) -> Tensor:
         coverage = F.interpolate(new_masks.float(), output.features.shape[2:], mode="area")
         probabilities = output.coarse_logits.softmax(1)
         weights = coverage[:, :, None] * probabilities[:, None]  # batch × new × old × h × w
-        active = (output.features > 0).float()  # batch × features × h × w
-        sums += torch.einsum("bnohw,bfhw->nof", weights, active)
+        # A feature adds to a logit where it has its weight's sign. After a ReLU, none is negative.
+        for sign in (1, -1):
+            has_sign = (sign * output.features > 0).float()  # batch × features × h × w
+            sums += torch.einsum("bnohw,bfhw->nof", weights, has_sign) * (signs == sign)
         areas += coverage.sum((0, 2, 3))
-    # Features follow a ReLU, so their product with a weight is positive only where both are.
-    return sums * (old_rows > 0) / areas.clamp(min=EPSILON)[:, None, None]
+    return sums / areas.clamp(min=EPSILON)[:, None, None]
 
 
 def _rescale(values: Tensor, norm: Tensor, target_norm: Tensor) -> Tensor:
@@ -78,11 +81,16 @@ class RowTuner(Learner):
     def batch(self, indices: NDArray[np.int64], rng: np.random.Generator) -> Batch:
         images, labels = self._context.read(indices)
         unlabelled = torch.from_numpy(self._context.unlabelled[indices])
-        return {"images": images, "labels": labels, "unlabelled": unlabelled}
+        batch = {"labels": labels, "unlabelled": unlabelled}
+        encoder = self._context.student.backbone
+        # Stored features go in the batch, since workers split it and a CUDA graph copies it.
+        return batch | (named_maps(encoder(images)) if encoder.spec.frozen else {"images": images})
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        assert self._context.teacher is not None
-        output = self._context.teacher(batch["images"])
+        teacher = self._context.teacher
+        assert teacher is not None
+        maps = maps_in(batch) or teacher.backbone(batch["images"])
+        output = teacher.head(maps, batch["labels"].shape[1:])
         with torch.autocast(output.features.device.type, enabled=False):
             rows = torch.cat([self._background_row(), self._old_rows[1:], self._new_rows()])
             bias = torch.cat([self._old_bias, self.new_bias])

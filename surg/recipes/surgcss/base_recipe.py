@@ -1,8 +1,10 @@
 """The base class of recipes whose plans end in the SurgCSS `evaluate` stage."""
 
+import shutil
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
 from surg.continual.protocol import Step
 from surg.data.store.dataset import Dataset
@@ -10,14 +12,25 @@ from surg.engine.entry import CacheEntry
 from surg.engine.stage import Plan
 from surg.recipes.model_recipe import ModelRecipe
 from surg.recipes.surgcss.diagnose import diagnose_node
-from surg.recipes.surgcss.incremental import is_step_node
+from surg.recipes.surgcss.incremental import IncrementalSettings, is_step_node
 from surg.recipes.surgcss.inpaint import SCORE_NODE
+from surg.recipes.surgcss.rebalance_plan import RebalanceSettings
+from surg.recipes.surgcss.ridge import SUMS_FILE
 
 SUMMARY_METRICS = ("miou", "miou_instruments", "miou_old", "miou_new")
 
 
 class ClassIncrementalRecipe(ModelRecipe):
     """Reads metrics from the finished stages. A subclass adds the sections and plan."""
+
+    if TYPE_CHECKING:  # as fields here, they would come before a subclass's other sections
+        incremental: IncrementalSettings
+        rebalance: RebalanceSettings
+
+    @property
+    def rebalances(self) -> bool:
+        """Return whether the plan rebalances. Ridge has no memory, and balances classes itself."""
+        return self.rebalance.enabled and not self.incremental.is_ridge
 
     @abstractmethod
     def steps(self, dataset: Dataset) -> list[Step]:
@@ -27,13 +40,13 @@ class ClassIncrementalRecipe(ModelRecipe):
     def with_memory(self) -> Self:
         """Return this recipe, changed if need be so that it plans `memory` and `inpaint`."""
 
-    def iou_metric_names(self, dataset: Dataset, *, rebalanced: bool) -> list[str]:
+    def iou_metric_names(self, dataset: Dataset) -> list[str]:
         """Return the names of the model's own scores, for `metric_names`."""
         steps = self.steps(dataset)
         classes = [dataset.classes[class_id] for class_id in steps[-1].channels]
         summary = [name for name in SUMMARY_METRICS if name != "miou_new" or len(steps) > 1]
         names = summary + [f"{kind}/{name}" for kind in ("iou", "share") for name in classes]
-        if rebalanced:
+        if self.rebalances:
             for name in summary:
                 names += [f"{name}_before_rebalance", f"{name}_before_fusion"]
         return [f"val/{name}" for name in names]
@@ -49,6 +62,12 @@ class ClassIncrementalRecipe(ModelRecipe):
             metrics |= _summary_metrics(entries[last_step], "_before_rebalance")
             metrics |= _summary_metrics(entries["rebalance"], "_before_fusion")
         return metrics
+
+    def package(self, entries: Mapping[str, CacheEntry], dataset: Dataset, folder: Path) -> None:
+        super().package(entries, dataset, folder)
+        if self.incremental.is_ridge:
+            _stage, parents = self._evaluation(dataset)
+            shutil.copyfile(entries[parents["model"]].path(SUMS_FILE), folder / SUMS_FILE)
 
     def old_and_new(self, dataset: Dataset) -> tuple[Sequence[int], Sequence[int]]:
         base_step, *later_steps = self.steps(dataset)

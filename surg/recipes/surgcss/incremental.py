@@ -5,6 +5,7 @@ from typing import Any
 from safetensors.torch import load_file
 
 from surg.continual.methods import find_method, resolve_base_step
+from surg.continual.methods.ridge import Ridge
 from surg.continual.protocol import Step
 from surg.continual.schedule import StepSchedule
 from surg.digests import derive_seed
@@ -13,6 +14,7 @@ from surg.engine.validation import validate
 from surg.models.settings import Architecture, ModelSettings
 from surg.pipeline.stage import Node, StageJob
 from surg.recipes.parents import load_parent_model
+from surg.recipes.surgcss.ridge import ridge_base_node, ridge_step_nodes
 from surg.recipes.train import CARRIED_FILE, Base, TrainStep
 from surg.settings import as_base_settings
 from surg.training.device import Precision
@@ -23,6 +25,11 @@ class IncrementalSettings(StepSchedule):
     """The incremental method."""
     options: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
     """The method's own options."""
+
+    @property
+    def is_ridge(self) -> bool:
+        """Return whether steps are solved in closed form, with no schedule and no memory."""
+        return self.method == "ridge"
 
     def method_options(self) -> dict[str, Any]:
         """Validate `options`, and return them with the method's defaults filled in."""
@@ -61,11 +68,15 @@ def learning_plan(
     method, _version = find_method(incremental.method)
     method.check_architecture(model)
     options = incremental.method_options()
-    config = method.Config(**options)
-    training = method.course(config, steps, base_schedule)
+    base_count = len(steps[0].new)
+    if incremental.is_ridge:
+        ridge_options = Ridge.Config(**options)
+        later_steps = ridge_step_nodes(steps[1:], base_count, ridge_options)
+        return [ridge_base_node(steps[0], ridge_options, seed), *later_steps]
+
+    training = method.course(method.Config(**options), steps, base_schedule)
     base_method, base_options = resolve_base_step(incremental.method, options, training)
     _base_class, base_version = find_method(base_method)
-    base_count = len(steps[0].new)
     base = Base(
         step=training.steps[0],
         base_count=base_count,
@@ -94,6 +105,8 @@ def incremental_nodes(
     """Return a chain of nodes, one for each of these steps, that starts from the node `base`."""
     _method, version = find_method(settings.method)
     options = settings.method_options()
+    if settings.is_ridge:
+        return ridge_step_nodes(steps, base_count, Ridge.Config(**options))
     nodes: Plan = []
     for number, step in enumerate(steps, start=1):
         stage = Incremental(

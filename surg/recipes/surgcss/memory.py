@@ -4,10 +4,10 @@ from functools import lru_cache, partial
 from typing import Literal
 
 import numpy as np
-import torch
 from safetensors.torch import load_file
 
 from surg.continual.protocol import Step
+from surg.continual.scoring import full_model_predictor
 from surg.data.store.frames import Pixels
 from surg.data.store.overlay import overlay, sheet
 from surg.models.network import upsampled_argmax
@@ -78,17 +78,18 @@ class Replay(Stage):
         job.show("frames", sheet([overlay(images, labels)]))
 
     def _pseudo_labeller(self, job: StageJob) -> PseudoLabeller:
+        frames = load_frames(job)
         class_id_of_channel = np.array(self.steps[-1].channels, np.uint8)
         load_model = lru_cache(maxsize=1)(partial(load_parent_model, job))
 
-        def pseudo_label(step_number: int, image: Pixels) -> Pixels:
+        def pseudo_label(step_number: int, row: int) -> Pixels:
             role = f"{LABELLER_ROLE}{step_number}"
             if role not in job.parents:
-                return np.zeros(image.shape[:2], np.uint8)
-            model = load_model(role)
+                return np.zeros(frames.size, np.uint8)
+            predict = full_model_predictor(load_model(role), frames)
             with float32_inference():
-                output = model(torch.from_numpy(image[None]).to(job.workspace.device))
-            batch = upsampled_argmax(output.coarse_logits, output.size)  # 1 × height × width
+                logits = predict(np.array([row]))
+            batch = upsampled_argmax(logits, frames.size)  # 1 × height × width
             channels: Pixels = batch[0].cpu().numpy()
             return class_id_of_channel[channels]
 

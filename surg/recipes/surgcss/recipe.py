@@ -78,7 +78,7 @@ class SurgCSS(ClassIncrementalRecipe):
             steps, self.model, self.base, self.incremental, self.seed, precision
         )
         nodes = step_nodes
-        if self.rebalance.enabled:
+        if self.rebalances:
             planner = RebalancePlanner(
                 steps=steps,
                 memory_stage=self._memory_stage,
@@ -116,14 +116,14 @@ class SurgCSS(ClassIncrementalRecipe):
         return self.model_copy(update=changes)
 
     def metric_names(self, dataset: Dataset) -> list[str]:
-        names = self.iou_metric_names(dataset, rebalanced=self.rebalance.enabled)
-        if self.rebalance.enabled:
+        names = self.iou_metric_names(dataset)
+        if self.rebalances:
             names += self.inpaint.score.metric_names()
         return names
 
     def check(self) -> None:
         # Not in `plan`: pruning the cache and promoting a stored trial need no extra.
-        if self.rebalance.enabled:
+        if self.rebalances:
             self.inpaint.check_installed()
         check_model(self.model, self.data.size, self.presets)
 

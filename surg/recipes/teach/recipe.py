@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from surg.continual.method import Method
 from surg.continual.methods import find_method
+from surg.continual.methods.ridge import Ridge
 from surg.continual.protocol import Step
 from surg.continual.schedule import StepSchedule
 from surg.data.store.dataset import Dataset
@@ -37,6 +38,7 @@ from surg.recipes.teach.stages import (
     InheritBackgrounds,
     InheritFeatures,
     InheritModel,
+    InheritRidgeModel,
 )
 from surg.recipes.teach.user_code import load_parent_classes
 from surg.settings import Settings, as_base_settings
@@ -74,6 +76,8 @@ class ParentSettings(Settings):
     """The digest of its stored cut-outs."""
     backgrounds: Digest = ""
     """The digest of its stored backgrounds."""
+    sums: Digest = ""
+    """The digest of its sums, if it was fitted by `ridge`. It then has no other memory."""
 
 
 def _without_surgcss_only(values: Values) -> Values:
@@ -141,16 +145,13 @@ class Teach(ClassIncrementalRecipe):
         if self.parent.code:
             load_parent_classes(self.parent.code)
         parent_step, new_step = steps
-        parent_model = InheritModel(
-            backbone=self.parent.backbone, head=self.parent.head, channels=parent_step.channels
-        )
         base_count = len(parent_step.new)
         step_nodes = [
-            Node("base", parent_model, {"data": "data"}),
+            Node("base", self._parent_stage(parent_step), {"data": "data"}),
             *incremental_nodes([new_step], base_count, self.incremental, self.seed, precision),
         ]
         nodes = step_nodes
-        if self.rebalance.enabled:
+        if self.rebalances:
             planner = RebalancePlanner(
                 steps=steps,
                 memory_stage=self._memory_stage,
@@ -175,16 +176,31 @@ class Teach(ClassIncrementalRecipe):
         features = InheritFeatures(backbone=self.parent.backbone, precision=precision)
         return insert_features(plan, features, dataset, self.data)
 
+    def _parent_stage(self, parent_step: Step) -> InheritModel:
+        parent = self.parent
+        stage = InheritModel(
+            backbone=parent.backbone, head=parent.head, channels=parent_step.channels
+        )
+        return InheritRidgeModel(**dict(stage), sums=parent.sums) if parent.sums else stage
+
     def _check_method_can_teach(self, steps: list[Step]) -> None:
-        """Raise UserError if the method changes the steps, or carries state between them."""
+        """Raise UserError if the method needs what the parent model does not have."""
+        if self.parent.sums and not self.incremental.is_ridge:
+            raise UserError(
+                "incremental.method: the parent model was fitted by ridge, so it has no memory "
+                f"for {self.incremental.method}. Set incremental.method=ridge."
+            )
         method, _version = find_method(self.incremental.method)
         config = method.Config(**self.incremental.method_options())
+        if isinstance(config, Ridge.Config) and config.features != Ridge.Config().features:
+            raise UserError(FIXED_BY_PARENT.format("incremental.options.features"))
         # No base step is trained, so any schedule will do.
         training = method.course(config, steps, as_base_settings(self.incremental, StepSchedule))
-        if training.steps != steps or method.carry is not Method.carry:
+        lacks_sums = self.incremental.is_ridge and not self.parent.sums
+        if training.steps != steps or method.carry is not Method.carry or lacks_sums:
             raise UserError(
                 f"incremental.method: {self.incremental.method} needs frames or state from the "
-                "parent's training, which a promoted model does not have. "
+                "parent's training, which this model does not have. "
                 "Choose another, such as mib."
             )
 
@@ -198,7 +214,7 @@ class Teach(ClassIncrementalRecipe):
         return self.model_copy(update={"rebalance": rebalance})
 
     def metric_names(self, dataset: Dataset) -> list[str]:
-        return [*self.iou_metric_names(dataset, rebalanced=self.rebalance.enabled), RETENTION]
+        return [*self.iou_metric_names(dataset), RETENTION]
 
     def metrics(self, entries: Mapping[str, CacheEntry]) -> dict[str, float]:
         """Return the usual metrics, the parent's IoUs, and the retention.

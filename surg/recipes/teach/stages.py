@@ -18,6 +18,7 @@ from surg.recipes.features import FEATURES, Features, frozen_encoder
 from surg.recipes.parents import score_and_log
 from surg.recipes.surgcss.inpaint import BACKGROUNDS_FILE
 from surg.recipes.surgcss.memory import CUTOUTS_FILE
+from surg.recipes.surgcss.ridge import SUMS_FILE
 from surg.recipes.train import CARRIED_FILE
 
 
@@ -44,6 +45,16 @@ class InheritModel(Stage):
         model = SegmentationModel(encoder, load_head(head, device)).eval()
         predict = full_model_predictor(model, load_frames(job))
         score_and_log(job, predict, "val", self.channels, base_count=len(self.channels) - 1)
+
+
+class InheritRidgeModel(InheritModel):
+    """Copies a ridge model's sums too, to which the new step adds."""
+
+    sums: str  # a digest in the memory store
+
+    def run(self, job: StageJob) -> None:
+        shutil.copyfile(find_stored_file(self.sums), job.folder / SUMS_FILE)
+        super().run(job)
 
 
 class InheritFeatures(Features):

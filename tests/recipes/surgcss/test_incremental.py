@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from surg.continual.methods import method_names
-from tests.continual.toys import run_toy, toy_plan
+from tests.continual.toys import TRAINED_METHODS, run_toy, toy_plan
 
 
 def base_key(method, options=None):
@@ -52,7 +51,7 @@ def test_offline_takes_old_and_new_classes_from_the_task():
 
 
 def test_rebalancing_follows_any_method():
-    for method in method_names():
+    for method in TRAINED_METHODS:
         state = run_toy(
             {"incremental.method": method, "rebalance.enabled": True, "blend.samples": 4}
         )
