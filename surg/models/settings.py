@@ -50,7 +50,7 @@ class Architecture(Settings):
     frozen: Annotated[bool, AddedLater] = False
     """Keep the encoder's weights. Its features are then computed once, and stored."""
     decoder: Annotated[str, AddedLater] = "deeplab"
-    """`deeplab`, `conv`, `linear`, one of smp's such as `smp.unet`, or `file.py:Class`."""
+    """`deeplab`, `conv`, `linear`, `mlp`, one of smp's such as `smp.unet`, or `file.py:Class`."""
     channels: int = Field(96, ge=4, le=2048)
     """Width of the decoder."""
     aspp_rates: tuple[PositiveInt, ...] = (2, 4, 6)
