@@ -93,7 +93,8 @@ class ParallelBranches:
 
     def __init__(self, model: SegmentationModel) -> None:
         self._model = model
-        self._aspp_blocks = [block for block in model.head.branches if isinstance(block, ConvBlock)]
+        aspp_branches = model.head.get_submodule("branches").children()
+        self._aspp_blocks = [block for block in aspp_branches if isinstance(block, ConvBlock)]
         self._originals = find_spatial_convolutions(model.backbone)
         self._originals += [(block.conv, block.norm) for block in self._aspp_blocks]
         self._names = {layer: name for name, layer in model.named_modules()}

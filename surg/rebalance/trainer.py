@@ -72,7 +72,8 @@ def encode_composites(
     # samples × pastes × height × width
     coverage = (composites.pastes[:, None] == paste_numbers[:, None, None]).float()
     if paste_count:  # replay pastes nothing, and pooling rejects an empty tensor
-        coverage = F.adaptive_avg_pool2d(coverage, maps[0].shape[2:])
+        height, width = maps[0].shape[2:]
+        coverage = F.adaptive_avg_pool2d(coverage, (height, width))
     maps = [feature_map.permute(0, 2, 3, 1).contiguous() for feature_map in maps]
     if model.backbone.spec.frozen:  # its maps are rounded to this type anyway
         maps = [feature_map.to(STORED_TYPE) for feature_map in maps]
