@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
+import timm
 
 from surg.errors import UserError
 from surg.execution.task import Outcome, Task
@@ -33,9 +33,9 @@ def add_trials(record, count, **outcome):
 
 def test_weights_that_change_during_a_sweep_stop_it(tmp_path):
     path = tmp_path / "w.safetensors"
-    save_weights(path, {"w": torch.ones(1)})
+    save_weights(path, timm.create_model(TINY["model.backbone"]).state_dict())
     definition = define_dwf(values={"model.weights": str(path)})
-    save_weights(path, {"w": torch.zeros(1)})
+    save_weights(path, timm.create_model(TINY["model.backbone"]).state_dict())
     fields = {
         name: getattr(definition, name) for name in ("pipeline", "values", "dataset_id", "inputs")
     }

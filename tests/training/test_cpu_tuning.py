@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from surg.models.network import ConvBlock
+from surg.models.decoders.deeplab import ConvBlock
 from surg.training.cpu_tuning import speed_up_depthwise
 
 
