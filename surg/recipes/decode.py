@@ -1,5 +1,6 @@
 """The `data` stage, with which every pipeline starts."""
 
+from functools import partial
 from typing import Annotated
 
 from pydantic import Field
@@ -48,9 +49,12 @@ def decode_node(dataset: Dataset, settings: DataSettings) -> Node:
         )
     source = ExternalInput(digest=dataset.digest, location=dataset.id)
     stage = Decode(dataset=source, size=settings.size, fold=settings.fold)
-    height, width = settings.size
-    size = len(dataset) * height * width * BYTES_PER_PIXEL
-    return Node("data", stage, expected_bytes=lambda: size)
+    return Node("data", stage, expected_bytes=partial(_file_size, len(dataset), settings.size))
+
+
+def _file_size(frame_count: int, size: tuple[int, int]) -> int:
+    height, width = size
+    return frame_count * height * width * BYTES_PER_PIXEL
 
 
 def load_frames(job: StageJob) -> Frames:

@@ -4,6 +4,7 @@ import json
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import batched
 from pathlib import Path
 
@@ -140,11 +141,8 @@ def with_features(
 
 def insert_features(plan: Plan, stage: Features, dataset: Dataset, data: DataSettings) -> Plan:
     """Add the stage before the first node that runs a model, and make it a parent of each."""
-
-    def expected_bytes() -> int:
-        frame_count = sum(split != "test" for split in dataset.splits(data.fold))
-        return frame_count * bytes_per_frame(stage.encoder_spec())
-
+    frame_count = sum(split != "test" for split in dataset.splits(data.fold))
+    expected_bytes = partial(_total_size, stage, frame_count)  # a plan must be picklable
     nodes: Plan = []
     features = Node(FEATURES, stage, {"data": "data"}, expected_bytes=expected_bytes)
     for node in plan:
@@ -154,6 +152,10 @@ def insert_features(plan: Plan, stage: Features, dataset: Dataset, data: DataSet
             node = replace(node, parents=node.parents | {FEATURES: FEATURES})
         nodes.append(node)
     return nodes
+
+
+def _total_size(stage: Features, frame_count: int) -> int:
+    return frame_count * bytes_per_frame(stage.encoder_spec())
 
 
 def frozen_encoder(job: StageJob) -> FrozenEncoder:

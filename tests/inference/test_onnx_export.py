@@ -14,6 +14,7 @@ from surg.registry.versions import BUNDLE_PATH
 pytestmark = pytest.mark.usefixtures("promoted_home")
 
 
+@pytest.mark.slow
 def test_onnx_runtime_gives_the_models_labels(cli, model, segmenter, frames, tmp_path):
     path = tmp_path / "model.onnx"
     output = cli("export", "models:/main@champion", "--out", path, "--json")

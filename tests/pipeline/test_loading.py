@@ -93,6 +93,7 @@ def test_a_mistake_in_a_file_is_named(tmp_path, text, message):
         (["dwf", "--data", "tiny", "--workers", "3"], "cannot be shared evenly by 3 workers"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_gives_one_message_before_ray_starts(home, tmp_path, words, message):
     make_tiny()
     (tmp_path / "range.yaml").write_text("params: {fuse.top_k: {low: 0.5, high: 0.1}}")

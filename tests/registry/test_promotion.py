@@ -92,6 +92,7 @@ def test_a_worse_trial_is_refused_until_forced_and_rollback_undoes_that(cli):
     assert aliases("compared") == {1: ["champion"], 3: ["challenger"]}
 
 
+@pytest.mark.slow
 def test_only_the_same_validation_frames_make_models_comparable(cli):
     make_phantom("more-training", {"train": 7, "val": 6, "test": 1})
     make_phantom("other-frames", {"train": 6, "val": 6}, seed=1)

@@ -82,6 +82,7 @@ def column(page, table, position):
     return page.locator(f"#{table} tbody td:nth-child({position})").all_text_contents()
 
 
+@pytest.mark.slow
 def test_a_real_sweeps_page_has_every_section(sweeps, show):
     page = show("main")
     summary = surg.status("main")

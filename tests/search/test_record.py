@@ -64,6 +64,7 @@ def test_a_half_written_journal_line_loses_no_trial():
     assert [trial.value for trial in open_sweep("s").trials()] == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_concurrent_syncs_duplicate_no_run_even_after_the_data_is_renamed():
     for data in ("tiny", "renamed"):
         with open_as_driver("s", define_dwf(data)) as record:

@@ -1,5 +1,7 @@
 import sys
 
+import pytest
+
 from surg.tracking.store import connect
 from tests.support import command
 
@@ -16,6 +18,7 @@ connect()
 """
 
 
+@pytest.mark.slow
 def test_a_kill_while_the_mlflow_store_is_created_leaves_it_usable():
     command(sys.executable, "-c", KILLED_WHILE_CREATING, status=9)
     client = connect()

@@ -1,7 +1,8 @@
 """Tests of the whole recipe: stage reuse, metrics, and packaged models."""
 
 import ast
-from pathlib import Path
+import inspect
+from importlib.util import resolve_name
 
 import numpy as np
 import pytest
@@ -15,8 +16,8 @@ from surg.inference.loader import load_segmenter
 from surg.metrics.counts import COUNTS_FILE
 from surg.metrics.frame_iou import frame_metrics
 from surg.pipeline.runner import Runner
-from surg.rosis import model
 from surg.rosis.model.predictor import PromptPredictor
+from surg.rosis.packaging import inference_modules
 from surg.rosis.scoring import load_annotations, score_predictions
 from tests.rosis.bars import make_bars, recipe_with
 
@@ -196,9 +197,13 @@ def test_cross_evaluation_refuses_two_classes_with_one_prompt(bars, tmp_path):
         recipe_with(values).plan(bars, "float32")
 
 
-def test_the_inference_code_imports_nothing_of_surg():
-    for path in Path(model.__file__).parent.glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+def test_the_inference_code_imports_only_what_a_model_carries():
+    modules = inference_modules()
+    carried = {module.__name__ for module in modules}
+    for module in modules:
+        for node in ast.walk(ast.parse(inspect.getsource(module))):
             if isinstance(node, ast.Import | ast.ImportFrom):
-                assert "surg" not in ast.unparse(node), path
-                assert getattr(node, "level", 0) <= 1, path
+                assert "surg" not in ast.unparse(node), module
+            if isinstance(node, ast.ImportFrom) and node.level:
+                source = resolve_name("." * node.level + (node.module or ""), module.__package__)
+                assert source in carried, module

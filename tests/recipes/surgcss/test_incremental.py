@@ -50,6 +50,7 @@ def test_offline_takes_old_and_new_classes_from_the_task():
         assert metrics["val/miou_new"] == pytest.approx(np.mean(new))
 
 
+@pytest.mark.slow
 def test_rebalancing_follows_any_method():
     for method in TRAINED_METHODS:
         state = run_toy(
