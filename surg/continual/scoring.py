@@ -12,7 +12,8 @@ from surg.data.store.frames import Frames, Pixels, Rows
 from surg.data.store.overlay import overlay, sheet
 from surg.errors import UserError
 from surg.metrics.confusion import Counts, confusion_matrix, iou_metrics, pooled_metrics
-from surg.metrics.frame_iou import frame_metrics, frame_terms, overlaps
+from surg.metrics.counts import Tables
+from surg.metrics.frame_iou import Terms, frame_metrics, frame_terms, overlaps, term_names
 from surg.models.network import SegmentationModel, upsampled_argmax
 from surg.training.device import float32_inference
 from surg.training.stored_features import expect_rows
@@ -29,13 +30,15 @@ MAX_EXAMPLE_FRAMES = 6
 class SplitScores:
     videos: Rows
     confusion: Counts  # videos × truth × prediction, in the dataset's class ids
+    terms: Terms | None  # of the metrics that average over frames, summed for each video
     metrics: dict[str, float]
     sheet: Image.Image  # example frames, with the truth above the prediction
 
     @property
-    def counts(self) -> dict[str, Counts]:
+    def counts(self) -> Tables:
         """Return the arrays that the `evaluate` stage stores."""
-        return {"videos": self.videos, "confusion": self.confusion}
+        tables = {"videos": self.videos, "confusion": self.confusion}
+        return tables if self.terms is None else {**tables, "terms": self.terms}
 
 
 def full_model_predictor(model: SegmentationModel, frames: Frames) -> Predictor:
@@ -67,7 +70,7 @@ def score_split(
     counts = np.zeros((len(videos), class_count, class_count), np.int64)
     example_rows = _choose_examples(frames, rows, channels)
     example_predictions: dict[int, Pixels] = {}
-    terms = []
+    terms = np.zeros((len(videos), len(term_names(frames.classes)), 2))
     with float32_inference():
         for start in range(0, len(rows), SCORING_BATCH):
             batch = rows[start : start + SCORING_BATCH]
@@ -83,14 +86,14 @@ def score_split(
                 if base_count is None:
                     unlabelled = frames.unlabelled[videos[[video]]]
                     frame_confusion = to_class_ids(frame_counts[None], channels, unlabelled)[0]
-                    terms.append(frame_terms(overlaps(frame_confusion)))
+                    terms[video] += frame_terms(overlaps(frame_confusion))
                 if row in example_rows:
                     example_predictions[row] = np.array(channels, np.uint8)[predicted]
 
     confusion = to_class_ids(counts, channels, frames.unlabelled[videos])
     if base_count is None:
         metrics = pooled_metrics(confusion.sum(0), frames.classes)
-        metrics |= frame_metrics(np.sum(terms, 0), frames.classes)
+        metrics |= frame_metrics(terms.sum(0), frames.classes)
     else:
         old = channels[1 : 1 + base_count]
         new = channels[1 + base_count :]
@@ -102,6 +105,7 @@ def score_split(
     return SplitScores(
         videos,
         confusion,
+        terms if base_count is None else None,
         {f"{split}/{name}": value for name, value in metrics.items()},
         sheet([overlay(images, true_labels), overlay(images, predicted_labels)]),
     )

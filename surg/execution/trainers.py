@@ -3,6 +3,7 @@
 import gc
 import secrets
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,24 +40,35 @@ class _NoProcessGroupConfig(BackendConfig):
         return _SharedGpusBackend
 
 
-class _KillWhenBrokerCloses(ControllerCallback):
+class _KillWhenBrokerCloses(ControllerCallback, WorkerGroupCallback):
     """Kills the trainer's controller when the sweep ends.
 
     Train aborts a run only from a main thread, so a busy or unplaced run would outlast the sweep.
     """
 
-    def __init__(self, broker: Any) -> None:
+    def __init__(self, broker: Any, memory_tag: int) -> None:
         self._broker = broker
+        self._memory_tag = memory_tag
+        self._group_count = 0  # of placement groups that the controller has begun to create
 
     def after_controller_start(self, train_run_context: Any) -> None:
         controller = ray.get_runtime_context().current_actor
         closed = self._broker.wait_until_closed.remote()
+        self._may_start = threading.Lock()
 
         def kill_when_closed() -> None:
             ray.wait([closed])
+            # A group that appeared after the driver's clean-up would keep its GPU.
+            self._may_start.acquire()
+            while len(_placement_groups(self._memory_tag)) < self._group_count:
+                time.sleep(0.01)
             ray.kill(controller)  # Ray then ends its workers too
 
         threading.Thread(target=kill_when_closed, daemon=True).start()
+
+    def before_worker_group_start(self, worker_group_context: Any) -> None:
+        with self._may_start:
+            self._group_count += 1
 
 
 class _NoDatasets(WorkerGroupCallback):
@@ -144,15 +156,18 @@ def run_trainer(
             run_config=RunConfig(
                 name=f"worker-{worker_id}",
                 storage_path=str(scratch),
-                callbacks=[_KillWhenBrokerCloses(broker)],  # type: ignore[list-item]
+                callbacks=[_KillWhenBrokerCloses(broker, memory_tag)],  # type: ignore[list-item]
             ),
         ).fit()
     finally:
-        _remove_placement_group(memory_tag)
+        for group in _placement_groups(memory_tag):
+            ray.util.remove_placement_group(group)
 
 
-def _remove_placement_group(memory_tag: int) -> None:
-    for hex_id, group in ray.util.placement_group_table().items():
-        if group["state"] != "REMOVED" and group["bundles"][0].get("memory") == memory_tag:
-            group_id = ray.PlacementGroupID(bytes.fromhex(hex_id))
-            ray.util.remove_placement_group(PlacementGroup(group_id))
+def _placement_groups(memory_tag: int) -> list[PlacementGroup]:
+    """Return a trainer's placement groups, including those that it has removed."""
+    return [
+        PlacementGroup(ray.PlacementGroupID(bytes.fromhex(hex_id)))
+        for hex_id, group in ray.util.placement_group_table().items()
+        if group["bundles"][0].get("memory") == memory_tag
+    ]

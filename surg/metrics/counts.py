@@ -42,8 +42,8 @@ class VideoCounts:
     old: Sequence[int]  # ids of the base step's instruments
     new: Sequence[int]  # ids of the instruments added since
     videos: Sequence[int]  # the dataset's video numbers, which are the same in every fold
-    # Always `overlaps` (intersection, true and predicted pixels × classes). RoSIS adds `terms`,
-    # `oracle_terms` and `existence` (truly present × predicted present).
+    # Always `overlaps` (intersection, true and predicted pixels × classes). `segment` adds `terms`,
+    # and RoSIS also `oracle_terms` and `existence` (truly present × predicted present).
     tables: Tables
 
     @classmethod
@@ -68,8 +68,9 @@ class VideoCounts:
             return self._existence_ratios(prefix)
 
         groups = class_groups(self.old, self.new)
+        groups["dice"] = groups["miou"]
         if suffix in self.names:
-            groups["iou"] = groups["share"] = [self.names.index(suffix)]
+            groups["iou"] = groups["dice"] = groups["share"] = [self.names.index(suffix)]
         class_ids = groups.get(prefix)
         if not class_ids:
             return self._frame_metric_ratios(self.tables.get("terms"), metric)
@@ -81,6 +82,8 @@ class VideoCounts:
         # Other classes are zeroed, not dropped, so that trials on different classes can be stacked.
         included = np.zeros((len(self.names), 1))
         included[class_ids] = 1
+        if prefix == "dice":
+            return _stack_ratios(2 * intersection, true + predicted, support=true) * included
         union = true + predicted - intersection
         return _stack_ratios(intersection, union, support=true) * included
 

@@ -51,11 +51,11 @@ def load_annotations(dataset: Dataset, rows: Rows) -> list[RunLengthMask]:
 
 def metric_names(classes: Sequence[str]) -> list[str]:
     """Return the names that `score_predictions` can report."""
-    names = [*FRAME_METRICS, "mc_iou", "miou", "miou_instruments"]
+    names = [*FRAME_METRICS, "mc_iou", "miou", "miou_instruments", "dice"]
     names += ["existence_precision", "existence_recall"]
     names += [f"oracle/{name}" for name in ORACLE_METRICS]
     names += [f"class_iou/{name}" for name in classes[1:]]
-    return names + [f"{metric}/{name}" for metric in ("iou", "share") for name in classes]
+    return names + [f"{kind}/{name}" for kind in ("iou", "dice", "share") for name in classes]
 
 
 def score_predictions(

@@ -153,7 +153,8 @@ def test_stopping_leaves_no_process_and_no_running_run(
     assert mlflow_differences("s") == []
 
 
-@pytest.mark.parametrize("seconds", [0, 3])  # before any trial has begun, and during one
+# With 0, the end races with the first worker's start, so that is tried several times.
+@pytest.mark.parametrize("seconds", [0, 0, 0, 0, 3])
 def test_a_time_budget_ends_the_sweep_and_its_actors(sweep_arguments, cli, seconds):
     """The driver stays connected afterwards, as in a notebook, so Ray cleans up nothing for it."""
     cli(*sweep_arguments(configurations=[{"evaluate.seconds": 600}]), "--timeout", seconds)

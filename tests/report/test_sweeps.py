@@ -136,6 +136,16 @@ def test_a_confirmed_sweep_has_a_verdict_over_its_seeds():
     assert surg.promote("confirmed", trial=1).verdict["runs"] == 2
 
 
+def test_the_counts_of_a_segment_trial_give_every_score():
+    space = {"recipe": "segment", "objective": "val/isi_iou", "baseline": {}}
+    space["params"] = {"train.lr": {"low": 0.001, "high": 0.01}}
+    values = {"train.min_updates": 20, "data.size": [32, 56], "model.channels": 8}
+    record = run_trials("plain", [{}], make_definition(values=values, **space))
+    (trial,) = record.trials()
+    assert {"val/dice", "val/isi_iou"} <= trial.outcome.metrics.keys()
+    assert not metrics_without_counts(trial)
+
+
 def test_rosis_has_a_verdict_and_frames():
     space = {"recipe": "rosis", "objective": "val/mc_iou", "baseline": {}}
     space["params"] = {"combine.threshold": {"low": 0, "high": 1}}
