@@ -11,6 +11,7 @@ SCALES = {"small": 1, "large": 10}
 BLEND_SAMPLES, HEAD_UPDATES = 100, 60  # times the scale; ten times these are the `small` preset's
 # Time does not depend on how good a model is. These suffice for scores that differ between trials.
 BRIEF_SURGCSS = {"data.task": "5-1", "base.max_updates": 120, "incremental.max_updates": 20}
+SMALL_PRESET = {"model.frozen": False}  # a trained encoder makes it the default
 BRIEF_ROSIS = {"train.max_updates": 80}
 ONE_ROSIS_MODEL = {
     "train.kinds": ["name", "description", "location"],
@@ -37,7 +38,7 @@ def _generated(name, train, val):
 def surgcss_input(label):
     scale = SCALES[label]
     updates = {f"rebalance.{bound}_updates": HEAD_UPDATES * scale for bound in ("min", "max")}
-    settings = BRIEF_SURGCSS | updates | {"blend.samples": BLEND_SAMPLES * scale}
+    settings = SMALL_PRESET | BRIEF_SURGCSS | updates | {"blend.samples": BLEND_SAMPLES * scale}
     return Input(label, _generated(label, 12 * scale, 4 * scale), settings, scale)
 
 

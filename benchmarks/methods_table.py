@@ -197,7 +197,7 @@ def measure(options: argparse.Namespace) -> list[Result]:
     _, shared_settings = resolve_recipe(
         "surgcss",
         preset=options.preset,
-        default_preset=default_preset(options.data),
+        default_preset=default_preset(options.data) or "small",
         overrides=parse_assignments(options.set),
     )
     find_dataset(options.data)  # makes the phantom once, and fails before any process starts

@@ -16,7 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import contests
-from benchmarks.inputs import SCALES, Input, surgcss_input
+from benchmarks.inputs import SCALES, SMALL_PRESET, Input, surgcss_input
 from benchmarks.measure import ROOT, measure
 from benchmarks.sweep_speed import (
     INTERFACES,
@@ -138,7 +138,7 @@ def command_rows(label):
 def real_rows(frames):
     if not measure("surg", "data", "list", "--json").output.count('"real"'):
         measure("surg", "data", "import", frames.absolute(), "--name", "real")
-    return sweep_rows("dwf", Input(frames.absolute().parent.name, "real"))
+    return sweep_rows("dwf", Input(frames.absolute().parent.name, "real", SMALL_PRESET))
 
 
 TABLES = {

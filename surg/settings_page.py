@@ -35,8 +35,9 @@ INTRODUCTION = """\
 `surg settings` prints this page, from the typed configs.
 
 A recipe is a YAML file with a `pipeline`, an optional `preset`, and any of the keys below, nested
-or dotted. `--set key=value` beats the file, and the file beats the preset. The default column is
-the `small` preset; `demo` and `paper` show where those differ from it.
+or dotted. `--set key=value` beats the file, and the file beats the preset. The first column of
+values is the `small` preset, and the others show where a preset differs from it. On imported data
+the default is `foundation`, where there is one.
 
 ```yaml
 pipeline: surgcss
@@ -50,7 +51,10 @@ Each incremental method's `incremental.options` are in [methods](methods.md)."""
 
 def settings_page() -> str:
     """Return the page, in Markdown."""
-    blocks = [INTRODUCTION, *_recipe_blocks("surgcss"), *_recipe_blocks("rosis"), *_teach_blocks()]
+    blocks = [INTRODUCTION]
+    for pipeline in ("segment", "surgcss", "rosis"):
+        blocks += _recipe_blocks(pipeline)
+    blocks += _teach_blocks()
     for heading, (introduction, config) in SPACE_SECTIONS.items():
         blocks += [f"## {heading}", introduction, _defaults_table(config)]
     return "\n\n".join(blocks) + "\n"
@@ -59,15 +63,15 @@ def settings_page() -> str:
 def _recipe_blocks(pipeline: str) -> Iterator[str]:
     """Yield a heading and a table for each section of a recipe."""
     config = recipe_class(pipeline)
-    defaults, demo, paper = (
-        recipe_values(build_recipe(pipeline, config.presets[name]))
-        for name in ("small", "demo", "paper")
+    names = [name for name in ("small", "foundation", "demo", "paper") if name in config.presets]
+    defaults, *others = (
+        recipe_values(build_recipe(pipeline, config.presets[name])) for name in names
     )
     rows_by_heading: dict[str, list[list[str]]] = {}
     for key, field in walk_fields(config):
         default = defaults.get(key, {})  # an empty mapping has no dotted key
         row = [f"`{key}`", _allowed_values(field), _format_value(default)]
-        for preset in (demo, paper):
+        for preset in others:
             value = preset.get(key, default)
             row.append("" if value == default else _format_value(value))
         row.append(_description(field))
@@ -75,7 +79,7 @@ def _recipe_blocks(pipeline: str) -> Iterator[str]:
         rows_by_heading.setdefault(heading, []).append(row)
     for heading, rows in rows_by_heading.items():
         yield heading
-        yield _table(["Key", "Values", "Default", "demo", "paper", "Meaning"], rows)
+        yield _table(["Key", "Values", *names, "Meaning"], rows)
 
 
 def _teach_blocks() -> Iterator[str]:

@@ -40,7 +40,6 @@ class SemanticSegmenter:
         head.load_state_dict(load_file(folder / "head.safetensors"))
         self.model = SegmentationModel(backbone, head).to(device).eval()
 
-    @torch.no_grad()
     def coarse_logits(self, images: Sequence[NDArray[np.uint8]] | NDArray[np.uint8]) -> Tensor:
         """Resize the frames to the network's input size, and return their post-processed logits."""
         height, width = self.size
@@ -48,7 +47,12 @@ class SemanticSegmenter:
             np.asarray(Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR))
             for image in images
         ]
-        batch = torch.from_numpy(np.stack(resized)).to(self.device)
+        return self.run_network(np.stack(resized))
+
+    @torch.no_grad()
+    def run_network(self, images: NDArray[np.uint8]) -> Tensor:
+        """Return the post-processed logits of a batch of frames at the network's input size."""
+        batch = torch.from_numpy(images).to(self.device)
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             logits: Tensor = self.model(batch).coarse_logits
         return self.postprocess(logits)

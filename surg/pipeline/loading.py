@@ -1,7 +1,7 @@
 """Builds a recipe from a pipeline's name or a YAML file, a preset, and `--set` values."""
 
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib import import_module, metadata
 from pathlib import Path
@@ -50,14 +50,14 @@ def build_recipe(
     migrated = config.migrate_values(dict(values))
     user_settings = load_user_settings(migrated, user_files or {})
     resolved = {key: setting.resolved for key, setting in user_settings.items()}
-    recipe = validate(config, nest(_default_values(config) | migrated | resolved))
+    recipe = validate(config, nest(default_values(config) | migrated | resolved))
     recipe.user_settings.update(user_settings)
     return recipe
 
 
 @cache
-def _default_values(config: type[Recipe]) -> Values:
-    # A recipe's defaults for a section can differ from those of the section's class.
+def default_values(config: type[Recipe]) -> Values:
+    """Return a recipe's defaults, which for a section can differ from those of its class."""
     return flatten(config().model_dump())
 
 
@@ -68,12 +68,17 @@ def recipe_values(recipe: Recipe) -> Values:
 
 
 def resolve_recipe(
-    source: str, *, preset: str | None, default_preset: str | None, overrides: Mapping[str, Any]
+    source: str,
+    *,
+    preset: str | None,
+    default_preset: str | None,
+    overrides: Mapping[str, Any],
+    also_stated: Sequence[tuple[str, Any]] = (),
 ) -> tuple[str, Values]:
     """Return the pipeline and the values for `build_recipe`.
 
     `source` is a pipeline's name or a YAML file. Overrides beat the file, which beats the preset.
-    Without a `default_preset`, the recipe's own is the default.
+    Without a `default_preset`, the recipe chooses one that suits those values and `also_stated`.
     """
     file_values = flatten(read_yaml(Path(source))) if is_file_name(source) else {"pipeline": source}
     stated_pipeline = file_values.pop("pipeline", None)
@@ -90,7 +95,8 @@ def resolve_recipe(
         _check_sections_fit(pipeline, file_values, source)
 
     presets = recipe_class(pipeline).presets
-    preset = str(preset or file_preset or recipe_class(pipeline).default_preset)
+    stated = [*(file_values | overrides).items(), *also_stated]
+    preset = str(preset or file_preset or recipe_class(pipeline).default_preset(stated))
     if preset not in presets:
         raise UserError(f"There is no preset '{preset}'. {suggest(preset, presets)}")
     return pipeline, presets[preset] | file_values | overrides

@@ -27,7 +27,6 @@ class Recipe(Settings):
 
     pipeline: ClassVar[str]
     presets: ClassVar[dict[str, dict[str, Any]]]  # name → dotted key → value
-    default_preset: ClassVar[str] = "small"  # for imported data
     main_metric: ClassVar[str] = "val/miou"  # by which a promoted run is compared with others
     # Another pipeline whose recipes this one accepts, through `migrate_values`.
     converts_from: ClassVar[str | None] = None
@@ -51,6 +50,14 @@ class Recipe(Settings):
         """The files that those settings name, by the path that was given."""
         settings = self._user_settings.values()
         return {path: file for setting in settings for path, file in setting.files.items()}
+
+    @classmethod
+    def default_preset(cls, stated: Sequence[tuple[str, Any]]) -> str:
+        """Return the preset for imported data, given the keys and values that the user states.
+
+        A searched key is in `stated` once for each of its choices.
+        """
+        return "small"
 
     @classmethod
     def migrate_values(cls, values: Values) -> Values:

@@ -9,16 +9,21 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from safetensors.torch import load_file
+from torch import Tensor
+from xxhash import xxh3_128_hexdigest
+
 from surg import __version__
 from surg.data.phantom import PHANTOM_WARNING, is_phantom
 from surg.data.store.dataset import Dataset
-from surg.data.store.frames import Frames
+from surg.data.store.frames import Frames, Pixels
 from surg.digests import json_digest
 from surg.engine.dotted_keys import recipe_yaml
 from surg.engine.entry import CacheEntry
 from surg.errors import StoppedError, UserError
 from surg.inference.bundle import open_bundle, read_bundle_metadata
 from surg.inference.native_scores import native_metrics, split_digest
+from surg.models.weights import save_weights
 from surg.pipeline.loading import recipe_values
 from surg.pipeline.recipe import Recipe
 from surg.pipeline.runner import Runner
@@ -132,7 +137,23 @@ def package_candidate(candidate: Candidate) -> Iterator[tuple[Path, Any]]:
         bundle = Path(temp, Path(BUNDLE_PATH).name)  # MLflow stores it under this name
         bundle.mkdir()
         candidate.recipe.package(candidate.entries, candidate.dataset, bundle)
-        yield bundle, open_bundle(bundle)
+        segmenter = open_bundle(bundle)
+        if hasattr(segmenter, "run_network"):
+            _reuse_logits(segmenter, Path(temp))
+        yield bundle, segmenter
+
+
+def _reuse_logits(segmenter: Any, folder: Path) -> None:
+    """Keep each batch's logits in the folder, since a split is scored at two resolutions."""
+    run_network = segmenter.run_network
+
+    def run_once(images: Pixels) -> Tensor:
+        path = folder / xxh3_128_hexdigest(images)
+        if not path.exists():
+            save_weights(path, {"logits": run_network(images)})
+        return load_file(path, str(segmenter.device))["logits"]
+
+    segmenter.run_network = run_once
 
 
 def _find_existing_version(

@@ -35,6 +35,13 @@ class Definition(Settings):
     space: Space  # with `recipe` and `set` already folded into `values`
     reach: dict[str, list[str]] = {}  # noqa: RUF012 (searched key → the stages that it affects)
 
+    def all_values(self) -> Values:
+        """Return `values` as this release spells them. Settings added since have their defaults."""
+        from surg.pipeline.loading import default_values, recipe_class
+
+        config = recipe_class(self.pipeline)
+        return default_values(config) | config.migrate_values(self.values)
+
     def trial_values(self, params: Mapping[str, Any]) -> Values:
         """Return every recipe value of the trial with these params."""
         return self.values | dict(params)
@@ -88,11 +95,8 @@ class Definition(Settings):
 
         A wider range is not such a change.
         """
-        from surg.pipeline.loading import recipe_class
-
-        if earlier.pipeline == self.pipeline:  # an earlier release may have stored more keys
-            migrated = recipe_class(self.pipeline).migrate_values(earlier.values)
-            earlier = earlier.model_copy(update={"values": migrated})
+        if earlier.pipeline == self.pipeline:
+            earlier = earlier.model_copy(update={"values": earlier.all_values()})
         conflicts = []
         if self.dataset_digest != earlier.dataset_digest:
             conflicts.append(
@@ -100,11 +104,10 @@ class Definition(Settings):
                 f"now '{self.dataset_name}' ({self.dataset_digest[:12]})"
             )
         before, after = earlier._fixed_values(), self._fixed_values()
-        # Only the earlier keys are compared, since a later release may have added fields.
-        keys = list(before) if earlier.pipeline == self.pipeline else ["pipeline"]
+        keys = list(before | self.values) if earlier.pipeline == self.pipeline else ["pipeline"]
         for key in keys:
-            if canonical_json(before[key]) != canonical_json(after.get(key)):
-                conflicts.append(f"{key}: was {before[key]}, now {after.get(key)}")
+            if canonical_json(before.get(key)) != canonical_json(after.get(key)):
+                conflicts.append(f"{key}: was {before.get(key)}, now {after.get(key)}")
         for key in earlier.space.params | self.space.params:
             old, new = earlier.space.params.get(key), self.space.params.get(key)
             if old is None or new is None or not new.covers(old):

@@ -39,6 +39,14 @@ def open_sweep(name: str) -> "Record":
     return Record(name)
 
 
+def continued_definition(name: str) -> Definition | None:
+    """Return the definition that a sweep of this name must continue, if there is one."""
+    if name not in sweep_names():
+        return None
+    record = Record(name)
+    return None if record.can_restart() else record.definition
+
+
 @contextmanager
 def open_as_driver(name: str, definition: Definition) -> Iterator["Record"]:
     """Yield the record of a new or continued sweep, while holding its driver lock."""
@@ -79,14 +87,14 @@ class Record:
     def definition(self) -> Definition:
         return self.history[-1]
 
-    def _can_restart(self) -> bool:
+    def can_restart(self) -> bool:
         """Return whether a new start would lose nothing: there is no trial, or all have failed."""
         trials = self.study.get_trials(deepcopy=False) if self.study and self.history else []
         return all(trial.state == TrialState.FAIL for trial in trials)
 
     def check_continues(self, definition: Definition) -> None:
         """Raise UserError if trials of this definition could not be compared with stored ones."""
-        if self._can_restart():
+        if self.can_restart():
             return
         if conflicts := definition.conflicts_with(self.definition):
             raise self._cannot_continue("exists with other settings", redacted(conflicts))
@@ -103,7 +111,7 @@ class Record:
     def store_definition(self, definition: Definition) -> None:
         """Store the definition of a new or continued sweep, and create its study if needed."""
         self.check_continues(definition)
-        if self.study is not None and self._can_restart():
+        if self.study is not None and self.can_restart():
             optuna.delete_study(study_name=self.name, storage=self._storage)
             self.study = None
             self.history = []

@@ -27,6 +27,8 @@ from surg.search.space import Space
 from surg.search.space_loading import define_sweep
 from surg.search.trial import FOLD, Trial
 
+DEFAULT_PRESET = "small"  # the papers' kind of model, which all their methods can train
+
 Split = Literal["val", "test"]
 Cell = tuple[str, str, int]  # row, column, and index into the table's folds
 
@@ -59,6 +61,7 @@ def reproduce(
     """Run a paper's tables, by default all. Return what `surg reproduce --json` prints."""
     path = paper_file(source)
     paper = read_paper(path)
+    preset = preset or default_preset(data) or DEFAULT_PRESET
     for number in tables:
         if number not in paper.tables:
             raise UserError(
@@ -87,12 +90,11 @@ def reproduce(
             number: fill_table(plan, records.get(number), split, runner)
             for number, plan in plans.items()
         }
-    preset = preset or default_preset(data) or recipe_class(paper.recipe).default_preset
     return {"paper": path.stem, "data": data, "preset": preset, "tables": filled}
 
 
 def plan_table(
-    paper: Paper, table: PaperTable, data: str, preset: str | None, overrides: Mapping[str, Any]
+    paper: Paper, table: PaperTable, data: str, preset: str, overrides: Mapping[str, Any]
 ) -> TablePlan:
     """Return the sweep for a table, without the rows and columns that do not fit the data.
 
@@ -111,7 +113,6 @@ def plan_table(
 
     baseline_only = define([])
     dataset = baseline_only.dataset()
-    preset_name = preset or default_preset(data) or recipe_class(paper.recipe).default_preset
     folds: list[Values] = [{FOLD: fold} for fold in table.folds] or [{}]
     cells: dict[Cell, Values] = {}
     skipped: dict[str, str] = {}  # row or column → reason
@@ -119,7 +120,7 @@ def plan_table(
         if row.lacking:
             skipped[row_name] = row.lacking
             continue
-        variant = _variant_values(baseline_only.pipeline, preset_name, row.variant, overrides)
+        variant = _variant_values(baseline_only.pipeline, preset, row.variant, overrides)
         for column_name, column in table.columns.items():
             values = variant | row.set | column.set
             # Only data settings are a reason to skip. An error in any other is a mistake.

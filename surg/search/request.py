@@ -6,6 +6,7 @@ from surg.engine.dotted_keys import Values
 from surg.engine.validation import validate
 from surg.search.definition import Definition
 from surg.search.driver import Budget
+from surg.search.record import continued_definition
 from surg.search.space_loading import define_sweep, read_space, space_file
 from surg.search.strategy.confirm import ConfirmOn, request_confirmation
 from surg.settings import Settings
@@ -29,7 +30,8 @@ def request_sweep(
     """Return a sweep's name, definition and budget. A mistake raises before any cluster starts."""
     checked = validate(_BudgetOptions, options)
     path = space_file(space)
-    definition = define_sweep(read_space(path), data, preset, values)
+    name = name or f"{path.stem}-{data}"
+    definition = define_sweep(read_space(path), data, preset, values, continued_definition(name))
     budget = Budget(
         trials=checked.trials,
         seconds=checked.timeout,
@@ -39,4 +41,4 @@ def request_sweep(
             definition, checked.confirm, checked.confirm_on, checked.repeats
         ),
     )
-    return name or f"{path.stem}-{data}", definition, budget
+    return name, definition, budget

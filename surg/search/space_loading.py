@@ -1,6 +1,6 @@
 """Reads a search space, and checks it against the recipe and the data before Ray starts."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -48,20 +48,28 @@ def read_space(path: Path) -> Space:
 
 
 def define_sweep(
-    space: Space, data: str, preset: str | None, overrides: Mapping[str, Any]
+    space: Space,
+    data: str,
+    preset: str | None,
+    overrides: Mapping[str, Any],
+    stored: Definition | None = None,
 ) -> Definition:
     """Return the definition of a sweep of this space on the named dataset.
 
-    An override of a searched key pins that key, and takes it out of the search.
+    An override of a searched key pins that key, and takes it out of the search. `stored` is
+    the definition of the sweep that this one continues, which then decides the default preset.
 
     Raises:
         UserError: The recipe, the data or an objective does not fit the space.
     """
+    searched_space = _without_pinned_keys(space, overrides)
+    stored_values = stored.all_values() if stored else {}
     pipeline, stated_values = resolve_recipe(
         space.recipe,
         preset=preset,
         default_preset=default_preset(data),
         overrides=flatten(space.set) | dict(overrides),
+        also_stated=[*_searched_values(searched_space), *stored_values.items()],
     )
     recipe = build_recipe(pipeline, stated_values)
     dataset = find_dataset(data)
@@ -73,7 +81,7 @@ def define_sweep(
         values=recipe_values(recipe),
         inputs={},
         user_files=recipe.user_files,
-        space=_without_pinned_keys(space, overrides),
+        space=searched_space,
     )
     checker = _SpaceChecker(definition, dataset)
     space = checker.check_space()
@@ -99,6 +107,15 @@ def _without_pinned_keys(space: Space, pinned: Mapping[str, Any]) -> Space:
             "configurations": [unpinned(flatten(listed)) for listed in space.configurations],
         }
     )
+
+
+def _searched_values(space: Space) -> Iterator[tuple[str, Any]]:
+    """Yield the keys and values that the space lists. A range stands as its lowest value."""
+    for configuration in (space.baseline, *space.configurations):
+        yield from configuration.items()
+    for key, parameter in space.params.items():
+        for value in parameter.choices or [parameter.low]:
+            yield key, value
 
 
 class _SpaceChecker:

@@ -2,16 +2,11 @@
 
 from typing import Any
 
+from surg.engine.dotted_keys import flatten
 from surg.recipes.surgcss.presets import DEMO as SURGCSS_DEMO
+from surg.recipes.surgcss.presets import FOUNDATION_MODEL, FOUNDATION_TRAINING
 
-FOUNDATION: dict[str, Any] = {
-    "data.size": (336, 588),
-    "model.backbone": "vit_small_patch14_dinov2.lvd142m",
-    "model.frozen": True,
-    "model.decoder": "conv",
-    "model.channels": 64,
-    "model.dropout": 0.3,
-}
+FOUNDATION: dict[str, Any] = {**FOUNDATION_MODEL, **flatten({"train": FOUNDATION_TRAINING})}
 
 SMALL: dict[str, Any] = {
     "data.size": (128, 224),

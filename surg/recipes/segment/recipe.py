@@ -1,5 +1,8 @@
 """The `segment` recipe: its sections, their defaults, and its plan of stages."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from surg.continual.methods import find_method
 from surg.continual.protocol import SingleStep
 from surg.continual.schedule import StepSchedule
@@ -36,20 +39,15 @@ class Segment(ModelRecipe):
 
     pipeline = "segment"
     presets = PRESETS
-    default_preset = "foundation"
 
     data: DataSettings = DataSettings(**nest(FOUNDATION)["data"])
     model: ModelSettings = ModelSettings(**nest(FOUNDATION)["model"])
-    train: StepSchedule = StepSchedule(
-        lr=3e-3,
-        min_updates=400,
-        max_updates=6000,
-        loss="cross_entropy+dice",
-        coarse_loss=True,
-        sampling="sqrt",
-        flip=False,
-    )
+    train: StepSchedule = StepSchedule(**nest(FOUNDATION)["train"])
     postprocess: PostprocessSettings = PostprocessSettings()
+
+    @classmethod
+    def default_preset(cls, stated: Sequence[tuple[str, Any]]) -> str:
+        return "foundation"
 
     def plan(self, dataset: Dataset, precision: Precision) -> Plan:
         step = SingleStep(new=tuple(range(1, len(dataset.classes))))

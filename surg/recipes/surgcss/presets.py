@@ -29,6 +29,35 @@ DEMO: dict[str, Any] = {
     "rebalance.min_updates": 190,
 }
 
+# The `segment` recipe has the same model, and trains it as the base step does.
+FOUNDATION_MODEL: dict[str, Any] = {
+    "data.size": (336, 588),
+    "model.backbone": "vit_small_patch14_dinov2.lvd142m",
+    "model.frozen": True,
+    "model.decoder": "conv",
+    "model.channels": 64,
+    "model.dropout": 0.3,
+}
+FOUNDATION_TRAINING: dict[str, Any] = {
+    "lr": 3e-3,
+    "min_updates": 400,
+    "max_updates": 6000,
+    "loss": "cross_entropy+dice",
+    "coarse_loss": True,
+    "sampling": "sqrt",
+    "flip": False,
+    "warp": 0.0,
+}
+
+FOUNDATION: dict[str, Any] = {
+    **FOUNDATION_MODEL,
+    **flatten({"base": FOUNDATION_TRAINING}),
+    "incremental.coarse_loss": True,
+    "blend.samples": 320,  # each costs a pass of the encoder
+    "rebalance.min_updates": 400,
+    "postprocess.enabled": True,
+}
+
 # The paper's memory, blending and loss, which suit any model and schedule.
 PUBLISHED_REBALANCING: dict[str, Any] = {
     "memory.per_class": 10,
@@ -89,4 +118,9 @@ PAPER: dict[str, Any] = {
     "rebalance.epochs": 3,
 }
 
-PRESETS: dict[str, dict[str, Any]] = {"demo": DEMO, "small": {}, "paper": PAPER}
+PRESETS: dict[str, dict[str, Any]] = {
+    "demo": DEMO,
+    "foundation": FOUNDATION,
+    "small": {},
+    "paper": PAPER,
+}

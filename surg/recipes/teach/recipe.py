@@ -1,7 +1,7 @@
 """The `teach` recipe, which `--from MODEL` makes of a SurgCSS recipe."""
 
-from collections.abc import Mapping
-from typing import Annotated, Self
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
@@ -103,6 +103,11 @@ class Teach(ClassIncrementalRecipe):
     fuse: FuseSettings = FuseSettings()
     postprocess: PostprocessSettings = PostprocessSettings(enabled=False)
     parent: ParentSettings = ParentSettings()  # filled in by `--from`
+
+    @classmethod
+    def default_preset(cls, stated: Sequence[tuple[str, Any]]) -> str:
+        """Return the preset that suits the parent's encoder."""
+        return "foundation" if ("parent.frozen", True) in stated else "small"
 
     @classmethod
     def migrate_values(cls, values: Values) -> Values:
