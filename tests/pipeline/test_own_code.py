@@ -105,6 +105,19 @@ def test_an_edit_recomputes_only_the_stages_that_use_it(file, toy):
     assert computed(toy, moved) == ["features", "base", "incremental-1", "evaluate"]
 
 
+def test_segment_trains_the_users_encoder_decoder_and_loss(file, toy):
+    values = {key: value for key, value in (QUICK | OWN).items() if key.startswith("model.")}
+    values |= {"data.size": [32, 48], "train.loss": OWN["base.loss"], "train.max_updates": 2}
+    recipe = build_recipe("segment", values)
+    plan = recipe.full_plan(toy, "float32", diagnose=False)
+    recipe.check_user_code(plan)
+    assert "loss/Tversky" in Runner().run(plan).entries["train"].manifest.curves
+
+    edit(file, "sum(projected)", "sum(projected) / 2")
+    edited = build_recipe("segment", values).full_plan(toy, "float32", diagnose=False)
+    assert Runner().run(edited).computed[0] == "train"
+
+
 def test_a_recipe_shows_its_classes_as_they_were_named(file):
     values = recipe_values(build_recipe("surgcss", OWN))
     assert {key: values[key] for key in OWN} == OWN

@@ -13,9 +13,11 @@ import surg
 from surg.data.store.catalog import open_dataset
 from surg.engine.cache import StageCache
 from surg.errors import UserError
+from surg.models.network import Encoder
 from surg.registry.versions import BUNDLE_PATH, Registry
 from tests.continual.toys import toy_pixels
 from tests.recipes.segment.toy_runs import FROZEN, toy_dataset
+from tests.registry.serving import served
 from tests.registry.sweeps import ROSIS, run_sweep_in_process, write_video
 from tests.support import TINY, command
 
@@ -141,6 +143,28 @@ def test_the_model_loads_without_surg(frozen_model, tmp_path):
     command(sys.executable, "-c", SEGMENT_WITHOUT_SURG, frozen_model / BUNDLE_PATH, cwd=tmp_path)
     labels = np.load(tmp_path / "labels.npy")
     assert labels.any() and np.array_equal(labels, surg.load_model(frozen_model).segment(images))
+
+
+def test_mlflow_serves_the_model(frozen_model, tmp_path):
+    images, _masks = toy_pixels()
+    with served("models:/frozen@champion", tmp_path) as predict:
+        labels = predict({"inputs": images.tolist()})
+    assert labels.any() and np.array_equal(labels, surg.load_model(frozen_model).segment(images))
+
+
+def test_promotion_encodes_each_scored_frame_once(monkeypatch):
+    run_and_promote("frozen")
+    encoded = []
+    encode = Encoder.encode
+
+    def count_and_encode(encoder, images):
+        if not images.is_meta and images.any():  # others only show the maps' shapes
+            encoded.extend(images)
+        return encode(encoder, images)
+
+    monkeypatch.setattr(Encoder, "encode", count_and_encode)
+    run_and_promote("frozen", "counted")
+    assert len(encoded) == sum(split != "train" for split in open_dataset("toy").splits())
 
 
 def test_the_model_predicts_on_video(cli, frozen_model, tmp_path):

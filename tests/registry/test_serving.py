@@ -1,12 +1,6 @@
 """Tests loading and serving a promoted model in a process that cannot import surg."""
 
-import json
-import re
-import subprocess
 import sys
-import urllib.request
-from contextlib import contextmanager
-from functools import partial
 
 import numpy as np
 import pytest
@@ -14,9 +8,8 @@ from PIL import Image
 
 from surg.inference.bundle import open_bundle
 from surg.registry.versions import BUNDLE_PATH
-from surg.tracking.store import tracking_uri
-from tests.services import kill_process_tree
-from tests.support import ROOT, TOOLS, command, environment
+from tests.registry.serving import served, without_surg
+from tests.support import ROOT, command
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("promoted_home")]
 
@@ -38,13 +31,6 @@ np.savez("results.npz", **results)
 
 
 @pytest.fixture
-def without_surg(tmp_path):
-    (folder := tmp_path / "shadow").mkdir()
-    (folder / "surg.py").write_text("raise ImportError('surg is not installed')")
-    return {"PYTHONPATH": folder, "MLFLOW_TRACKING_URI": tracking_uri()}
-
-
-@pytest.fixture
 def batches(frames):
     return [
         np.stack([Image.fromarray(frame).resize((width, height)) for frame in frames[:count]])
@@ -52,9 +38,9 @@ def batches(frames):
     ]
 
 
-def test_both_families_load_and_predict(text_model, segmenter, batches, without_surg, tmp_path):
+def test_both_families_load_and_predict(text_model, segmenter, batches, tmp_path):
     np.savez(tmp_path / "batches.npz", **{str(index): batch for index, batch in enumerate(batches)})
-    command(sys.executable, "-c", LOAD_AND_PREDICT, cwd=tmp_path, **without_surg)
+    command(sys.executable, "-c", LOAD_AND_PREDICT, cwd=tmp_path, **without_surg(tmp_path))
     results = np.load(tmp_path / "results.npz")
     text_segmenter = open_bundle(text_model / BUNDLE_PATH)
     assert results["main0"].any()
@@ -66,49 +52,10 @@ def test_both_families_load_and_predict(text_model, segmenter, batches, without_
     assert np.array_equal(results["found"], masks)
 
 
-@contextmanager
-def served(uri, folder, changes):
-    """Run `mlflow models serve`, and yield a function that posts to it.
-
-    The server picks its own port, so that no other process can take it first.
-    """
-    words = ["models", "serve", "-m", uri, "--env-manager", "local", "-h", "127.0.0.1", "-p", "0"]
-    with subprocess.Popen(
-        [TOOLS / "mlflow", *words, "--timeout", "600"],
-        cwd=folder,
-        env=environment(**changes, UVICORN_PORT=0),  # MLflow does not pass on a 0
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        text=True,
-    ) as server:
-        try:
-            yield partial(post, announced_address(server))
-        finally:
-            kill_process_tree(server.pid)
-
-
-def announced_address(server):
-    log = ""
-    for line in server.stderr:
-        log += line
-        if found := re.search(r"running on (http://127\.0\.0\.1:\d+)", line):
-            return found[1]
-    pytest.fail(log)
-
-
-def post(address, content):
-    body = json.dumps(content).encode()
-    headers = {"Content-Type": "application/json"}
-    request = urllib.request.Request(f"{address}/invocations", body, headers)
-    without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with without_proxy.open(request) as response:
-        return np.array(json.load(response)["predictions"])
-
-
 @pytest.mark.parametrize(("name", "fixture"), [("main", "model"), ("text", "text_model")])
-def test_mlflow_serves_it(name, fixture, request, batches, without_surg, tmp_path):
+def test_mlflow_serves_it(name, fixture, request, batches, tmp_path):
     reference = open_bundle(request.getfixturevalue(fixture) / BUNDLE_PATH)
-    with served(f"models:/{name}@champion", tmp_path, without_surg) as predict:
+    with served(f"models:/{name}@champion", tmp_path) as predict:
         for batch in batches:
             labels = predict({"inputs": batch.tolist()})
             assert labels.shape == batch.shape[:3]
