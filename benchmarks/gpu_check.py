@@ -23,6 +23,7 @@ from surg.engine.entry import VIEWS
 from surg.engine.stage import BaseJob
 from surg.pipeline.runner import Runner
 from surg.pipeline.workspace import Workspace
+from surg.recipes.features import FEATURES
 from tests.support import make_tiny
 from tests.training.cases import CASES, disable_dropout, plan_for_case
 
@@ -45,6 +46,8 @@ def largest_errors(case, device):
     loss_error = score_error = 0.0
     for precision in ("float32", "bfloat16"):
         for node in plan_for_case(case, UPDATES, precision)[1:]:
+            if node.name == FEATURES:  # it can write its files only within the stage cache
+                continue
             with tempfile.TemporaryDirectory() as folder:
                 Path(folder, VIEWS).mkdir()
                 job = BaseJob(

@@ -15,8 +15,8 @@ POLYNOMIAL_POWER = 0.9
 
 
 class Schedule(Settings):
-    optimizer: Literal["adamw", "sgd"] = "adamw"
-    """AdamW, or SGD with Nesterov momentum 0.9."""
+    optimizer: Literal["adamw", "muon", "sgd"] = "adamw"
+    """AdamW; Muon for weight matrices and AdamW for the rest; or SGD with Nesterov momentum 0.9."""
     lr: float = Field(1e-3, gt=0)
     """The peak learning rate."""
     decay: Literal["one_cycle", "poly", "steps", "constant"] = "one_cycle"
@@ -24,7 +24,7 @@ class Schedule(Settings):
     milestones: tuple[float, ...] = (0.6, 0.8)
     """Fractions of the training after which `steps` drops the learning rate."""
     weight_decay: float = Field(1e-4, ge=0)
-    """Weight decay: decoupled with AdamW, and an L2 penalty with SGD."""
+    """Weight decay: decoupled with AdamW and Muon, and an L2 penalty with SGD."""
     batch_size: int = Field(8, ge=2, le=4096)
     """Samples per update, over all workers."""
     epochs: int = Field(10, ge=0)

@@ -7,6 +7,7 @@ from surg.engine.user_code.importer import is_from_user_file
 from surg.training.device import autocast
 from surg.training.distributed import GradientAverager, shard_batch, world_size
 from surg.training.learner import Batch, Learner, TrainingContext
+from surg.training.muon import Muon
 from surg.training.schedule import Schedule
 
 # Capture needs the optimiser's state, and cuDNN's choice of kernels, to exist already.
@@ -33,7 +34,8 @@ def _build_optimizer(
         )
     if schedule.optimizer == "sgd":
         return torch.optim.SGD(groups, momentum=0.9, nesterov=True, fused=True)
-    return torch.optim.AdamW(groups, fused=True, capturable=on_gpu)
+    optimizer_class = Muon if schedule.optimizer == "muon" else torch.optim.AdamW
+    return optimizer_class(groups, fused=True, capturable=on_gpu)
 
 
 class Updater:

@@ -99,6 +99,7 @@ PUBLISHED_REBALANCING = {
     "rebalance.dice": 0.0,
     "rebalance.coarse_loss": False,
 }
+MUON = {"train.optimizer": "muon", "model.channels": 16}  # narrower layers would be left to AdamW
 # Stage → the stage whose head it starts from.
 STARTS_FROM = {"incremental-1": "base", "incremental-2": "incremental-1", "fuse": "rebalance"}
 
@@ -140,6 +141,7 @@ CASES = {
     "rebalance-replay": ("surgcss", SURGCSS | {"replay.enabled": True}),
     "segment-trained": ("segment", SEGMENT),
     "segment-frozen": ("segment", SEGMENT | FROZEN_ENCODER),
+    "segment-muon": ("segment", SEGMENT | FROZEN_ENCODER | MUON),
     **{f"family-{family}": family_case(family) for family in get_args(Family)},
     "family-tpsis-full": family_case("tpsis", mix_prompts=True, reconstruction=True),
 }

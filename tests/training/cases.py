@@ -19,6 +19,16 @@ CASES = {
         source: ("surgcss", {"inpaint.source": source, f"inpaint.{source}.steps": 1})
         for source in ("ldm", "ddpm")
     },
+    "frozen": (
+        "segment",
+        {
+            "data.size": [32, 48],
+            "model.frozen": True,
+            "model.decoder": "conv",
+            "model.channels": 16,
+            "train.optimizer": "muon",
+        },
+    ),
     **{family: ("rosis", {"model.family": family}) for family in get_args(Family)},
 }
 

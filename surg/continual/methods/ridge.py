@@ -35,9 +35,9 @@ class Ridge(Method):
     class Config(Settings):
         features: int = Field(2048, ge=4, le=8192)
         """The number of random ReLU features of each patch."""
-        penalty: float = Field(0.01, gt=0)
+        penalty: float = Field(0.003, gt=0)
         """Weight of the squared classifier weights, relative to the mean squared error."""
-        balance: float = Field(0.5, ge=0, le=1)
+        balance: float = Field(0.7, ge=0, le=1)
         """A patch's weight falls with its class's patch count to this power. 1 balances fully."""
         background: float = Field(0.1, gt=0, le=1)
         """The share of the patches without a new class that is sampled. They count for all."""

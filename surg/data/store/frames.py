@@ -1,6 +1,7 @@
 """Decodes a dataset at one size into an Arrow file, which workers share by memory-mapping."""
 
 import json
+import mmap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,6 +17,7 @@ Rows = NDArray[np.int64]  # indices of frames
 Pixels = NDArray[np.uint8]
 
 FRAMES_PER_BATCH = 64
+MAX_RESIDENT_BYTES = 2**30  # of the mapped file; beyond that, its pages are given back
 
 
 def pixel_view(image: Image.Image) -> Pixels:
@@ -86,7 +88,10 @@ class Frames:
     """Decoded frames, in the dataset's row order."""
 
     def __init__(self, path: Path) -> None:
-        self._table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+        with path.open("rb") as file:
+            self._mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._bytes_read = 0  # since the pages were last given back
+        self._table = pa.ipc.open_file(pa.py_buffer(self._mapped)).read_all()
         metadata = json.loads(self._table.schema.metadata[b"surg"])
         self.size: tuple[int, int] = (metadata["size"][0], metadata["size"][1])
         self.classes: list[str] = metadata["classes"]
@@ -110,9 +115,13 @@ class Frames:
             views.append(flat.reshape(len(chunk), -1))
         return views
 
-    @staticmethod
-    def _gather(chunks: list[Pixels], rows: Rows) -> Pixels:
-        return np.stack([chunks[row // FRAMES_PER_BATCH][row % FRAMES_PER_BATCH] for row in rows])
+    def _gather(self, chunks: list[Pixels], rows: Rows) -> Pixels:
+        pixels = np.stack([chunks[row // FRAMES_PER_BATCH][row % FRAMES_PER_BATCH] for row in rows])
+        self._bytes_read += pixels.nbytes
+        if min(self._bytes_read, len(self._mapped)) > MAX_RESIDENT_BYTES:
+            self._mapped.madvise(mmap.MADV_DONTNEED)
+            self._bytes_read = 0
+        return pixels
 
     def rows(self, split: str) -> Rows:
         return np.flatnonzero(self.split == split)

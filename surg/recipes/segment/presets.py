@@ -6,7 +6,13 @@ from surg.engine.dotted_keys import flatten
 from surg.recipes.surgcss.presets import DEMO as SURGCSS_DEMO
 from surg.recipes.surgcss.presets import FOUNDATION_MODEL, FOUNDATION_TRAINING
 
-FOUNDATION: dict[str, Any] = {**FOUNDATION_MODEL, **flatten({"train": FOUNDATION_TRAINING})}
+FOUNDATION: dict[str, Any] = {
+    **FOUNDATION_MODEL,
+    **flatten({"train": FOUNDATION_TRAINING}),
+    "train.optimizer": "muon",
+    "train.lr": 0.01,
+    "train.min_updates": 450,
+}
 
 SMALL: dict[str, Any] = {
     "data.size": (128, 224),
@@ -15,6 +21,10 @@ SMALL: dict[str, Any] = {
     "model.decoder": "deeplab",
     "model.channels": 96,
     "model.dropout": 0.0,
+    "train.optimizer": "adamw",
+    "train.lr": 3e-3,
+    "train.backbone_lr_scale": 1.0,
+    "train.layer_decay": 1.0,
     "train.min_updates": 800,
     "train.flip": True,
     "train.warp": 0.25,

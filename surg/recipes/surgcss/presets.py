@@ -29,7 +29,7 @@ DEMO: dict[str, Any] = {
     "rebalance.min_updates": 190,
 }
 
-# The `segment` recipe has the same model, and trains it as the base step does.
+# The `segment` recipe starts from these two as well.
 FOUNDATION_MODEL: dict[str, Any] = {
     "data.size": (336, 588),
     "model.backbone": "vit_small_patch14_dinov2.lvd142m",
@@ -47,6 +47,9 @@ FOUNDATION_TRAINING: dict[str, Any] = {
     "sampling": "sqrt",
     "flip": False,
     "warp": 0.0,
+    # These two count only with `model.frozen=false`.
+    "backbone_lr_scale": 0.02,
+    "layer_decay": 0.8,
 }
 
 FOUNDATION: dict[str, Any] = {
@@ -54,7 +57,9 @@ FOUNDATION: dict[str, Any] = {
     **flatten({"base": FOUNDATION_TRAINING}),
     "incremental.coarse_loss": True,
     "blend.samples": 320,  # each costs a pass of the encoder
+    "rebalance.lr": 3e-3,
     "rebalance.min_updates": 400,
+    "rebalance.freeze_norm": False,
     "postprocess.enabled": True,
 }
 
