@@ -39,10 +39,12 @@ class StepBatches:
             return None
         frame_counts = present.sum(0)
         if self._schedule.sampling == "balanced":
-            return np.asarray((present / frame_counts).mean(1))
-        # A frame counts by its rarest class, and one without any as the commonest class does.
-        class_weights = frame_counts**-0.5
-        weights = np.maximum((present * class_weights).max(1), class_weights.min())
+            class_weights = 1 / frame_counts
+            weights = present @ class_weights
+        else:  # a frame counts by its rarest class
+            class_weights = frame_counts**-0.5
+            weights = (present * class_weights).max(1)
+        weights = np.maximum(weights, class_weights.min())  # for frames without any class
         return np.asarray(weights / weights.sum())
 
     def read(self, indices: NDArray[np.int64], device: torch.device) -> tuple[Tensor, Tensor]:

@@ -45,7 +45,10 @@ def head_parameter_groups(head: nn.Module, schedule: HeadSchedule) -> list[Param
     named = list(head.named_parameters())
     classifier = [weight for name, weight in named if name.startswith("classifier.")]
     decoder = [weight for name, weight in named if not name.startswith("classifier.")]
-    return [ParameterGroup(decoder), ParameterGroup(classifier, schedule.classifier_lr_scale)]
+    return [
+        ParameterGroup(decoder),
+        ParameterGroup(classifier, schedule.classifier_lr_scale, is_classifier=True),
+    ]
 
 
 class StepLearner(Learner):
@@ -78,6 +81,8 @@ class StepLearner(Learner):
         # A frozen encoder is loaded when a method first changes its frames, which no graph can do.
         changes_frames = previous.backbone.spec.frozen and method.inputs is not Method.inputs
         self.replayable = method.replayable and not changes_frames
+        if previous.backbone.spec.family == "transformers":  # some keep indices on the host
+            self.replayable = False
         self._loss_weights = loss_weights(schedule.loss)
         self._added_losses = {
             name: find_loss(name)().to(context.device)

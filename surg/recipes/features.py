@@ -171,6 +171,10 @@ def frozen_encoder(job: StageJob) -> FrozenEncoder:
         )
 
     def stored_maps(rows: Rows) -> list[torch.Tensor]:
-        return load_features([entry.path(index[row]) for row in rows])
+        if all(index[row] for row in rows):
+            return load_features([entry.path(index[row]) for row in rows])
+        images = torch.from_numpy(load_frames(job).images(rows))  # test frames have no files
+        with float32_inference():
+            return real_encoder().encode(images.to(workspace.device))
 
     return FrozenEncoder(real_encoder, stored_maps)

@@ -9,7 +9,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from safetensors.torch import load_file
 from torch import Tensor
 from xxhash import xxh3_128_hexdigest
 
@@ -23,7 +22,6 @@ from surg.engine.entry import CacheEntry
 from surg.errors import StoppedError, UserError
 from surg.inference.bundle import open_bundle, read_bundle_metadata
 from surg.inference.native_scores import native_metrics, split_digest
-from surg.models.weights import save_weights
 from surg.pipeline.loading import recipe_values
 from surg.pipeline.recipe import Recipe
 from surg.pipeline.runner import Runner
@@ -49,6 +47,7 @@ from surg.training.device import Precision
 MODELS_EXPERIMENT = "surg models"
 # In points of the metric. Other devices round differently, which flips a few border pixels.
 SCORE_TOLERANCE = 0.05
+MAX_KEPT_LOGITS_BYTES = 2**30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,19 +138,23 @@ def package_candidate(candidate: Candidate) -> Iterator[tuple[Path, Any]]:
         candidate.recipe.package(candidate.entries, candidate.dataset, bundle)
         segmenter = open_bundle(bundle)
         if hasattr(segmenter, "run_network"):
-            _reuse_logits(segmenter, Path(temp))
+            _reuse_logits(segmenter)
         yield bundle, segmenter
 
 
-def _reuse_logits(segmenter: Any, folder: Path) -> None:
-    """Keep each batch's logits in the folder, since a split is scored at two resolutions."""
+def _reuse_logits(segmenter: Any) -> None:
+    """Keep each batch's logits for one more use, since a split is scored at two resolutions."""
     run_network = segmenter.run_network
+    kept: dict[str, Tensor] = {}
 
     def run_once(images: Pixels) -> Tensor:
-        path = folder / xxh3_128_hexdigest(images)
-        if not path.exists():
-            save_weights(path, {"logits": run_network(images)})
-        return load_file(path, str(segmenter.device))["logits"]
+        digest = xxh3_128_hexdigest(images)
+        if digest in kept:
+            return kept.pop(digest)
+        logits: Tensor = run_network(images)
+        if len(kept) * logits.nbytes < MAX_KEPT_LOGITS_BYTES:
+            kept[digest] = logits
+        return logits
 
     segmenter.run_network = run_once
 

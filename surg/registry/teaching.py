@@ -75,6 +75,7 @@ def prepare_teaching(
             frozen=EncoderSpec.from_json(metadata["backbone"]).frozen,
             head=store_file(bundle / HEAD_FILE),
             sums=store_file(bundle / SUMS_FILE) if is_ridge else "",
+            postprocess=metadata.get("postprocess", {}),  # release 0.1.0 had none
             **lineage.memory,
         )
 

@@ -19,6 +19,7 @@ from surg.pipeline.loading import recipe_class
 from surg.pipeline.runner import Runner
 from surg.progress import Progress, console
 from surg.recipes.decode import Decode
+from surg.recipes.evaluate import POSTPROCESS
 from surg.search.definition import Definition
 from surg.search.driver import Budget, run_sweep
 from surg.search.paper_tables import Paper, PaperTable, paper_file, read_paper
@@ -283,7 +284,9 @@ def _rescore(
         if "split" in type(node.stage).model_fields:
             node = replace(node, stage=node.stage.model_copy(update={"split": split}))
         if after and node.name == "evaluate":
-            node = replace(node, parents=dict.fromkeys(node.parents, after) | {"data": "data"})
+            # The post-processing was chosen for the final model, and for its classes.
+            parents = {role: name for role, name in node.parents.items() if role != POSTPROCESS}
+            node = replace(node, parents=parents | {"model": after, "head": after})
         return node
 
     plan = definition.plan(trial.params, definition.dataset(), trial.outcome.precision)

@@ -121,6 +121,11 @@ class _DifferentiableRankMean(torch.autograd.Function):
         return mean_over_ranks(gradient)
 
 
+def sum_over_ranks(value: Tensor) -> Tensor:
+    """Return the sum of a tensor over all ranks, with its gradient."""
+    return value if world_size() == 1 else _DifferentiableRankMean.apply(value) * world_size()
+
+
 def _sync_batch_norm_forward(layer: nn.BatchNorm2d, maps: Tensor) -> Tensor:
     """Do what the layer's `forward` does, with the statistics of all ranks' maps."""
     if not layer.training:

@@ -24,6 +24,7 @@ class ParameterGroup:
     parameters: list[nn.Parameter]
     lr_scale: float = 1.0  # times the schedule's learning rate
     weight_decay: bool = True
+    is_classifier: bool = False  # Muon is for hidden layers only
 
 
 @dataclass(frozen=True, kw_only=True)

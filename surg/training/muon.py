@@ -1,4 +1,4 @@
-"""The Muon optimiser for weight matrices, with AdamW for all other parameters.
+"""The Muon optimiser for hidden weight matrices, with AdamW for all other parameters.
 
 `torch.optim.Muon` takes neither convolutions nor biases, so it cannot train a decoder.
 """
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 MOMENTUM = 0.9
-MIN_CHANNELS = 16  # narrower layers, such as those on RGB or on a few classes, are left to AdamW
+MIN_CHANNELS = 16  # narrower layers, such as those on RGB or depthwise ones, are left to AdamW
 UPDATE_RMS = 0.2  # about that of AdamW's updates, so that one learning rate suits both
 NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.775, 2.0315)
 NEWTON_SCHULZ_STEPS = 5
@@ -34,6 +34,8 @@ class Muon(torch.optim.AdamW):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
+            if group.get("is_classifier"):
+                continue
             for weight in group["params"]:
                 is_matrix = weight.ndim > 1 and min(weight.shape[:2]) >= MIN_CHANNELS
                 if is_matrix and weight.grad is not None:

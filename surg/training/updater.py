@@ -27,6 +27,7 @@ def _build_optimizer(
             {
                 "params": trainable,
                 "lr_scale": group.lr_scale,
+                "is_classifier": group.is_classifier,
                 "weight_decay": schedule.weight_decay if group.weight_decay else 0.0,
                 # A CUDA graph can only see a new learning rate if that is a tensor on the GPU.
                 "lr": torch.zeros((), device=device) if on_gpu else 0.0,

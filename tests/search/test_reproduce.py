@@ -134,6 +134,17 @@ def small_paper(tmp_path):
 
 
 @pytest.mark.slow
+def test_an_earlier_stage_of_a_frozen_model_is_scored_on_test(small_paper):
+    frozen = TINY | {"model.frozen": True, "model.decoder": "conv", "postprocess.enabled": True}
+    paper = read_paper(Path(small_paper))
+    plan = plan_table(paper, paper.tables["1"], "tiny", "demo", frozen)
+    drive(plan.definition, work=real_worker(), name="frozen-table1")
+    result = reproduce(small_paper, "tiny", preset="demo", overrides=frozen, name="frozen")
+    table = result["tables"]["1"]
+    assert (table["split"], table["rows"]["Step 0"]["ours"]["New"]) == ("test", 0)
+
+
+@pytest.mark.slow
 def test_test_scores_are_shown_with_published_ones_but_not_stored(small_paper, capsys):
     def table(split):
         result = reproduce(small_paper, "tiny", preset="demo", overrides=TINY, split=split)

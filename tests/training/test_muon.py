@@ -43,6 +43,14 @@ def test_a_kernel_follows_torchs_muon_and_a_bias_follows_adamw():
     assert torch.allclose(layer.bias, bias)
 
 
+def test_a_classifier_follows_adamw_however_many_classes_it_has():
+    gradient = torch.randn(19, 32, generator=torch.manual_seed(0))
+    ours, expected = nn.Parameter(torch.ones(19, 32)), nn.Parameter(torch.ones(19, 32))
+    update(Muon([{"params": [ours], "is_classifier": True}]), [ours], [gradient])
+    update(torch.optim.AdamW([expected]), [expected], [gradient])
+    assert torch.equal(ours, expected)
+
+
 def test_a_checkpoint_continues_the_same(tmp_path):
     torch.manual_seed(0)
     layer = nn.Linear(16, 16)

@@ -47,7 +47,9 @@ class Segment(ModelRecipe):
 
     @classmethod
     def default_preset(cls, stated: Sequence[tuple[str, Any]]) -> str:
-        return "foundation"
+        """Return `foundation`, unless that would freeze random weights."""
+        is_random = ("model.weights", "random") in stated
+        return "small" if is_random and ("model.frozen", True) not in stated else "foundation"
 
     def plan(self, dataset: Dataset, precision: Precision) -> Plan:
         step = SingleStep(new=tuple(range(1, len(dataset.classes))))

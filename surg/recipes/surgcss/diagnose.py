@@ -1,10 +1,12 @@
 """The `diagnose` stage, which writes figures and tables about the evaluated model."""
 
+from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
 from safetensors.numpy import load_file
 
+from surg.continual.scoring import score_split
 from surg.data.store.dataset import Dataset
 from surg.engine.entry import VIEWS
 from surg.engine.stage import Plan
@@ -12,7 +14,7 @@ from surg.metrics.counts import COUNTS_FILE
 from surg.pipeline.stage import Node, Stage, StageJob
 from surg.rebalance.diagnostics import DiagnosticsWriter
 from surg.recipes.decode import load_frames
-from surg.recipes.evaluate import Evaluate
+from surg.recipes.evaluate import POSTPROCESS, Evaluate
 from surg.recipes.parents import cached_feature_predictor, load_parent_head
 from surg.recipes.surgcss.incremental import is_step_node
 
@@ -44,7 +46,7 @@ class Diagnose(Stage):
         writer.write_confusion(counts["confusion"].sum(0))
 
         step_metrics = [job.parents[f"step-{number}"].metrics for number in range(self.step_count)]
-        writer.write_forgetting(step_metrics, evaluation.metrics if self.rebalanced else None)
+        writer.write_forgetting(step_metrics, self._raw_metrics(job) if self.rebalanced else None)
 
         if self.rebalanced:
             roles = {"before rebalancing": "model", "after rebalancing": "head"}
@@ -56,6 +58,14 @@ class Diagnose(Stage):
 
         job.metrics |= writer.metrics
         job.curves |= writer.curves
+
+    def _raw_metrics(self, job: StageJob) -> Mapping[str, float]:
+        """Return the final model's scores without post-processing, as each step's are."""
+        if POSTPROCESS not in job.parents:
+            return job.parents["evaluate"].metrics
+        predict = cached_feature_predictor(job, load_parent_head(job, "head"))
+        frames = load_frames(job)
+        return score_split(predict, frames, self.split, self.channels, self.base_count).metrics
 
 
 def diagnose_node(dataset: Dataset, plan: Plan) -> Node:

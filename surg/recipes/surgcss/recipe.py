@@ -8,7 +8,6 @@ from surg.continual.schedule import StepSchedule
 from surg.data.store.dataset import Dataset
 from surg.engine.stage import Plan
 from surg.models.settings import ModelSettings
-from surg.progress import console
 from surg.rebalance.blend import BlendSettings
 from surg.rebalance.dwf import FuseSettings
 from surg.rebalance.memory import CutoutSettings
@@ -17,15 +16,13 @@ from surg.recipes.evaluate import PostprocessSettings, evaluation_plan
 from surg.recipes.features import with_features
 from surg.recipes.model_recipe import check_model
 from surg.recipes.surgcss.base_recipe import ClassIncrementalRecipe
+from surg.recipes.surgcss.default_preset import choose_preset
 from surg.recipes.surgcss.incremental import IncrementalSettings, learning_plan
 from surg.recipes.surgcss.inpaint import InpaintSettings, inpaint_plan
 from surg.recipes.surgcss.memory import Memory, ReplaySettings
 from surg.recipes.surgcss.presets import PRESETS
 from surg.recipes.surgcss.rebalance_plan import RebalancePlanner, RebalanceSettings
 from surg.training.device import Precision
-
-# Unless `model.frozen` says otherwise, these describe an encoder that is trained.
-TRAINED_ENCODER_KEYS = ("model.backbone", "model.weights", "model.aspp_rates")
 
 # The `teach` recipe has these sections too.
 DEFAULT_INCREMENTAL = IncrementalSettings(
@@ -75,19 +72,8 @@ class SurgCSS(ClassIncrementalRecipe):
 
     @classmethod
     def default_preset(cls, stated: Sequence[tuple[str, Any]]) -> str:
-        """Return `foundation`, unless the stated values call for a trained encoder."""
-        if "foundation" not in cls.presets:  # a plug-in's subclass, with presets of its own
-            return "small"
-        if frozen := [value for key, value in stated if key == "model.frozen"]:
-            return "foundation" if all(frozen) else "small"
-        for key, value in stated:
-            if key in TRAINED_ENCODER_KEYS or (key, value) == ("incremental.method", "rcil"):
-                console.print(
-                    f"Because of {key}, the preset is small, which trains its encoder. "
-                    "For a frozen one, add --preset foundation."
-                )
-                return "small"
-        return "foundation"
+        # A plug-in's subclass may have presets of its own.
+        return choose_preset(stated) if "foundation" in cls.presets else "small"
 
     def steps(self, dataset: Dataset) -> list[Step]:
         default_task = None if self.data.class_order else dataset.default_task

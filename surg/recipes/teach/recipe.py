@@ -39,6 +39,7 @@ from surg.recipes.teach.stages import (
     InheritFeatures,
     InheritModel,
     InheritRidgeModel,
+    ParentPostprocess,
 )
 from surg.recipes.teach.user_code import load_parent_classes
 from surg.settings import Settings, as_base_settings
@@ -78,6 +79,7 @@ class ParentSettings(Settings):
     """The digest of its stored backgrounds."""
     sums: Digest = ""
     """The digest of its sums, if it was fitted by `ridge`. It then has no other memory."""
+    postprocess: ParentPostprocess = ParentPostprocess()
 
 
 def _without_surgcss_only(values: Values) -> Values:
@@ -184,7 +186,10 @@ class Teach(ClassIncrementalRecipe):
     def _parent_stage(self, parent_step: Step) -> InheritModel:
         parent = self.parent
         stage = InheritModel(
-            backbone=parent.backbone, head=parent.head, channels=parent_step.channels
+            backbone=parent.backbone,
+            head=parent.head,
+            channels=parent_step.channels,
+            postprocess=parent.postprocess,
         )
         return InheritRidgeModel(**dict(stage), sums=parent.sums) if parent.sums else stage
 

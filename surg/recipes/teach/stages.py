@@ -1,6 +1,7 @@
 """The stages that load a parent model and its memory, in place of training and collecting them."""
 
 import shutil
+from typing import Annotated
 
 import torch
 from safetensors.torch import load_file
@@ -9,6 +10,7 @@ from surg.continual.protocol import Step
 from surg.continual.scoring import full_model_predictor
 from surg.models.build import BACKBONE_FILE, HEAD_FILE, load_encoder, load_head, save_encoder
 from surg.models.network import Encoder, EncoderSpec, SegmentationModel
+from surg.models.postprocess import Postprocessor
 from surg.models.weights import read_metadata, save_weights
 from surg.pipeline.stage import Stage, StageJob
 from surg.rebalance.memory import Cutouts, CutoutSettings, class_shares, collect_cutouts
@@ -20,6 +22,16 @@ from surg.recipes.surgcss.inpaint import BACKGROUNDS_FILE
 from surg.recipes.surgcss.memory import CUTOUTS_FILE
 from surg.recipes.surgcss.ridge import SUMS_FILE
 from surg.recipes.train import CARRIED_FILE
+from surg.settings import AddedLater, Settings
+
+
+class ParentPostprocess(Settings):
+    thresholds: tuple[float, ...] = ()
+    """The confidence that each of its instruments needs."""
+    vote: bool = False
+    """Whether it gives each component one class."""
+    min_area: float = 0.0
+    """The smallest component that it keeps."""
 
 
 class InheritModel(Stage):
@@ -30,6 +42,7 @@ class InheritModel(Stage):
     backbone: str  # a digest in the memory store, as is `head`
     head: str
     channels: tuple[int, ...]
+    postprocess: Annotated[ParentPostprocess, AddedLater] = ParentPostprocess()
 
     def run(self, job: StageJob) -> None:
         device = job.workspace.device
@@ -44,7 +57,11 @@ class InheritModel(Stage):
 
         model = SegmentationModel(encoder, load_head(head, device)).eval()
         predict = full_model_predictor(model, load_frames(job))
-        score_and_log(job, predict, "val", self.channels, base_count=len(self.channels) - 1)
+        postprocess = Postprocessor(**dict(self.postprocess))
+        base_count = len(self.channels) - 1
+        score_and_log(
+            job, lambda rows: postprocess(predict(rows)), "val", self.channels, base_count
+        )
 
 
 class InheritRidgeModel(InheritModel):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from surg.data.store.dataset import IGNORE
+from surg.training.distributed import sum_over_ranks
 from surg.training.losses import Loss
 
 
@@ -12,8 +13,8 @@ def soft_dice(logits: Tensor, labels: Tensor) -> Tensor:
     predicted = logits.softmax(1) * (labels != IGNORE)[:, None]
     channels = torch.arange(logits.shape[1], device=logits.device)
     one_hot = labels[:, None] == channels[:, None, None]
-    intersection = (predicted * one_hot).sum((0, 2, 3))
-    total = (predicted + one_hot).sum((0, 2, 3))
+    intersection = sum_over_ranks((predicted * one_hot).sum((0, 2, 3)))
+    total = sum_over_ranks((predicted + one_hot).sum((0, 2, 3)))
     dice = (2 * intersection + 1) / (total + 1)
     return 1 - dice.mean()
 

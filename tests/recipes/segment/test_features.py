@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,7 +16,10 @@ from surg.engine import runner
 from surg.engine.cache import StageCache
 from surg.engine.maintenance import known_keys, protect_stages
 from surg.errors import UserError
+from surg.inference.bundle import open_bundle
 from surg.models.build import BACKBONE_FILE, load_encoder
+from surg.pipeline.loading import build_recipe
+from surg.pipeline.runner import Runner
 from surg.recipes.decode import FRAMES_FILE
 from surg.recipes.features import INDEX_FILE
 from surg.search import cost_estimate
@@ -23,6 +27,7 @@ from surg.search.cache_maintenance import cache_status, prune_cache
 from surg.training.stored_features import load_features
 from tests.recipes.segment.toy_runs import (
     FRAME_COUNT,
+    FROZEN,
     interrupt_at,
     run_segment,
     segment_plan,
@@ -77,6 +82,16 @@ def test_stored_features_equal_the_encoders(dataset, backbone):
     stored = [maps.float() for maps in load_features(frame_files(entries["features"]))]
     with torch.no_grad():
         torch.testing.assert_close(stored, encoder.encode(images), atol=1e-3, rtol=1e-3)
+
+
+def test_the_test_split_is_scored_as_the_packaged_model_scores_it(dataset, tmp_path):
+    recipe = build_recipe("segment", FROZEN)
+    *plan, evaluate = recipe.plan(dataset, "float32")
+    on_test = replace(evaluate, stage=evaluate.stage.model_copy(update={"split": "test"}))
+    entries = Runner().run([*plan, on_test]).entries
+    recipe.package(entries, dataset, tmp_path)
+    expected, _counts = recipe.score_packaged(open_bundle(tmp_path), entries, dataset, "test")
+    assert entries["evaluate"].metrics == pytest.approx(expected)
 
 
 def test_seeds_and_other_decoders_share_the_stage(dataset):

@@ -59,7 +59,7 @@ def test_the_saved_head_is_the_average_even_after_a_resume(dataset, monkeypatch)
         torch.testing.assert_close(averaged[name], expected)
 
 
-def test_sqrt_sampling_draws_a_class_by_the_root_of_its_frame_count():
+def test_sampling_draws_a_class_by_its_frame_count_or_the_root_of_that():
     # 16 frames of class 1, 4 of class 2, 1 of class 3, which shows class 1 too, and 1 of none.
     present = np.eye(5, dtype=bool)[[1] * 15 + [2] * 4 + [3, 0]]
     present[-2, 1] = True
@@ -67,6 +67,8 @@ def test_sqrt_sampling_draws_a_class_by_the_root_of_its_frame_count():
     step = SingleStep(new=(1, 2, 3, 4))
     weights = StepBatches(step, frames, StepSchedule(sampling="sqrt"), None).sample_weights()
     assert weights == pytest.approx(np.array([1] * 15 + [2] * 4 + [4, 1]) / 28)
+    weights = StepBatches(step, frames, StepSchedule(sampling="balanced"), None).sample_weights()
+    assert weights == pytest.approx(np.array([1] * 15 + [4] * 4 + [17, 1]) / 49)
 
 
 @pytest.mark.parametrize(("flip", "warp"), [(True, 0), (False, 0.4), (True, 0.4)])

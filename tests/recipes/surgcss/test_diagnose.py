@@ -88,6 +88,13 @@ def predict_validation_frames(state):
     return output, frames.masks(rows)
 
 
+def test_postprocessing_hides_no_forgetting(diagnose, result):
+    _state, plain = result
+    _state, emptied = diagnose({"postprocess.enabled": True, "postprocess.min_area": 0.9})
+    assert emptied["val/miou"] < plain["val/miou"]
+    assert emptied["val/mean_forgetting"] == plain["val/mean_forgetting"]
+
+
 def test_each_source_is_scored_on_its_own_frames_and_classes(result):
     state, metrics = result
     output, masks = predict_validation_frames(state)

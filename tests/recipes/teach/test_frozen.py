@@ -53,6 +53,15 @@ def test_a_frozen_model_is_taught(cli):
     assert "such as mib" in run(cli, {"incremental.method": "ridge"}, *teach, status=2).err
 
 
+def test_the_parent_is_scored_with_its_postprocessing(cli):
+    cleaned = {"postprocess.enabled": True, "postprocess.vote": True, "postprocess.min_area": 0.02}
+    run(cli, RIDGE | cleaned, "--data", "frozen-old", "--promote", "cleaned")
+    taught = json.loads(run(cli, {}, "--from", "cleaned", "--data", "frozen-new").out)
+    # Without --eval-data, the old classes' labels are the parent's own predictions.
+    before = [iou for name, iou in taught["metrics"].items() if name.endswith("_before_teaching")]
+    assert before and min(before) > 95
+
+
 def test_a_ridge_model_has_no_memory_and_teaching_it_equals_one_more_step(cli, promoted_home):
     stored_before = set(promoted_home.glob("memories/*"))
     run(cli, RIDGE, "--data", "frozen-old", "--promote", "ridge-parent")
