@@ -17,6 +17,7 @@ from xxhash import xxh3_128_hexdigest
 
 from benchmarks.measure import measure
 from surg.data.phantom import find_dataset
+from surg.data.store.catalog import dataset_names
 from surg.engine.dotted_keys import parse_assignments
 from surg.inference.bundle import open_bundle
 from surg.pipeline.loading import build_recipe, resolve_recipe
@@ -111,12 +112,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path)
     parser.add_argument("--seeds", type=int, default=3, choices=range(2, 11))
-    parser.add_argument("--home", type=Path, help="an empty folder, to keep the runs")
+    parser.add_argument("--runs", nargs="+", default=list(ROWS), choices=ROWS)
+    parser.add_argument("--home", type=Path, help="a home in which to keep the runs")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["SURG_HOME"] = str(options.home or Path(folder, "home"))
-        import_datasets(options.source.absolute(), Path(folder))
-        rows = [table_row(name, options.seeds) for name in ROWS]
+        if "instruments" not in dataset_names():
+            import_datasets(options.source.absolute(), Path(folder))
+        rows = [table_row(name, options.seeds) for name in options.runs]
     print(f"| Run | {' | '.join(COLUMNS)} |", "|---" * (len(COLUMNS) + 1) + "|", *rows, sep="\n")
 
 

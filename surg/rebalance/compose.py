@@ -99,7 +99,7 @@ class Composer:
         for paste in range(class_ids.shape[1]):
             cutouts = self._cutout_pixels[placements.cutout[:, paste]]
             warps = placements.cutout_warp[:, paste]
-            warped = _warp(cutouts, warps, "zeros")  # samples × RGBA × height × width
+            warped = warp_images(cutouts, warps, "zeros")  # samples × RGBA × height × width
             covered = warped[:, 3] > OPAQUE / 2
             if feather:
                 interior = warped[:, 3:] > OPAQUE - 1
@@ -121,15 +121,15 @@ class Composer:
         """Return the warped images (samples × RGB × height × width, float) and their labels."""
         indices = placements.background
         warps = placements.background_warp
-        images = _warp(self._background_pixels[indices], warps, "reflection")
+        images = warp_images(self._background_pixels[indices], warps, "reflection")
         if self._background_labels is None:
             return images, torch.zeros_like(images[:, 0], dtype=torch.uint8)
         labels = self._background_labels[indices][..., None]
-        warped_labels = _warp(labels, warps, "reflection", "nearest")
+        warped_labels = warp_images(labels, warps, "reflection", "nearest")
         return images, warped_labels[:, 0].byte()
 
 
-def _warp(images: Tensor, warps: Tensor, padding: str, mode: str = "bilinear") -> Tensor:
+def warp_images(images: Tensor, warps: Tensor, padding: str, mode: str = "bilinear") -> Tensor:
     """Apply affine warps to channels-last images, and return them as channels-first floats."""
     channels_first = images.permute(0, 3, 1, 2).contiguous().float()
     grid = F.affine_grid(warps, list(channels_first.shape), align_corners=False)

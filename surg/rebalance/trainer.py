@@ -1,6 +1,7 @@
 """Retrains the head on the blended set, from the cached features of a frozen backbone."""
 
 from collections.abc import Sequence
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from surg.data.store.dataset import IGNORE
 from surg.models.network import Decoder, Output, SegmentationModel
 from surg.rebalance.cdl import binary_cross_entropy, contrastive
 from surg.rebalance.compose import CHUNK_SIZE, Composites
+from surg.settings import AddedLater
 from surg.training.cpu_tuning import speed_up_depthwise
 from surg.training.device import Precision, autocast
 from surg.training.feature_cache import Chunk
@@ -41,6 +43,8 @@ class RebalanceSchedule(HeadSchedule):
     """Weight of a soft Dice loss, which the paper does not have."""
     coarse_loss: bool = False
     """Compute the loss on one random pixel per feature cell, instead of upsampling the logits."""
+    ignore_leftovers: Annotated[bool, AddedLater] = False
+    """Leave out of the loss what the incremental model takes for an instrument in a background."""
     calibration: float | None = Field(None, ge=0, le=1)
     """Refit the classifier's biases: 1 for the real class shares, 0 for the blended set's."""
 

@@ -139,6 +139,7 @@ CASES = {
     "rebalance-default": ("surgcss", SURGCSS),
     "rebalance-published": ("surgcss", SURGCSS | PUBLISHED_REBALANCING),
     "rebalance-replay": ("surgcss", SURGCSS | {"replay.enabled": True}),
+    "rebalance-leftovers": ("surgcss", SURGCSS | {"rebalance.ignore_leftovers": True}),
     "segment-trained": ("segment", SEGMENT),
     "segment-frozen": ("segment", SEGMENT | FROZEN_ENCODER),
     "segment-muon": ("segment", SEGMENT | FROZEN_ENCODER | MUON),

@@ -56,10 +56,12 @@ FOUNDATION: dict[str, Any] = {
     **FOUNDATION_MODEL,
     **flatten({"base": FOUNDATION_TRAINING}),
     "incremental.coarse_loss": True,
+    "memory.per_class": 100,
     "blend.samples": 320,  # each costs a pass of the encoder
     "rebalance.lr": 3e-3,
     "rebalance.min_updates": 400,
     "rebalance.freeze_norm": False,
+    "rebalance.ignore_leftovers": True,
     "postprocess.enabled": True,
 }
 

@@ -13,7 +13,8 @@ from surg.models.weights import read_metadata, save_weights
 from surg.pipeline.stage import Stage, StageJob
 from surg.rebalance.blend import Blender, BlendSettings, majority_classes
 from surg.rebalance.calibration import add_offsets_to_bias, fit_offsets
-from surg.rebalance.compose import Backgrounds, Composer, Placements
+from surg.rebalance.compose import CHUNK_SIZE, Backgrounds, Composer, Placements
+from surg.rebalance.leftovers import find_leftovers, ignore_leftovers
 from surg.rebalance.memory import Cutouts
 from surg.rebalance.trainer import RebalanceLearner, RebalanceSchedule, encode_composites
 from surg.recipes.parents import (
@@ -91,9 +92,13 @@ class Rebalance(Stage):
         sample_count = read_metadata(placements_file)
         placement_chunks = Placements(**load_file(placements_file)).chunks()
         head = load_parent_head(job, "model")
+        leftovers = self._find_leftovers(job) if self.schedule.ignore_leftovers else None
         features = []
         for placements in placement_chunks:
-            features.append(self._backbone_features(job, head, placements))
+            labels, *others = self._backbone_features(job, head, placements)
+            if leftovers is not None:
+                labels = ignore_leftovers(labels, leftovers, placements)
+            features.append((labels, *others))
             job.report("features", len(features), len(placement_chunks))
 
         learner = RebalanceLearner(head, features, sample_count, self.channels, self.schedule)
@@ -110,6 +115,25 @@ class Rebalance(Stage):
         save_head(job.folder / HEAD_FILE, head)
         predict = cached_feature_predictor(job, head)
         score_and_log(job, predict, "val", self.channels, self.base_count)
+
+    @torch.no_grad()
+    def _find_leftovers(self, job: StageJob) -> Tensor:
+        """Return masks of the instruments that the parent `model` sees in each background."""
+        model = shared_parent_model(job)
+        device = job.workspace.device
+
+        def encode(images: Tensor) -> Chunk:
+            with autocast(device, self.precision):
+                return tuple(model.head.used_maps(model.backbone(images.to(device))))
+
+        inputs = (backbone_digest(job), model.head.spec.name, job.parents["backgrounds"].digest)
+        masks = []
+        for number, images in enumerate(_shared_composer(job).backgrounds.pixels.split(CHUNK_SIZE)):
+            key = ("backgrounds", *inputs, number, self.precision)
+            maps = job.workspace.features.get(key, partial(encode, images))
+            output = model.head([each.to(device).float() for each in maps], images.shape[1:3])
+            masks.append(find_leftovers(output.coarse_logits))
+        return torch.cat(masks)
 
     def _backbone_features(self, job: StageJob, head: Decoder, placements: Placements) -> Chunk:
         """Return the features and labels of a chunk of composites, from the cache if possible."""
