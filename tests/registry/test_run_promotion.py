@@ -8,12 +8,12 @@ import numpy as np
 import onnxruntime
 import pytest
 from PIL import Image
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 import surg
 from surg.data.store.catalog import open_dataset
 from surg.engine.cache import StageCache
 from surg.errors import UserError
-from surg.models.network import Encoder
 from surg.registry.versions import BUNDLE_PATH, Registry
 from tests.continual.toys import toy_pixels
 from tests.recipes.segment.toy_runs import FROZEN, toy_dataset
@@ -152,18 +152,17 @@ def test_mlflow_serves_the_model(frozen_model, tmp_path):
     assert labels.any() and np.array_equal(labels, surg.load_model(frozen_model).segment(images))
 
 
-def test_promotion_encodes_each_scored_frame_once(monkeypatch):
+def test_promotion_encodes_each_scored_frame_once():
     run_and_promote("frozen")
     encoded = []
-    encode = Encoder.encode
 
-    def count_and_encode(encoder, images):
-        if not images.is_meta and images.any():  # others only show the maps' shapes
-            encoded.extend(images)
-        return encode(encoder, images)
+    def count(module, inputs):
+        # By name, since a packaged model has its own copy of the class. A blank frame is a probe.
+        if type(module).__name__ == "SegmentationModel" and inputs[0].any():
+            encoded.extend(inputs[0])
 
-    monkeypatch.setattr(Encoder, "encode", count_and_encode)
-    run_and_promote("frozen", "counted")
+    with register_module_forward_pre_hook(count):
+        run_and_promote("frozen", "counted")
     assert len(encoded) == sum(split != "train" for split in open_dataset("toy").splits())
 
 

@@ -141,7 +141,7 @@ def test_an_earlier_stage_of_a_frozen_model_is_scored_on_test(small_paper):
     drive(plan.definition, work=real_worker(), name="frozen-table1")
     result = reproduce(small_paper, "tiny", preset="demo", overrides=frozen, name="frozen")
     table = result["tables"]["1"]
-    assert (table["split"], table["rows"]["Step 0"]["ours"]["New"]) == ("test", 0)
+    assert table["split"] == "test" and 0 < table["rows"]["Step 0"]["ours"]["All"] < 100
 
 
 @pytest.mark.slow

@@ -54,12 +54,19 @@ def test_a_frozen_model_is_taught(cli):
 
 
 def test_the_parent_is_scored_with_its_postprocessing(cli):
-    cleaned = {"postprocess.enabled": True, "postprocess.vote": True, "postprocess.min_area": 0.02}
-    run(cli, RIDGE | cleaned, "--data", "frozen-old", "--promote", "cleaned")
-    taught = json.loads(run(cli, {}, "--from", "cleaned", "--data", "frozen-new").out)
-    # Without --eval-data, the old classes' labels are the parent's own predictions.
-    before = [iou for name, iou in taught["metrics"].items() if name.endswith("_before_teaching")]
-    assert before and min(before) > 95
+    emptied = {"postprocess.enabled": True, "postprocess.min_area": 0.9}
+    # Only at a larger size does so weak a model find any instrument.
+    plain = RIDGE | {"incremental.options.balance": 1, "data.size": [128, 224]}
+    best_ious = []
+    for parent, values in {"plain": plain, "emptied": plain | emptied}.items():
+        own = json.loads(run(cli, values, "--data", "frozen-old", "--promote", parent).out)
+        teach = ("--from", parent, "--data", "frozen-new", "--eval-data", "frozen-old")
+        metrics = json.loads(run(cli, {}, *teach).out)["metrics"]
+        names = [f"val/iou/{name}" for name in OLD_CLASSES]
+        ious = [own["metrics"][name] for name in names]
+        assert [metrics[f"{name}_before_teaching"] for name in names] == pytest.approx(ious)
+        best_ious.append(max(ious))
+    assert best_ious[0] > best_ious[1] == 0
 
 
 def test_a_ridge_model_has_no_memory_and_teaching_it_equals_one_more_step(cli, promoted_home):
