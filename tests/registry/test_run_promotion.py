@@ -153,7 +153,8 @@ def test_mlflow_serves_the_model(frozen_model, tmp_path):
 
 
 def test_promotion_encodes_each_scored_frame_once():
-    run_and_promote("frozen")
+    # A new name packages the model, which trains it again if another test has damaged its weights.
+    run_and_promote("frozen", "repaired-first")
     encoded = []
 
     def count(module, inputs):
