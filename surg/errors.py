@@ -13,6 +13,10 @@ class UserError(Exception):
     """A mistake in a command, file or setting. The message names it, and says how to fix it."""
 
 
+class UnsuitableModelError(UserError):
+    """A method cannot train the chosen encoder or decoder."""
+
+
 class StoppedError(Exception):
     """Work could not continue. What it finished is stored, and the same command resumes."""
 

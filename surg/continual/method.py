@@ -104,7 +104,7 @@ class Method(nn.Module):
 
     @classmethod
     def check_architecture(cls, architecture: Architecture) -> None:
-        """Raise UserError if this method cannot train such a model."""
+        """Raise UnsuitableModelError if this method cannot train such a model."""
 
     def prepare(self) -> None:
         """Initialise the student, or compute statistics of the teacher, before the first update."""

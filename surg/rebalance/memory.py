@@ -1,9 +1,9 @@
 """The memory of past steps: instrument cut-outs, and how common each class was."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from surg.continual.protocol import Step
 from surg.data.store.frames import Frames, Pixels, Rows
 from surg.errors import UserError
 from surg.models.weights import Weights
-from surg.settings import Settings
+from surg.settings import AddedLater, Settings
 
 OPAQUE = 255  # the alpha of an instrument's pixels
 CANDIDATES_PER_CUTOUT = 8  # for `choice="diverse"`
@@ -30,6 +30,28 @@ class CutoutSettings(Settings):
     choice: Literal["random", "diverse"] = "random"
     """`random` spreads the cut-outs over the videos. `diverse` picks those that best cover the
     class's appearances and positions."""
+    features: Annotated[bool, AddedLater] = False
+    """With a frozen encoder, store each cut-out's features too, and paste those when blending."""
+
+
+@dataclass(frozen=True)
+class CutoutCells:
+    """The cells of one feature map that lie in the cut-outs, or next to them."""
+
+    is_stored: Tensor  # cut-outs × height × width
+    vectors: Tensor  # stored cells × channels, in the order of `is_stored`
+
+    @classmethod
+    def cut_out(cls, feature_map: Tensor, covered: Tensor) -> Self:
+        """Cut one mask (height × width) out of its frame's map (1 × channels × height × width)."""
+        is_touched = F.adaptive_max_pool2d(covered[None].float(), feature_map.shape[2:])
+        is_stored = F.max_pool2d(is_touched, kernel_size=3, stride=1, padding=1) > 0
+        return cls(is_stored, feature_map.permute(0, 2, 3, 1)[is_stored])
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        is_stored = torch.cat([part.is_stored for part in parts])
+        return cls(is_stored, torch.cat([part.vectors for part in parts]))
 
 
 @dataclass(frozen=True)
@@ -39,17 +61,21 @@ class Cutouts:
     pixels: Tensor  # cut-outs × height × width × RGBA, uint8
     class_ids: Tensor  # cut-outs
     lighting: Tensor  # cut-outs × RGB: the mean colour of the frame that each came from
+    cells: Sequence[CutoutCells] = ()  # for each of a frozen encoder's maps, with `features`
 
     def tensors(self) -> Weights:
         """Pack for storage: a one-bit mask, and the colours of only the pixels within it."""
         covered = self.pixels[..., 3] > 0
-        return {
+        tensors = {
             "masks": torch.from_numpy(np.packbits(covered.numpy(), axis=2)),
             "width": torch.tensor(covered.shape[2]),
             "colours": self.pixels[covered][:, :3],
             "class_ids": self.class_ids,
             "lighting": self.lighting,
         }
+        for index, cells in enumerate(self.cells):
+            tensors |= {f"is_stored/{index}": cells.is_stored, f"vectors/{index}": cells.vectors}
+        return tensors
 
     @classmethod
     def from_tensors(cls, tensors: Weights) -> Self:
@@ -57,24 +83,44 @@ class Cutouts:
         covered = torch.from_numpy(bits).bool()
         pixels = torch.zeros(*covered.shape, 4, dtype=torch.uint8)
         pixels[covered] = F.pad(tensors["colours"], (0, 1), value=OPAQUE)
-        return cls(pixels, tensors["class_ids"], tensors["lighting"])
+        map_count = sum(name.startswith("vectors/") for name in tensors)
+        cells = [
+            CutoutCells(tensors[f"is_stored/{index}"], tensors[f"vectors/{index}"])
+            for index in range(map_count)
+        ]
+        return cls(pixels, tensors["class_ids"], tensors["lighting"], cells)
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        cells_by_map = zip(*(part.cells for part in parts), strict=True)
+        return cls(
+            torch.cat([part.pixels for part in parts]),
+            torch.cat([part.class_ids for part in parts]),
+            torch.cat([part.lighting for part in parts]),
+            [CutoutCells.concatenate(cells) for cells in cells_by_map],
+        )
 
 
 def collect_cutouts(
-    frames: Frames, steps: Sequence[Step], settings: CutoutSettings, seed: int
+    frames: Frames,
+    steps: Sequence[Step],
+    settings: CutoutSettings,
+    seed: int,
+    stored_maps: Callable[[Rows], list[Tensor]] | None = None,
 ) -> Cutouts:
-    """Cut out instruments of each class, from the training frames of the step that labels it."""
-    pixels, class_ids, lighting = [], [], []
+    """Cut out instruments of each class, from the training frames of the step that labels it.
+
+    With `stored_maps`, which gives a frozen encoder's features, their cells are cut out too.
+    """
+    cutouts = []
     for class_id, rows in rows_by_class(frames, steps, seed).items():
         for row in _choose_rows(frames, rows, class_id, settings):
-            pixels.append(_cut_out(frames, row, class_id))
-            class_ids.append(class_id)
-            lighting.append(frames.images(row)[0].mean((0, 1), dtype=np.float32))
-    return Cutouts(
-        torch.from_numpy(np.stack(pixels)),
-        torch.tensor(class_ids),
-        torch.from_numpy(np.stack(lighting)),
-    )
+            pixels = torch.from_numpy(_cut_out(frames, row, class_id))
+            lighting = torch.from_numpy(frames.images(row)[0].mean((0, 1), dtype=np.float32))
+            maps = stored_maps(row) if stored_maps else []
+            cells = [CutoutCells.cut_out(feature_map, pixels[..., 3] > 0) for feature_map in maps]
+            cutouts.append(Cutouts(pixels[None], torch.tensor([class_id]), lighting[None], cells))
+    return Cutouts.concatenate(cutouts)
 
 
 def class_shares(frames: Frames, steps: Sequence[Step]) -> list[float]:

@@ -36,9 +36,9 @@ from surg.training.stored_features import (
 )
 
 FEATURES = "features"  # the node's name, and its role as a parent
-# The nodes that run a model, or load one. A step's or a round's number may follow the name.
+# The nodes that need the encoder or its features. A step's or a round's number may follow the name.
 MODEL_NODES = (
-    *("base", "train", "incremental", "replay", "blend", "rebalance"),
+    *("base", "train", "incremental", "memory", "replay", "blend", "rebalance"),
     *("postprocess", "evaluate"),
 )
 INDEX_FILE = "index.json"  # the name of each frame's file, or null for a test frame

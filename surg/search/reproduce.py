@@ -14,7 +14,7 @@ from surg.data.store.catalog import dataset_by_id
 from surg.data.store.dataset import Dataset
 from surg.engine.dotted_keys import Values
 from surg.engine.stage import Node
-from surg.errors import UserError, suggest
+from surg.errors import UnsuitableModelError, UserError, suggest
 from surg.pipeline.loading import recipe_class
 from surg.pipeline.runner import Runner
 from surg.progress import Progress, console
@@ -124,7 +124,10 @@ def plan_table(
         variant = _variant_values(baseline_only.pipeline, preset, row.variant, overrides)
         for column_name, column in table.columns.items():
             values = variant | row.set | column.set
-            # Only data settings are a reason to skip. An error in any other is a mistake.
+            if reason := _reason_method_cannot_train(baseline_only, values, dataset):
+                skipped[row_name] = reason
+                continue
+            # Otherwise only data settings are a reason to skip. An error in any other is a mistake.
             data_values = {key: value for key, value in values.items() if key.startswith("data.")}
             try:
                 for fold in folds:
@@ -152,6 +155,19 @@ def plan_table(
         skipped=[f"{name}: {reason}" for name, reason in skipped.items()],
         compared=benchmark is not None and benchmark.matches(dataset, definition.values),
     )
+
+
+def _reason_method_cannot_train(
+    definition: Definition, values: Values, dataset: Dataset
+) -> str | None:
+    """Return why a row's method does not suit the model, or None if it does."""
+    try:
+        definition.plan(values, dataset, None)
+    except UnsuitableModelError as error:
+        return _first_sentence(str(error))
+    except UserError:  # the caller finds other mistakes, and says where they are
+        pass
+    return None
 
 
 def _variant_values(

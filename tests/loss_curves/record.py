@@ -140,6 +140,7 @@ CASES = {
     "rebalance-published": ("surgcss", SURGCSS | PUBLISHED_REBALANCING),
     "rebalance-replay": ("surgcss", SURGCSS | {"replay.enabled": True}),
     "rebalance-leftovers": ("surgcss", SURGCSS | {"rebalance.ignore_leftovers": True}),
+    "rebalance-features": ("surgcss", SURGCSS | {"model.frozen": True, "memory.features": True}),
     "segment-trained": ("segment", SEGMENT),
     "segment-frozen": ("segment", SEGMENT | FROZEN_ENCODER),
     "segment-muon": ("segment", SEGMENT | FROZEN_ENCODER | MUON),

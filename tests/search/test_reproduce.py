@@ -134,6 +134,15 @@ def small_paper(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_method_that_cannot_train_a_frozen_model_is_skipped():
+    paper = PAPERS["surgcss"]
+    plan = plan_table(paper, paper.tables["1"], "tiny", "demo", TINY | {"model.frozen": True})
+    assert any(reason.startswith("RCIL: incremental.method: rcil") for reason in plan.skipped)
+    rows = {row for row, *_ in plan.cells}
+    assert "MiB" in rows and "RCIL" not in rows
+
+
+@pytest.mark.slow
 def test_an_earlier_stage_of_a_frozen_model_is_scored_on_test(small_paper):
     frozen = TINY | {"model.frozen": True, "model.decoder": "conv", "postprocess.enabled": True}
     paper = read_paper(Path(small_paper))

@@ -8,7 +8,7 @@ from torch import Tensor
 from surg.continual.branches import ParallelBranches
 from surg.continual.methods.mib import MiB
 from surg.continual.pod import PodHooks, PodSettings, mean_l2_norm
-from surg.errors import UserError
+from surg.errors import UnsuitableModelError
 from surg.models.network import Output, SegmentationModel
 from surg.models.settings import Architecture
 from surg.models.weights import Weights
@@ -60,7 +60,7 @@ class RCIL(MiB):
     @classmethod
     def check_architecture(cls, architecture: Architecture) -> None:
         if architecture.frozen or architecture.decoder != "deeplab":
-            raise UserError(
+            raise UnsuitableModelError(
                 "incremental.method: rcil rewrites the convolutions of a trained encoder and of "
                 "DeepLab's ASPP. Set model.frozen=false and model.decoder=deeplab, or choose "
                 "another method."

@@ -17,7 +17,7 @@ from surg.continual.protocol import Step
 from surg.continual.ridge_sums import RidgeSums
 from surg.data.store.dataset import IGNORE
 from surg.data.store.frames import Frames, Pixels, Rows
-from surg.errors import UserError
+from surg.errors import UnsuitableModelError
 from surg.models.build import grow_classifier
 from surg.models.decoders.mlp import MLPDecoder
 from surg.models.settings import Architecture
@@ -47,7 +47,7 @@ class Ridge(Method):
     @classmethod
     def check_architecture(cls, architecture: Architecture) -> None:
         if not architecture.frozen:
-            raise UserError(
+            raise UnsuitableModelError(
                 "incremental.method: ridge fits a classifier on a frozen encoder's features. "
                 "Set model.frozen=true, or choose another method."
             )

@@ -16,6 +16,7 @@ from surg.pipeline.stage import Stage, StageJob
 from surg.rebalance.memory import CutoutSettings, class_shares, collect_cutouts
 from surg.rebalance.replay import PseudoLabeller, collect_frames
 from surg.recipes.decode import load_frames
+from surg.recipes.features import FEATURES, frozen_encoder
 from surg.recipes.parents import load_parent_model
 from surg.recipes.surgcss.inpaint import BACKGROUNDS_FILE, SHEET_COLUMNS
 from surg.settings import Settings
@@ -36,7 +37,9 @@ class Memory(Stage):
 
     def run(self, job: StageJob) -> None:
         frames = load_frames(job)
-        cutouts = collect_cutouts(frames, self.steps, self.settings, self.seed)
+        has_features = self.settings.features and FEATURES in job.parents
+        stored_maps = frozen_encoder(job).stored_maps if has_features else None
+        cutouts = collect_cutouts(frames, self.steps, self.settings, self.seed, stored_maps)
         save_weights(job.folder / CUTOUTS_FILE, cutouts.tensors(), class_shares(frames, self.steps))
 
         _class_ids, first_of_each_class = np.unique(cutouts.class_ids.numpy(), return_index=True)

@@ -57,7 +57,8 @@ FOUNDATION: dict[str, Any] = {
     **flatten({"base": FOUNDATION_TRAINING}),
     "incremental.coarse_loss": True,
     "memory.per_class": 100,
-    "blend.samples": 320,  # each costs a pass of the encoder
+    "memory.features": True,
+    "blend.samples": 320,
     "rebalance.lr": 3e-3,
     "rebalance.min_updates": 400,
     "rebalance.freeze_norm": False,

@@ -13,9 +13,8 @@ from surg.models.weights import read_metadata, save_weights
 from surg.pipeline.stage import Stage, StageJob
 from surg.rebalance.blend import Blender, BlendSettings, majority_classes
 from surg.rebalance.calibration import add_offsets_to_bias, fit_offsets
-from surg.rebalance.compose import CHUNK_SIZE, Backgrounds, Composer, Placements
+from surg.rebalance.compose import Placements
 from surg.rebalance.leftovers import find_leftovers, ignore_leftovers
-from surg.rebalance.memory import Cutouts
 from surg.rebalance.trainer import RebalanceLearner, RebalanceSchedule, encode_composites
 from surg.recipes.parents import (
     backbone_digest,
@@ -25,7 +24,13 @@ from surg.recipes.parents import (
     score_and_log,
     shared_parent_model,
 )
-from surg.recipes.surgcss.inpaint import BACKGROUNDS_FILE, SHEET_COLUMNS
+from surg.recipes.surgcss.composites import (
+    background_maps,
+    memory_digests,
+    render_for_model,
+    shared_composer,
+)
+from surg.recipes.surgcss.inpaint import SHEET_COLUMNS
 from surg.recipes.surgcss.memory import CUTOUTS_FILE
 from surg.training.device import Precision, autocast
 from surg.training.feature_cache import Chunk
@@ -49,7 +54,7 @@ class Blend(Stage):
     precision: Precision | None  # None if no model is run
 
     def run(self, job: StageJob) -> None:
-        composer = _shared_composer(job)
+        composer = shared_composer(job)
         probe = partial(self._probe, job) if "model" in job.parents else None
         blender = Blender(composer, self.settings, self.seed)
         placements = blender.place(probe, job.report, paste=self.paste)
@@ -66,10 +71,10 @@ class Blend(Stage):
         def compute() -> Chunk:
             assert self.precision is not None
             with torch.no_grad(), autocast(job.workspace.device, self.precision):
-                composites = _shared_composer(job).render(placements)
+                composites = render_for_model(job, placements, self.precision)
                 return (majority_classes(shared_parent_model(job), self.channels, composites),)
 
-        inputs = (*model_digests(job), *_memory_digests(job))
+        inputs = (*model_digests(job), *memory_digests(job))
         key = ("probe", *inputs, placements.digest(), self.precision)
         (class_ids,) = job.workspace.features.get(key, compute)
         return class_ids.clone()
@@ -119,45 +124,21 @@ class Rebalance(Stage):
     @torch.no_grad()
     def _find_leftovers(self, job: StageJob) -> Tensor:
         """Return masks of the instruments that the parent `model` sees in each background."""
-        model = shared_parent_model(job)
-        device = job.workspace.device
-
-        def encode(images: Tensor) -> Chunk:
-            with autocast(device, self.precision):
-                return tuple(model.head.used_maps(model.backbone(images.to(device))))
-
-        inputs = (backbone_digest(job), model.head.spec.name, job.parents["backgrounds"].digest)
+        head = shared_parent_model(job).head
+        size = shared_composer(job).backgrounds.pixels.shape[1:3]
         masks = []
-        for number, images in enumerate(_shared_composer(job).backgrounds.pixels.split(CHUNK_SIZE)):
-            key = ("backgrounds", *inputs, number, self.precision)
-            maps = job.workspace.features.get(key, partial(encode, images))
-            output = model.head([each.to(device).float() for each in maps], images.shape[1:3])
-            masks.append(find_leftovers(output.coarse_logits))
+        for chunk in background_maps(job, self.precision):
+            maps = [feature_map.to(job.workspace.device).float() for feature_map in chunk]
+            masks.append(find_leftovers(head(maps, size).coarse_logits))
         return torch.cat(masks)
 
     def _backbone_features(self, job: StageJob, head: Decoder, placements: Placements) -> Chunk:
         """Return the features and labels of a chunk of composites, from the cache if possible."""
 
         def compute() -> Chunk:
-            composites = _shared_composer(job).render(placements)
+            composites = render_for_model(job, placements, self.precision)
             return encode_composites(shared_parent_model(job), composites, self.precision)
 
-        inputs = (backbone_digest(job), head.spec.name, *_memory_digests(job))
+        inputs = (backbone_digest(job), head.spec.name, *memory_digests(job))
         key = ("blended", *inputs, placements.digest(), self.precision)
         return job.workspace.features.get(key, compute)
-
-
-def _memory_digests(job: StageJob) -> tuple[str, str]:
-    """Return the digests of the cut-outs and of the backgrounds."""
-    return job.parents["memory"].digest, job.parents["backgrounds"].digest
-
-
-def _shared_composer(job: StageJob) -> Composer:
-    """Return the worker's one composer for the parents' cut-outs and backgrounds."""
-
-    def load() -> Composer:
-        cutouts = Cutouts.from_tensors(load_file(job.parents["memory"].path(CUTOUTS_FILE)))
-        backgrounds = Backgrounds(**load_file(job.parents["backgrounds"].path(BACKGROUNDS_FILE)))
-        return Composer(cutouts, backgrounds, job.workspace.device)
-
-    return job.workspace.get_or_load(("composer", *_memory_digests(job)), load)

@@ -114,9 +114,11 @@ class ExtendMemory(Stage):
         frames = load_frames(job)
         steps = [Step(old=(), new=self.new)]
         parent_file = find_stored_file(self.cutouts)
-        old = vars(Cutouts.from_tensors(load_file(parent_file)))
-        new = vars(collect_cutouts(frames, steps, self.settings, self.seed))
-        joined = Cutouts(**{field: torch.cat([old[field], new[field]]) for field in old})
+        old = Cutouts.from_tensors(load_file(parent_file))
+        # Features for only some classes would tell those apart from the others.
+        stored_maps = frozen_encoder(job).stored_maps if old.cells else None
+        new = collect_cutouts(frames, steps, self.settings, self.seed, stored_maps)
+        joined = Cutouts.concatenate([old, new])
 
         # The parent's number of frames is unknown, so both sets of shares get the same weight.
         old_background, *old_shares = read_metadata(parent_file)

@@ -98,6 +98,22 @@ def test_blending_and_replay_rebalance_any_model(dataset, model):
         assert len(heads) == 2
 
 
+@pytest.mark.parametrize("model", ["frozen-conv", "frozen-linear"])
+def test_with_stored_cells_the_encoder_runs_only_on_the_backgrounds(dataset, encoded, model):
+    pasting = {"memory.features": True, "blend.mode": "class_aware", "blend.samples": 40}
+    values = MODELS[model] | REBALANCING | pasting | {"rebalance.ignore_leftovers": True}
+    assert_trained(run_toy(values, dataset).entries["rebalance"])
+    assert sum(encoded) == REBALANCING["inpaint.count"]
+
+
+def test_a_trained_encoder_stores_no_cells(dataset):
+    values = MODELS["trained-conv"] | REBALANCING | {"data.task": "3-1"}
+    plain, asked = (
+        run_toy(values | {"memory.features": asks}, dataset).entries for asks in (False, True)
+    )
+    assert asked["memory"].outputs == plain["memory"].outputs
+
+
 def test_replay_labels_its_frames_from_stored_features(dataset, encoded):
     values = FROZEN | REBALANCING | {"replay.enabled": True, "rebalance.after": "each", "seed": 1}
     plan = toy_recipe(values).plan(dataset, "float32")

@@ -7,6 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 from surg.data.store.catalog import dataset_names
+from surg.rebalance.memory import Cutouts
+from surg.rebalance.memory_store import find_stored_file
 from surg.registry.versions import BUNDLE_PATH, Registry, fetch_model
 from tests.registry.sweeps import OLD_CLASSES, make_labelled_subset
 from tests.support import TINY
@@ -42,7 +44,8 @@ def weights_of(model, name):
 
 
 def test_a_frozen_model_is_taught(cli):
-    run(cli, FROZEN | {"rebalance.enabled": False}, "--data", "frozen-old", "--promote", "frozen")
+    parent = FROZEN | {"rebalance.enabled": False, "memory.features": True}
+    run(cli, parent, "--data", "frozen-old", "--promote", "frozen")
     teach = ("--from", "frozen", "--data", "frozen-new")
     result = json.loads(run(cli, QUICK, *teach, "--promote", "frozen-taught").out)
     assert {"features", "incremental-1", "fuse"} <= set(result["computed"])
@@ -50,6 +53,11 @@ def test_a_frozen_model_is_taught(cli):
     torch.testing.assert_close(
         weights_of("frozen-taught", "backbone"), weights_of("frozen", "backbone"), rtol=0, atol=0
     )
+    cutouts = Cutouts.from_tensors(
+        load_file(find_stored_file(memory_of("frozen-taught")["cutouts"]))
+    )
+    assert cutouts.class_ids.unique().tolist() == [1, 2, 3]
+    assert [len(cells.is_stored) for cells in cutouts.cells] == [len(cutouts.class_ids)] * 2
     assert "such as mib" in run(cli, {"incremental.method": "ridge"}, *teach, status=2).err
 
 
