@@ -98,7 +98,9 @@ class Blender:
         self._cutouts_by_class = {
             class_id: np.flatnonzero(class_ids == class_id) for class_id in self._classes
         }
-        self._cutout_centres = [self._centroid(cutout[..., 3]) for cutout in cutouts.pixels]
+        self._cutout_centres = [
+            self._centroid(cutouts.unpack([index])[0, ..., 3]) for index in range(len(class_ids))
+        ]
         self._cutout_lighting = cutouts.lighting.numpy()
 
         self.sample_count = settings.samples * (len(self._classes) if settings.per_class else 1)

@@ -77,13 +77,12 @@ class Composites:
 
 
 class Composer:
-    """Holds the cut-outs and backgrounds on a device, and renders placements there."""
+    """Holds the cut-outs and backgrounds, and renders placements on a device."""
 
     def __init__(self, cutouts: Cutouts, backgrounds: Backgrounds, device: torch.device) -> None:
         self.cutouts = cutouts
         self.backgrounds = backgrounds
         self.device = device
-        self._cutout_pixels = cutouts.pixels.to(device)
         self._cutout_class_ids = cutouts.class_ids.to(device)
         self._background_pixels = backgrounds.pixels.to(device)
         labels = backgrounds.labels
@@ -92,12 +91,13 @@ class Composer:
     def render(self, placements: Placements) -> Composites:
         """Draw the samples. Later pastes overwrite the pixels and labels of earlier ones."""
         feather = bool(placements.feather.any())
+        indices_by_paste = placements.cutout.T.tolist()
         placements = placements.to(self.device)
         images, labels = self._render_backgrounds(placements)
         class_ids = self._cutout_class_ids[placements.cutout]
         pastes = torch.zeros_like(labels)
-        for paste in range(class_ids.shape[1]):
-            cutouts = self._cutout_pixels[placements.cutout[:, paste]]
+        for paste, indices in enumerate(indices_by_paste):
+            cutouts = self.cutouts.unpack(indices).to(self.device)
             warps = placements.cutout_warp[:, paste]
             warped = warp_images(cutouts, warps, "zeros")  # samples × RGBA × height × width
             covered = warped[:, 3] > OPAQUE / 2

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from typing import Annotated, Literal, Self
 
@@ -56,20 +57,43 @@ class CutoutCells:
 
 @dataclass(frozen=True)
 class Cutouts:
-    """Instruments cut out of frames, each at its original position on a transparent canvas."""
+    """Instruments cut out of frames. They stay packed, since their canvases would take gigabytes."""
 
-    pixels: Tensor  # cut-outs × height × width × RGBA, uint8
+    masks: Tensor  # cut-outs × height × bytes, with a bit for each pixel of the frame
+    width: int  # of the frame
+    colours: Tensor  # the pixels within all masks × RGB
     class_ids: Tensor  # cut-outs
     lighting: Tensor  # cut-outs × RGB: the mean colour of the frame that each came from
     cells: Sequence[CutoutCells] = ()  # for each of a frozen encoder's maps, with `features`
 
+    @classmethod
+    def pack(
+        cls, pixels: Tensor, class_ids: Tensor, lighting: Tensor, cells: Sequence[CutoutCells] = ()
+    ) -> Self:
+        """Build from canvases, as `unpack` returns them."""
+        covered = pixels[..., 3] > 0
+        masks = torch.from_numpy(np.packbits(covered.numpy(), axis=2))
+        return cls(masks, covered.shape[2], pixels[covered][:, :3], class_ids, lighting, cells)
+
+    def unpack(self, indices: Sequence[int]) -> Tensor:
+        """Return these cut-outs in place on transparent canvases (… × height × width × RGBA)."""
+        bits = np.unpackbits(self.masks[list(indices)].numpy(), axis=2, count=self.width)
+        covered = torch.from_numpy(bits).bool()
+        colours = torch.cat([self._colours_by_cutout[index] for index in indices])
+        pixels = torch.zeros(*covered.shape, 4, dtype=torch.uint8)
+        pixels[covered] = F.pad(colours, (0, 1), value=OPAQUE)
+        return pixels
+
+    @cached_property
+    def _colours_by_cutout(self) -> Sequence[Tensor]:
+        pixel_counts = np.bitwise_count(self.masks.numpy()).sum((1, 2))
+        return self.colours.split(pixel_counts.tolist())
+
     def tensors(self) -> Weights:
-        """Pack for storage: a one-bit mask, and the colours of only the pixels within it."""
-        covered = self.pixels[..., 3] > 0
         tensors = {
-            "masks": torch.from_numpy(np.packbits(covered.numpy(), axis=2)),
-            "width": torch.tensor(covered.shape[2]),
-            "colours": self.pixels[covered][:, :3],
+            "masks": self.masks,
+            "width": torch.tensor(self.width),
+            "colours": self.colours,
             "class_ids": self.class_ids,
             "lighting": self.lighting,
         }
@@ -79,25 +103,29 @@ class Cutouts:
 
     @classmethod
     def from_tensors(cls, tensors: Weights) -> Self:
-        bits = np.unpackbits(tensors["masks"].numpy(), axis=2, count=int(tensors["width"]))
-        covered = torch.from_numpy(bits).bool()
-        pixels = torch.zeros(*covered.shape, 4, dtype=torch.uint8)
-        pixels[covered] = F.pad(tensors["colours"], (0, 1), value=OPAQUE)
         map_count = sum(name.startswith("vectors/") for name in tensors)
-        cells = [
-            CutoutCells(tensors[f"is_stored/{index}"], tensors[f"vectors/{index}"])
-            for index in range(map_count)
-        ]
-        return cls(pixels, tensors["class_ids"], tensors["lighting"], cells)
+        return cls(
+            masks=tensors["masks"],
+            width=int(tensors["width"]),
+            colours=tensors["colours"],
+            class_ids=tensors["class_ids"],
+            lighting=tensors["lighting"],
+            cells=[
+                CutoutCells(tensors[f"is_stored/{index}"], tensors[f"vectors/{index}"])
+                for index in range(map_count)
+            ],
+        )
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
         cells_by_map = zip(*(part.cells for part in parts), strict=True)
         return cls(
-            torch.cat([part.pixels for part in parts]),
-            torch.cat([part.class_ids for part in parts]),
-            torch.cat([part.lighting for part in parts]),
-            [CutoutCells.concatenate(cells) for cells in cells_by_map],
+            masks=torch.cat([part.masks for part in parts]),
+            width=parts[0].width,
+            colours=torch.cat([part.colours for part in parts]),
+            class_ids=torch.cat([part.class_ids for part in parts]),
+            lighting=torch.cat([part.lighting for part in parts]),
+            cells=[CutoutCells.concatenate(cells) for cells in cells_by_map],
         )
 
 
@@ -119,7 +147,8 @@ def collect_cutouts(
             lighting = torch.from_numpy(frames.images(row)[0].mean((0, 1), dtype=np.float32))
             maps = stored_maps(row) if stored_maps else []
             cells = [CutoutCells.cut_out(feature_map, pixels[..., 3] > 0) for feature_map in maps]
-            cutouts.append(Cutouts(pixels[None], torch.tensor([class_id]), lighting[None], cells))
+            class_ids = torch.tensor([class_id])
+            cutouts.append(Cutouts.pack(pixels[None], class_ids, lighting[None], cells))
     return Cutouts.concatenate(cutouts)
 
 

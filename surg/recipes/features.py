@@ -31,6 +31,7 @@ from surg.training.device import Precision, autocast, float32_inference
 from surg.training.stored_features import (
     FrozenEncoder,
     bytes_per_frame,
+    frames_per_pass,
     load_features,
     save_frame_features,
 )
@@ -42,7 +43,6 @@ MODEL_NODES = (
     *("postprocess", "evaluate"),
 )
 INDEX_FILE = "index.json"  # the name of each frame's file, or null for a test frame
-GPU_BATCH_SIZE = 16  # on a CPU, one frame at a time is as fast
 
 
 class Features(Stage):
@@ -97,7 +97,7 @@ def _write_features(
 ) -> Iterator[Path]:
     """Compute and write these frames' features, and yield each file once it is complete."""
     device = encoder.mean.device
-    for paths in batched(rows_by_file, 1 if device.type == "cpu" else GPU_BATCH_SIZE):
+    for paths in batched(rows_by_file, frames_per_pass(device)):
         rows = np.array([rows_by_file[path] for path in paths])
         with float32_inference(), autocast(device, precision):
             maps = encoder.encode(torch.from_numpy(frames.images(rows)).to(device))

@@ -19,6 +19,12 @@ from surg.models.network import Encoder, EncoderSpec, with_fine_map
 from surg.models.weights import save_weights
 
 STORED_TYPE = torch.float16
+GPU_BATCH_SIZE = 16
+
+
+def frames_per_pass(device: torch.device) -> int:
+    """Return how many frames to encode at once. On a CPU, one is a fifth faster than a batch."""
+    return 1 if device.type == "cpu" else GPU_BATCH_SIZE
 
 
 def bytes_per_frame(spec: EncoderSpec) -> int:
@@ -70,8 +76,7 @@ class FrozenEncoder(Encoder):
             expected_images, version, maps = self._expected
             if images is expected_images and images._version == version:
                 return maps
-        # On a CPU, one frame's maps fit the caches, which is a fifth faster than a batch.
-        batches = images.split(1) if images.is_cpu else [images]
+        batches = images.split(frames_per_pass(images.device))
         with torch.no_grad():
             encoded = [self._real_encoder().encode(batch) for batch in batches]
         self.expect(images, [torch.cat(maps) for maps in zip(*encoded, strict=True)])

@@ -26,7 +26,7 @@ def make_composer():
         pixels[index, 10:22, 6 + 2 * index : 20 + 2 * index] = torch.tensor(
             [colour_of(class_id)] * 3 + [255]
         )
-    cutouts = Cutouts(pixels, CLASS_IDS, torch.full((len(CLASS_IDS), 3), 99.0))
+    cutouts = Cutouts.pack(pixels, CLASS_IDS, torch.full((len(CLASS_IDS), 3), 99.0))
     tissue = torch.full((3, 32, 48, 3), TISSUE_COLOUR, dtype=torch.uint8)
     return Composer(cutouts, Backgrounds(tissue), CPU)
 
@@ -111,7 +111,8 @@ def test_every_pixel_has_the_colour_of_its_label(seed):
 def test_later_pastes_cover_earlier_ones():
     placements = place(**IN_PLACE)
     first, second = (
-        COMPOSER.cutouts.pixels[placements.cutout[:, index], ..., 3] > 0 for index in (0, 1)
+        COMPOSER.cutouts.unpack(placements.cutout[:, index].tolist())[..., 3] > 0
+        for index in (0, 1)
     )
     assert (first & second).any()
     assert torch.equal(COMPOSER.render(placements).pastes.long(), torch.where(second, 2, first))

@@ -19,7 +19,7 @@ def bar(class_id, column):
     pixels[:, :, column * STRIDE : (column + 1) * STRIDE] = OPAQUE
     feature_map = (10 * class_id + torch.arange(GRID[1])).expand(1, 2, *GRID).half()
     cells = CutoutCells.cut_out(feature_map, pixels[0, ..., 3] > 0)
-    return Cutouts(pixels, torch.tensor([class_id]), torch.ones(1, 3), [cells])
+    return Cutouts.pack(pixels, torch.tensor([class_id]), torch.ones(1, 3), [cells])
 
 
 def pasted_row(cutouts, chosen, warps, background_warp=SAME):
@@ -32,7 +32,7 @@ def pasted_row(cutouts, chosen, warps, background_warp=SAME):
         cutout_gain=torch.ones(1, len(chosen), 3),
         feather=torch.tensor([False]),
     )
-    black = Backgrounds(torch.zeros_like(cutouts.pixels[:1, ..., :3]))
+    black = Backgrounds(torch.zeros_like(cutouts.unpack([0])[..., :3]))
     composites = Composer(cutouts, black, torch.device("cpu")).render(placements)
     background = -torch.arange(GRID[1]).float().expand(1, 2, *GRID)
     pasted = paste_cells(background, cutouts.cells[0], placements, composites.pastes)

@@ -55,7 +55,8 @@ def test_a_cutout_holds_only_its_instruments_pixels(frames_from):
     images, masks = toy_pixels()
     cutouts = collect_cutouts(frames_from(images, masks), STEPS, CutoutSettings(per_class=3), 0)
     assert cutouts.class_ids.bincount().tolist() == [0, 3, 3, 3, 3]
-    for pixels, class_id in zip(cutouts.pixels.numpy(), cutouts.class_ids.tolist(), strict=True):
+    canvases = cutouts.unpack(range(len(cutouts.class_ids)))
+    for pixels, class_id in zip(canvases.numpy(), cutouts.class_ids.tolist(), strict=True):
         candidates = images[TRAIN] * (masks[TRAIN] == class_id)[..., None]
         assert (candidates == pixels[..., :3]).all((1, 2, 3)).any()
 
@@ -65,9 +66,11 @@ def test_cutouts_are_stored_without_their_canvas():
     pixels = torch.zeros(2, 30, 45, 4, dtype=torch.uint8)  # the width is not a multiple of 8
     pixels[:, 3:9, 40:] = torch.randint(256, (2, 6, 5, 4))
     pixels[:, 3:9, 40:, 3] = 255
-    cutouts = Cutouts(pixels, torch.tensor([1, 2]), torch.rand(2, 3))
+    cutouts = Cutouts.pack(pixels, torch.tensor([1, 2]), torch.rand(2, 3))
     assert sum(tensor.nbytes for tensor in cutouts.tensors().values()) < pixels.nbytes / 10
-    torch.testing.assert_close(vars(Cutouts.from_tensors(cutouts.tensors())), vars(cutouts))
+    loaded = Cutouts.from_tensors(cutouts.tensors())
+    torch.testing.assert_close(vars(loaded), vars(cutouts))
+    assert torch.equal(loaded.unpack([1, 0, 1]), pixels[[1, 0, 1]])
 
 
 def test_diverse_choice_covers_each_cluster_before_an_outlier():

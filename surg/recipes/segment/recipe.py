@@ -18,6 +18,7 @@ from surg.recipes.evaluate import PostprocessSettings, evaluation_plan
 from surg.recipes.features import with_features
 from surg.recipes.model_recipe import ModelRecipe, check_model
 from surg.recipes.segment.presets import FOUNDATION, PRESETS
+from surg.recipes.surgcss.default_preset import fall_back_to_small
 from surg.recipes.train import Base
 from surg.settings import as_base_settings
 from surg.training.device import Precision
@@ -48,8 +49,9 @@ class Segment(ModelRecipe):
     @classmethod
     def default_preset(cls, stated: Sequence[tuple[str, Any]]) -> str:
         """Return `foundation`, unless that would freeze random weights."""
-        is_random = ("model.weights", "random") in stated
-        return "small" if is_random and ("model.frozen", True) not in stated else "foundation"
+        if ("model.weights", "random") in stated and ("model.frozen", True) not in stated:
+            return fall_back_to_small("model.weights")
+        return "foundation"
 
     def plan(self, dataset: Dataset, precision: Precision) -> Plan:
         step = SingleStep(new=tuple(range(1, len(dataset.classes))))

@@ -56,7 +56,7 @@ def render_for_model(job: StageJob, placements: Placements, precision: Precision
     composer = shared_composer(job)
     composites = composer.render(placements)
     stored_cells = composer.cutouts.cells
-    if not (stored_cells and placements.cutout.numel()):  # replay pastes nothing
+    if not stored_cells:
         return composites
 
     chunks = background_maps(job, precision)

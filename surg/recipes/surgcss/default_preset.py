@@ -22,12 +22,17 @@ def choose_preset(stated: Stated) -> str:
     if frozen := [value for key, value in stated if key == "model.frozen"]:
         return "foundation" if all(frozen) else "small"
     if key := _key_that_calls_for_training(stated):
-        console.print(
-            f"Because of {key}, the preset is small, which trains its encoder. "
-            "For a frozen one, add --preset foundation."
-        )
-        return "small"
+        return fall_back_to_small(key)
     return "foundation"
+
+
+def fall_back_to_small(key: str) -> str:
+    """Say which setting rules out `foundation`, and return `small`."""
+    console.print(
+        f"Because of {key}, the preset is small, which trains its encoder. "
+        "For a frozen one, add --preset foundation."
+    )
+    return "small"
 
 
 def _key_that_calls_for_training(stated: Stated) -> str | None:

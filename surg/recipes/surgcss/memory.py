@@ -43,7 +43,7 @@ class Memory(Stage):
         save_weights(job.folder / CUTOUTS_FILE, cutouts.tensors(), class_shares(frames, self.steps))
 
         _class_ids, first_of_each_class = np.unique(cutouts.class_ids.numpy(), return_index=True)
-        examples = cutouts.pixels.numpy()[first_of_each_class]  # classes × height × width × RGBA
+        examples = cutouts.unpack(first_of_each_class.tolist()).numpy()
         job.show("cutouts", sheet([examples[..., :3]]))
 
 
