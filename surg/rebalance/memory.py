@@ -57,7 +57,7 @@ class CutoutCells:
 
 @dataclass(frozen=True)
 class Cutouts:
-    """Instruments cut out of frames. They stay packed, since their canvases would take gigabytes."""
+    """Instruments cut out of frames. They stay packed, since their canvases take gigabytes."""
 
     masks: Tensor  # cut-outs × height × bytes, with a bit for each pixel of the frame
     width: int  # of the frame

@@ -16,6 +16,17 @@ def test_an_instrument_is_found_with_a_margin():
     assert torch.equal(find_leftovers(logits), expected)
 
 
+def test_a_labelled_instrument_keeps_the_background_around_it():
+    logits = torch.zeros(1, 2, 30, 40)
+    logits[:, 0] = 8
+    logits[0, 1, 10:14, 4:11] = logits[0, 1, 10:14, 20:25] = 9
+    labels = torch.zeros(1, 60, 80, dtype=torch.uint8)
+    labels[0, 20:28, 10:20] = 1  # a little smaller than the model takes the first one to be
+    expected = torch.zeros(1, 30, 40, dtype=torch.bool)
+    expected[0, 9:15, 19:26] = True
+    assert torch.equal(find_leftovers(logits, labels), expected)
+
+
 def test_an_unsure_model_leaves_most_of_the_background():
     logits = torch.zeros(1, 2, 30, 40)
     logits[0, 0] = torch.linspace(-1, 1, 40)

@@ -13,7 +13,7 @@ from surg.models.weights import read_metadata, save_weights
 from surg.pipeline.stage import Stage, StageJob
 from surg.rebalance.blend import Blender, BlendSettings, majority_classes
 from surg.rebalance.calibration import add_offsets_to_bias, fit_offsets
-from surg.rebalance.compose import Placements
+from surg.rebalance.compose import CHUNK_SIZE, Placements
 from surg.rebalance.leftovers import find_leftovers, ignore_leftovers
 from surg.rebalance.trainer import RebalanceLearner, RebalanceSchedule, encode_composites
 from surg.recipes.parents import (
@@ -125,11 +125,14 @@ class Rebalance(Stage):
     def _find_leftovers(self, job: StageJob) -> Tensor:
         """Return masks of the instruments that the parent `model` sees in each background."""
         head = shared_parent_model(job).head
-        size = shared_composer(job).backgrounds.pixels.shape[1:3]
+        backgrounds = shared_composer(job).backgrounds
+        size = backgrounds.pixels.shape[1:3]
         masks = []
-        for chunk in background_maps(job, self.precision):
+        for number, chunk in enumerate(background_maps(job, self.precision)):
             maps = [feature_map.to(job.workspace.device).float() for feature_map in chunk]
-            masks.append(find_leftovers(head(maps, size).coarse_logits))
+            labels = backgrounds.labels
+            chunk_labels = None if labels is None else labels.split(CHUNK_SIZE)[number]
+            masks.append(find_leftovers(head(maps, size).coarse_logits, chunk_labels))
         return torch.cat(masks)
 
     def _backbone_features(self, job: StageJob, head: Decoder, placements: Placements) -> Chunk:
