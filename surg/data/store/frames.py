@@ -17,7 +17,7 @@ Rows = NDArray[np.int64]  # indices of frames
 Pixels = NDArray[np.uint8]
 
 FRAMES_PER_BATCH = 64
-MAX_RESIDENT_BYTES = 2**30  # of the mapped file; beyond that, its pages are given back
+MAX_RESIDENT_BYTES = 2**29  # of the mapped file; beyond that, its pages are given back
 
 
 def pixel_view(image: Image.Image) -> Pixels:
