@@ -140,16 +140,20 @@ def collect_cutouts(
 
     With `stored_maps`, which gives a frozen encoder's features, their cells are cut out too.
     """
-    cutouts = []
+
+    def collect(row: Rows, class_id: int) -> Cutouts:
+        pixels = torch.from_numpy(_cut_out(frames, row, class_id))
+        lighting = torch.from_numpy(frames.images(row)[0].mean((0, 1), dtype=np.float32))
+        maps = stored_maps(row) if stored_maps else []
+        cells = [CutoutCells.cut_out(feature_map, pixels[..., 3] > 0) for feature_map in maps]
+        return Cutouts.pack(pixels[None], torch.tensor([class_id]), lighting[None], cells)
+
+    # Joined class by class, since malloc would not give back thousands of small tensors.
+    by_class = []
     for class_id, rows in rows_by_class(frames, steps, seed).items():
-        for row in _choose_rows(frames, rows, class_id, settings):
-            pixels = torch.from_numpy(_cut_out(frames, row, class_id))
-            lighting = torch.from_numpy(frames.images(row)[0].mean((0, 1), dtype=np.float32))
-            maps = stored_maps(row) if stored_maps else []
-            cells = [CutoutCells.cut_out(feature_map, pixels[..., 3] > 0) for feature_map in maps]
-            class_ids = torch.tensor([class_id])
-            cutouts.append(Cutouts.pack(pixels[None], class_ids, lighting[None], cells))
-    return Cutouts.concatenate(cutouts)
+        chosen = _choose_rows(frames, rows, class_id, settings)
+        by_class.append(Cutouts.concatenate([collect(row, class_id) for row in chosen]))
+    return Cutouts.concatenate(by_class)
 
 
 def class_shares(frames: Frames, steps: Sequence[Step]) -> list[float]:
