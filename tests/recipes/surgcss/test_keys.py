@@ -30,6 +30,7 @@ EXPECTED = {
     "data.task": ({}, ALL_STAGES - {"data"}),
     "data.class_order": ({}, ALL_STAGES - {"data"}),
     "model.": ({}, MODEL_STAGES),
+    "model.frozen": ({}, {"memory", *MODEL_STAGES}),  # cut-outs can then have features
     "base.": ({}, MODEL_STAGES),
     "incremental.": ({}, INCREMENTAL | REBALANCING),
     "memory.": ({}, {"memory", *REBALANCING}),
