@@ -21,7 +21,7 @@ from surg.search.trial import Trial
 from surg.training.device import best_precision
 
 MAX_PLANNED_TRIALS = 200  # the stages of further trials are extrapolated
-DEFAULT_TIMING_SECONDS = 240.0  # on a CPU, `foundation` needs most of that for its backgrounds
+DEFAULT_TIMING_SECONDS = 240.0  # on a CPU, `foundation` takes a minute to encode its backgrounds
 
 
 class _StageCounter:
