@@ -1,0 +1,31 @@
+"""The check that each worker makes of its node's access to the driver's files."""
+
+import pickle
+import socket
+
+import pytest
+
+from surg.engine.sharing_probe import sharing_probe
+from surg.errors import UserError
+
+
+def test_without_storage_a_node_must_see_the_drivers_home(home, tmp_path, monkeypatch):
+    with sharing_probe() as probe:
+        probe = pickle.loads(pickle.dumps(probe))
+        probe.check()
+        monkeypatch.setenv("SURG_HOME", str(tmp_path / "other"))
+        with pytest.raises(UserError, match="Set SURG_STORAGE") as refusal:
+            probe.check()
+    assert f"{socket.gethostname()} does not see {home}" in str(refusal.value)
+    assert not list(home.glob("probes/*"))
+
+
+def test_a_node_with_its_own_home_must_see_the_storage(tmp_path, monkeypatch):
+    monkeypatch.setenv("SURG_STORAGE", str(tmp_path / "storage"))
+    with sharing_probe() as probe:
+        monkeypatch.setenv("SURG_HOME", str(tmp_path / "other"))
+        probe.check()
+        monkeypatch.setenv("SURG_STORAGE", str(tmp_path / "not-mounted"))
+        with pytest.raises(UserError, match=f"{socket.gethostname()} cannot read SURG_STORAGE"):
+            probe.check()
+    assert not list(tmp_path.glob("storage/probes/*"))
