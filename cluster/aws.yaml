@@ -68,15 +68,19 @@ head_setup_commands: []
 # The launcher puts ray_bootstrap_config.yaml in the head's home, which stops Ray's cloud probe.
 # The autoscaler needs the head's role, which the metadata service hands out. So the variable that
 # disables it is unset here; surg's own processes set it again, unless surg.env says "false".
+# The launcher also overrides the container's variables: it turns usage statistics on, and sets
+# OMP_NUM_THREADS=1, which would leave each worker one thread. These commands undo both.
 head_start_ray_commands:
   - ray stop
   - >-
-    unset AWS_EC2_METADATA_DISABLED;
+    export RAY_USAGE_STATS_ENABLED=0;
+    unset AWS_EC2_METADATA_DISABLED OMP_NUM_THREADS;
     while read -r line; do export "$line"; done < <(grep '^[A-Z]' ~/surg.env);
     ray start --head --port=6379 --dashboard-host=127.0.0.1
     --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
   - >-
+    unset OMP_NUM_THREADS;
     while read -r line; do export "$line"; done < <(grep '^[A-Z]' ~/surg.env);
     ray start --address="$RAY_HEAD_IP:6379"

@@ -1,10 +1,15 @@
 import shlex
 import subprocess
+from functools import partial
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 from jsonschema import ValidationError
+from ray.autoscaler._private.updater import NodeUpdater
 from ray.autoscaler._private.util import prepare_config, validate_config
+from ray.autoscaler.node_provider import NodeProvider
+from ray.autoscaler.tags import TAG_RAY_RUNTIME_CONFIG
 
 from tests.cluster.files import (
     assert_no_telemetry,
@@ -25,17 +30,66 @@ def container_variables(config):
     return dict(value.split("=", 1) for option, value in pairwise(words) if option == "--env")
 
 
+class RecordingShell:
+    """Takes the place of an SSH connection, and records the commands instead of running them."""
+
+    def __init__(self):
+        self.commands = []
+
+    def run(self, command, **_):
+        self.commands.append(command)
+
+
+def launchers_start_command(config, role, home):
+    """Return the command with which Ray's launcher would start Ray in a node's container."""
+    provider = SimpleNamespace(
+        provider_config=None,
+        node_tags=lambda _: {TAG_RAY_RUNTIME_CONFIG: "current"},  # so nothing is left to set up
+        set_node_tags=lambda *_: None,
+        is_terminated=lambda _: False,
+    )
+    provider.get_command_runner = partial(NodeProvider.get_command_runner, provider)
+    updater = NodeUpdater(
+        node_id="node",
+        provider_config=config["provider"],
+        provider=provider,
+        auth_config=config["auth"],
+        cluster_name=config["cluster_name"],
+        file_mounts={},
+        initialization_commands=[],
+        setup_commands=[],
+        ray_start_commands=config[f"{role}_start_ray_commands"],
+        runtime_hash="current",
+        file_mounts_contents_hash=None,
+        is_head_node=role == "head",
+        docker_config=config["docker"],
+    )
+    container = updater.cmd_runner
+    container.ssh_command_runner = shell = RecordingShell()
+    container.run_init = lambda **_: False
+    container.home_dir = str(home)
+    with pytest.MonkeyPatch.context() as patch:  # as for a user who has never told Ray anything
+        patch.delenv("RAY_USAGE_STATS_ENABLED")
+        patch.setenv("RAY_USAGE_STATS_CONFIG_PATH", str(home / "missing.json"))
+        updater.do_update()
+    words = shlex.split(shell.commands[-1])
+    assert words[:2] == ["docker", "exec"]
+    return words[words.index(config["docker"]["container_name"]) + 1 :]
+
+
 def run_start_command(config, role, folder, settings):
     """Run a node's start command on a `ray` that only records how it was called."""
     write_fake_program(folder, "ray", 'env -0 > ~/environment; echo "$@"')
     (folder / "surg.env").write_text(settings)
-    variables = {"HOME": str(folder), "PATH": f"{folder}:/usr/bin:/bin", "RAY_HEAD_IP": "head"}
-    words = subprocess.check_output(
-        ["bash", "-c", config[f"{role}_start_ray_commands"][-1]],
+    (folder / ".bashrc").write_text(f"PATH={folder}:/usr/bin:/bin")  # a login shell resets it
+    variables = {"HOME": str(folder), "RAY_HEAD_IP": "head"}
+    output = subprocess.check_output(
+        launchers_start_command(config, role, folder),
         env=container_variables(config) | variables,
         text=True,
+        start_new_session=True,  # the shell is interactive, and would take over the terminal
     )
-    return words.split(), read_environment(folder / "environment")
+    return output.splitlines()[-1].split(), read_environment(folder / "environment")
 
 
 def test_the_config_matches_rays_schema(config):
@@ -89,9 +143,21 @@ def test_workers_send_no_telemetry_and_get_the_settings_verbatim(config, tmp_pat
 def test_the_autoscaler_may_use_the_heads_role_and_surg_only_if_enabled(config, tmp_path):
     _, variables = run_start_command(config, "head", tmp_path, "")
     assert "AWS_EC2_METADATA_DISABLED" not in variables
-    assert_no_telemetry(variables | {"AWS_EC2_METADATA_DISABLED": "true"})
     for role in ("head", "worker"):
         _, variables = run_start_command(
             config, role, tmp_path, "AWS_EC2_METADATA_DISABLED=false\n"
         )
         assert variables["AWS_EC2_METADATA_DISABLED"] == "false"
+
+
+def test_the_launcher_cannot_turn_usage_statistics_on(config, tmp_path):
+    _, variables = run_start_command(config, "head", tmp_path, "")
+    assert_no_telemetry(variables | {"AWS_EC2_METADATA_DISABLED": "true"})
+
+
+@pytest.mark.parametrize("role", ["head", "worker"])
+def test_only_the_user_limits_a_nodes_threads(config, tmp_path, role):
+    _, variables = run_start_command(config, role, tmp_path, "")
+    assert "OMP_NUM_THREADS" not in variables
+    _, variables = run_start_command(config, role, tmp_path, "OMP_NUM_THREADS=3")
+    assert variables["OMP_NUM_THREADS"] == "3"
