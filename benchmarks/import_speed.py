@@ -72,14 +72,14 @@ def start_pool(variant: str, workers: int) -> Executor:
 
 
 def run_variant(variant: str, table: Path) -> dict[str, float]:
+    from surg.cores import usable_cores
     from surg.data.importing import import_dataset
-    from surg.data.importing.decoding import core_count
 
     start = time.perf_counter()
     if variant == "import":
         import_dataset([table], "benchmark")
     else:
-        with start_pool(variant, core_count()) as pool:
+        with start_pool(variant, usable_cores()) as pool:
             sum(pool.map(decode, listed_files(table), chunksize=16))
     seconds = time.perf_counter() - start
     usages = [resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]

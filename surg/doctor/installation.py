@@ -11,6 +11,7 @@ import psutil
 from packaging.requirements import Requirement
 
 from surg import __version__
+from surg.cores import usable_cores
 from surg.doctor.checks import Check, CheckResult, run_checks
 from surg.extras import EXTRAS, has_extra
 from surg.home import state_folder, surg_home
@@ -58,7 +59,6 @@ def _check_extras() -> CheckResult:
 def _check_devices() -> CheckResult:
     import torch
 
-    from surg.data.importing.decoding import core_count
     from surg.training.device import best_precision, default_device
 
     device = default_device()
@@ -66,7 +66,7 @@ def _check_devices() -> CheckResult:
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     (torch.ones(1, device=device) + 1).item()  # fails if this torch has no kernels for the GPU
     found = (
-        f"{core_count()} cores, {memory_gb:.0f} GB of memory, {', '.join(gpus) or 'no GPU'}; "
+        f"{usable_cores()} cores, {memory_gb:.0f} GB of memory, {', '.join(gpus) or 'no GPU'}; "
         f"training in {best_precision(device)}"
     )
     if not gpus and shutil.which("nvidia-smi"):

@@ -20,6 +20,7 @@ from typing import Any
 from surg.data.store.overlay import PALETTE
 from surg.errors import UserError
 from surg.inference import loader
+from surg.training.cpu_tuning import limit_threads
 
 FORMAT_VERSION = 2  # in version 1, the code had a class `Segmenter` instead of `SEGMENTER`
 METADATA_FILE = "model.json"
@@ -86,6 +87,7 @@ def open_bundle(folder: Path, device: Any = None) -> Any:
     from safetensors import SafetensorError
 
     requirements = read_bundle_metadata(folder).get("requirements", [])
+    limit_threads()
     try:
         return loader.load_segmenter(folder, device)
     except ModuleNotFoundError as error:

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from surg.cores import usable_cores
 from surg.errors import StoppedError, UserError
 from surg.inference.bundle import open_bundle, read_bundle_metadata
 from surg.models.postprocess import SUPPRESSED
@@ -112,7 +113,9 @@ def check_against_pytorch(content: bytes, segmenter: Any) -> tuple[float, float]
     """
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = usable_cores()
+    session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
     agreement = 100.0
     difference = 0.0
     largest_logit = 1.0

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 
+from surg.cores import usable_cores
 from surg.data.checks.findings import BadFile, counted
 from surg.data.store.frames import Pixels
 from surg.data.store.overlay import PALETTE
@@ -77,6 +79,7 @@ def run_prediction(
     While one batch is segmented, one thread reads the next and another writes the previous one.
     """
     names = _label_names(segmenter, prompt)
+    cv2.setNumThreads(min(cv2.getNumThreads(), usable_cores()))  # it ignores OMP_NUM_THREADS
     failed: list[str] = []
     try:
         with (

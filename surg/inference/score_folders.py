@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from surg.cores import usable_cores
 from surg.data.checks.findings import BadFile, Findings, counted, examples
 from surg.data.checks.mask_values import Legend
 from surg.data.names import fold_case
@@ -23,6 +24,7 @@ from surg.metrics.surface_distance import DEFAULT_TOLERANCE, frame_nsd, nsd_metr
 from surg.progress import ReportProgress, ignore_progress
 
 MAX_PROBLEMS_SHOWN = 10
+MAX_THREADS = 32
 IDENTITY_LEGEND = Legend(
     {value: value for value in range(IGNORE + 1)},
     "Say what the values mean with --classes, a table of 'id,name' or 'colour,name'.",
@@ -62,7 +64,7 @@ def score_folders(
     frame_overlaps = []
     surface_scores = []
     problems = []
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(min(usable_cores(), MAX_THREADS)) as pool:
         for done, result in enumerate(pool.map(compare, pairs), 1):
             if isinstance(result, BadFile):
                 problems.append(str(result))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from surg.training.cpu_tuning import reuse_freed_memory
+from surg.training.cpu_tuning import limit_threads, reuse_freed_memory
 from surg.training.device import default_device
 from surg.training.feature_cache import FeatureCache, default_budget
 
@@ -17,6 +17,7 @@ class Workspace:
     """A process's device, cached features and loaded objects. Keys are digests, so never stale."""
 
     def __init__(self, device: torch.device | None = None, gpu_share: float = 1.0) -> None:
+        limit_threads()
         reuse_freed_memory()
         self.device = device or default_device()
         self.features = FeatureCache(default_budget(self.device, gpu_share))

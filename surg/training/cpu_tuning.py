@@ -1,4 +1,4 @@
-"""Speed-ups for training on a CPU: malloc's options, and a faster depthwise weight gradient.
+"""Speed-ups on a CPU: the thread count, malloc's options, and a faster depthwise weight gradient.
 
 The tuning that promoted models carry is in `surg.models.cpu_ops`.
 """
@@ -11,13 +11,27 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
+
+from surg.cores import usable_cores
 
 # From glibc's malloc.h.
 M_TRIM_THRESHOLD = -1
 M_TOP_PAD = -2
 M_MMAP_THRESHOLD = -3
 MIB = 2**20
+
+
+def limit_threads() -> None:
+    """Lower the thread counts of torch and BLAS to the cores that this process may use.
+
+    By default both ignore a container's CPU limit, and spend it on threads that wait for others.
+    """
+    cores = usable_cores()
+    if torch.get_num_threads() > cores:
+        torch.set_num_threads(cores)
+        threadpool_limits(cores, user_api="blas")
 
 
 def reuse_freed_memory() -> None:

@@ -85,7 +85,7 @@ def test_import_decodes_on_every_core_at_once_and_reports_progress(root, monkeyp
 
     frames_csv(root)
     together, read_image, reports = threading.Barrier(4), decoding.read_image, []
-    monkeypatch.setattr(decoding, "core_count", lambda: 4)
+    monkeypatch.setattr(decoding, "usable_cores", lambda: 4)
     monkeypatch.setattr(decoding, "read_image", read_together)
     import_dataset([root], "own", report=lambda *state: reports.append(state))
     assert reports[-1] == ("Checking frames", 4, 4)

@@ -1,6 +1,5 @@
-"""Decodes and checks every frame of an import on all cores, and adds it to a draft."""
+"""Decodes and checks every frame of an import in parallel, and adds it to a draft."""
 
-import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
@@ -11,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from surg.cores import usable_cores
 from surg.data.checks.findings import BadFile, Findings
 from surg.data.names import clean_name
 from surg.data.readers.pictures import DecodedImage, format_size, is_blank, read_image
@@ -36,16 +36,11 @@ class DecodeJob:
     done: bool = False
 
 
-def core_count() -> int:
-    """Return the number of cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def decode_all(
     jobs: Sequence[DecodeJob], draft: Draft, findings: Findings, report: ReportProgress
 ) -> None:
     """Run the jobs, recording bad files as problems. Each thread holds one frame at a time."""
-    cores = core_count()
+    cores = usable_cores()
     stop = threading.Event()
     image_jobs = []
     video_jobs: dict[Path, dict[int, DecodeJob]] = {}

@@ -10,6 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from PIL import Image
 
+from surg.cores import usable_cores
 from surg.data.store.dataset import Dataset
 from surg.progress import ReportProgress, ignore_progress
 
@@ -76,7 +77,7 @@ def decode_dataset(
         image = resize_image(dataset.image(row), size)
         return {"image": image.tobytes(), "mask": mask.tobytes(), "present": present.tobytes()}
 
-    with pa.ipc.new_file(path, schema) as writer, ThreadPoolExecutor(pa.cpu_count()) as pool:
+    with pa.ipc.new_file(path, schema) as writer, ThreadPoolExecutor(usable_cores()) as pool:
         for start in range(0, len(dataset), FRAMES_PER_BATCH):
             stop = min(start + FRAMES_PER_BATCH, len(dataset))
             rows = list(pool.map(decode, range(start, stop)))

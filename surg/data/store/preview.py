@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
+from surg.cores import usable_cores
 from surg.data.store.dataset import IGNORE, SPLITS, UNUSED, Dataset
 from surg.data.store.frames import resize_mask
 from surg.data.store.overlay import PALETTE, overlay
@@ -107,7 +108,7 @@ def _draw_tile(dataset: Dataset, row: int) -> tuple[Image.Image, set[int]]:
 def contact_sheet(dataset: Dataset, fold: int | None = None) -> Image.Image:
     """Draw a grid of example frames with overlays, below a legend of their classes."""
     rows = _pick_example_rows(dataset, fold)
-    with ThreadPoolExecutor(COLUMNS) as pool:
+    with ThreadPoolExecutor(min(COLUMNS, usable_cores())) as pool:
         tiles, ids_per_tile = zip(*pool.map(partial(_draw_tile, dataset), rows), strict=True)
     class_ids = sorted(set().union(*ids_per_tile) - {0})
 
