@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 
 from surg.digests import file_digest
 from surg.engine.entry import VIEWS, CacheEntry, Manifest, parse_manifest
+from surg.engine.lease import Lease, LeaseLostError
 from surg.engine.shared_files import SHARED_FOLDER, SharedFiles
 from surg.engine.storage import shared_storage
 from surg.errors import BusyError
@@ -31,6 +32,7 @@ class StageCache:
         self.root = root or state_folder("cache")
         self.storage = shared_storage()
         self._synced_keys: set[str] = set()  # their local entries equal those in shared storage
+        self._leases: dict[str, Lease] = {}  # those that are held on shared storage, by key
 
     def find(self, key: str) -> CacheEntry | None:
         """Return the committed entry for a key, after syncing it with shared storage."""
@@ -84,8 +86,16 @@ class StageCache:
                 except FileNotFoundError:
                     continue  # the folder was pruned just now
             if self.storage and across_nodes:
-                held.enter_context(self.storage.lease(key))
+                lease = Lease(self.storage, key)
+                held.enter_context(lease.hold())
+                self._leases[key] = lease
+                held.callback(self._leases.pop, key)
             yield
+
+    def _confirm_lease(self, key: str) -> None:
+        """Raise LeaseLostError if another node has taken over a stage that this one holds."""
+        if lease := self._leases.get(key):
+            lease.confirm()
 
     def shared_files(self, key_without_parents: str, key: str | None = None) -> SharedFiles:
         """Return a stage's shared files. `key` is that of the entry which is about to add some."""
@@ -106,6 +116,7 @@ class StageCache:
     def share_checkpoint(self, key: str) -> None:
         """Upload a training's checkpoint to shared storage, if there is any."""
         if self.storage:
+            self._confirm_lease(key)
             self.storage.write(f"cache/{key}/{CHECKPOINT}", self.checkpoint_path(key))
 
     @contextmanager
@@ -122,7 +133,11 @@ class StageCache:
             raise
 
     def commit(self, attempt: Path, **fields: Any) -> CacheEntry:
-        """Make an attempt's files the key's entry. `fields` are the rest of its `Manifest`."""
+        """Make an attempt's files the key's entry. `fields` are the rest of its `Manifest`.
+
+        Raises:
+            LeaseLostError: Another node has taken over the stage, so nothing was committed.
+        """
         paths = sorted(path for path in attempt.rglob("*") if path.is_file())
         files = {path.relative_to(attempt).as_posix(): file_digest(path) for path in paths}
         folder = attempt.parent
@@ -143,6 +158,11 @@ class StageCache:
             for name in entry.manifest.files:
                 path = self.root / entry.key / entry.manifest.attempt / name
                 self.storage.write(entry.shared_name(name), path)
+            try:
+                self._confirm_lease(entry.key)
+            except LeaseLostError:
+                self.storage.remove_folder(f"cache/{entry.key}/{entry.manifest.attempt}")
+                raise
             self.storage.write(f"cache/{entry.key}/{MANIFEST}", entry.manifest.to_json().encode())
             self._synced_keys.add(entry.key)
 

@@ -8,6 +8,7 @@ from functools import partial
 
 from surg.engine.cache import StageCache
 from surg.engine.entry import CacheEntry, DamagedEntryError
+from surg.engine.lease import LeaseLostError
 from surg.engine.pruner import Pruner
 from surg.engine.stage import BaseJob, Node, Plan
 from surg.errors import BusyError, UserError
@@ -63,7 +64,7 @@ class BaseRunner:
             try:
                 self.advance(plan, state)
                 return state
-            except BusyError:
+            except (BusyError, LeaseLostError):
                 time.sleep(SECONDS_BETWEEN_LEASE_TRIES)
 
     def advance(self, plan: Plan, state: PlanState) -> None:

@@ -1,23 +1,19 @@
 """Shared storage: the `pyarrow.fs` location in SURG_STORAGE, of which each node keeps a copy."""
 
 import os
-import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from functools import lru_cache
 from pathlib import Path
 
 import pyarrow as pa
 from pyarrow import fs
 
-from surg.errors import BusyError, UserError
+from surg.errors import UserError
 from surg.redact import without_credentials
 
 VARIABLE = "SURG_STORAGE"
-LEASE_SECONDS = 20.0
-RENEWALS_PER_LEASE = 5
 
 
 def shared_storage() -> "Storage | None":
@@ -68,7 +64,7 @@ class Storage:
         return bool(self._files.get_file_info(self._path(name)).type == fs.FileType.File)
 
     def list(self, folder: str, *, recursive: bool = False) -> list[fs.FileInfo]:
-        """List a folder, without the hidden files of unfinished writes."""
+        """List a folder, without hidden files such as those of unfinished writes."""
         selector = fs.FileSelector(self._path(folder), allow_not_found=True, recursive=recursive)
         return [info for info in self._files.get_file_info(selector) if info.base_name[0] != "."]
 
@@ -82,24 +78,34 @@ class Storage:
 
     def write(self, name: str, content: bytes | Path) -> None:
         """Write bytes, or upload a local file. Readers see all of it or nothing."""
-        path = self._path(name)
-        target = path
-        if self._has_folders:  # an object store publishes an upload only once it is complete
-            folder = path.rpartition("/")[0]
-            self._files.create_dir(folder)
-            target = f"{folder}/.{uuid.uuid4().hex}"
-        try:
+        with self._replacing(name) as target:
             if isinstance(content, Path):
                 fs.copy_files(str(content), target, destination_filesystem=self._files)
             else:
                 with self._files.open_output_stream(target, compression=None) as stream:
                     stream.write(content)
-            if target != path:
-                self._files.move(target, path)
+
+    def copy(self, source: str, name: str) -> None:
+        """Copy a file within the storage. On S3 that is one request, made by the calling thread."""
+        with self._replacing(name) as target:
+            self._files.copy_file(self._path(source), target)
+
+    @contextmanager
+    def _replacing(self, name: str) -> Iterator[str]:
+        """Yield a path to write to, whose content then replaces the named file atomically."""
+        path = self._path(name)
+        if not self._has_folders:  # an object store publishes an upload only once it is complete
+            yield path
+            return
+        folder = path.rpartition("/")[0]
+        self._files.create_dir(folder)
+        draft = f"{folder}/.{uuid.uuid4().hex}"
+        try:
+            yield draft
+            self._files.move(draft, path)
         except OSError:
-            if target != path:
-                with suppress(OSError):
-                    self._files.delete_file(target)
+            with suppress(OSError):
+                self._files.delete_file(draft)
             raise
 
     def download(self, name: str, path: Path) -> bool:
@@ -122,34 +128,3 @@ class Storage:
     def remove_folder(self, name: str) -> None:
         with suppress(FileNotFoundError):
             self._files.delete_dir(self._path(name))
-
-    @contextmanager
-    def lease(self, name: str) -> Iterator[None]:
-        """Hold an exclusive lease, which a thread renews. Raise BusyError if it is taken.
-
-        Object stores have no lock. So each contender writes a file and then looks for others:
-        two can both withdraw, but never both go ahead. Ages come from the store's own clock.
-        """
-        own_file = f"leases/{name}/{uuid.uuid4().hex}"
-        self.write(own_file, b"")
-        released = threading.Event()
-        renewer = threading.Thread(target=self._renew, args=(own_file, released), daemon=True)
-        renewer.start()
-        try:
-            renewed_at = {info.base_name: info.mtime for info in self.list(f"leases/{name}")}
-            now = renewed_at.pop(own_file.rpartition("/")[2])
-            expiry = now - timedelta(seconds=LEASE_SECONDS)
-            if any(time > expiry for time in renewed_at.values()):
-                raise BusyError(name)
-            for expired in renewed_at:
-                self.remove(f"leases/{name}/{expired}")
-            yield
-        finally:
-            released.set()
-            renewer.join()
-            self.remove(own_file)
-
-    def _renew(self, name: str, released: threading.Event) -> None:
-        while not released.wait(LEASE_SECONDS / RENEWALS_PER_LEASE):
-            with suppress(OSError):  # the next renewal may get through
-                self.write(name, b"")

@@ -33,7 +33,7 @@ def test_racing_runners_compute_a_stage_once(tmp_path, monkeypatch, shared):
 
 def test_a_lease_ends_with_its_holder(tmp_path, monkeypatch):
     monkeypatch.setenv("SURG_STORAGE", str(tmp_path / "storage"))
-    monkeypatch.setattr("surg.engine.storage.LEASE_SECONDS", 1.0)
+    monkeypatch.setattr("surg.engine.lease.LEASE_SECONDS", 1.0)
     holding = (
         "from surg.engine.cache import StageCache\n"
         "with StageCache().lease('key'): print(flush=True); input()"
