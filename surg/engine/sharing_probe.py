@@ -8,11 +8,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from surg.engine.storage import VARIABLE, Storage, shared_storage
 from surg.errors import UserError
 from surg.home import state_folder, surg_home
+from surg.home.claims import rely_on_drivers_claim
+from surg.home.file_locks import HOW_TO_SHARE_SAFELY, create_locked, is_locked, mount_id
 
 FOLDER = "probes"
 
@@ -23,6 +23,7 @@ class SharingProbe:
 
     name: str  # relative to either
     driver_home: Path
+    driver_mount: str
 
     def check(self) -> None:
         """Check this node. Call it in a worker that has adopted the driver's environment.
@@ -32,7 +33,8 @@ class SharingProbe:
                 Or it uses the driver's home, and does not see the driver's file locks there.
         """
         node = f"The node {socket.gethostname()}"
-        probe_in_home = surg_home() / self.name
+        home = surg_home()
+        probe_in_home = home / self.name
         shares_home = probe_in_home.exists()
         if os.environ.get(VARIABLE):
             if not self._is_in_storage():
@@ -44,11 +46,15 @@ class SharingProbe:
                 f"{node} does not see {self.driver_home}. "
                 f"Set {VARIABLE} to a folder or bucket that all share."
             )
-        if shares_home and not _is_locked(probe_in_home):
+
+        if not shares_home:
+            state_folder(FOLDER)  # claims the home, which this node may share with other workers
+        elif mount_id(home) == self.driver_mount or is_locked(probe_in_home):
+            rely_on_drivers_claim(home)
+        else:
             raise UserError(
                 f"{node} shares {self.driver_home} with the driver, but file locks there do not "
-                f"work across machines. Set {VARIABLE} to a folder or bucket that all share, and "
-                "give each node its own SURG_HOME."
+                f"work across machines. {HOW_TO_SHARE_SAFELY}"
             )
 
     def _is_in_storage(self) -> bool:
@@ -58,21 +64,13 @@ class SharingProbe:
         return False
 
 
-def _is_locked(path: Path) -> bool:
-    try:
-        with FileLock(path, blocking=False):
-            return False
-    except Timeout:
-        return True
-
-
 @contextmanager
 def sharing_probe() -> Iterator[SharingProbe]:
     """Yield a probe for the workers to check. The driver holds it for the whole sweep."""
     path = state_folder(FOLDER) / uuid.uuid4().hex
-    probe = SharingProbe(f"{FOLDER}/{path.name}", surg_home())
+    probe = SharingProbe(f"{FOLDER}/{path.name}", surg_home(), mount_id(surg_home()))
     with ExitStack() as cleanup:
-        cleanup.enter_context(FileLock(path))
+        cleanup.enter_context(create_locked(path))
         cleanup.callback(path.unlink, missing_ok=True)
         if storage := shared_storage():
             with storage.checking_settings():

@@ -6,6 +6,7 @@ import uuid
 from pathlib import Path
 
 from surg.errors import UserError
+from surg.home.claims import claim_home
 
 NAME_PATTERN = re.compile(r"\w[\w.-]{0,99}")
 
@@ -19,7 +20,11 @@ def surg_home() -> Path:
 
 
 def state_folder(name: str) -> Path:
-    """Return a folder of SURG_HOME, which is created if it is missing."""
+    """Return a folder of SURG_HOME, which is created if it is missing.
+
+    Raises:
+        UserError: It cannot be created, or another machine uses the home without shared locks.
+    """
     folder = surg_home() / name
     try:
         # Only the owner may enter a home that we create: it holds patient frames.
@@ -29,6 +34,7 @@ def state_folder(name: str) -> Path:
         raise UserError(
             f"Cannot create {folder}: {error.strerror}. Point SURG_HOME at a writable folder."
         ) from error
+    claim_home(folder.parent)
     return folder
 
 
