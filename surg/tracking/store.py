@@ -2,8 +2,8 @@
 
 import logging
 import os
+import re
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -11,6 +11,7 @@ from filelock import FileLock
 
 from surg.engine.storage import shared_storage
 from surg.home import state_folder
+from surg.tracking.migration import check_own_database, prepare_embedded_store, sqlite_uri
 from surg.tracking.relocation import update_artifact_uris
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ QUIET_OUTPUT = {
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
 }
+DATABASE_URI = re.compile(r"(sqlite|postgresql|mysql|mssql)(\+\w+)?://")
 
 
 def _embedded_file() -> Path:
@@ -32,21 +34,17 @@ def _local_artifacts() -> Path:
     return state_folder("mlflow") / "artifacts"
 
 
-def _sqlite_uri(file: Path) -> str:
-    needs_quoting = "%" in str(file) or "?" in str(file)
-    if not needs_quoting:  # SQLAlchemy is slow to import
-        return f"sqlite:///{file}"
-    from sqlalchemy import URL
-
-    return URL.create("sqlite", database=str(file)).render_as_string()
-
-
 def embedded_uri() -> str:
-    return _sqlite_uri(_embedded_file())
+    return sqlite_uri(_embedded_file())
 
 
 def tracking_uri() -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or embedded_uri()
+
+
+def uses_tracking_server() -> bool:
+    """Return whether MLflow is a tracking server, which has a UI of its own and may have logins."""
+    return tracking_uri().startswith(("http:", "https:", "databricks"))
 
 
 def artifact_root() -> str | None:
@@ -54,7 +52,7 @@ def artifact_root() -> str | None:
 
     With only a database, MLflow would put them in the working folder.
     """
-    if tracking_uri().startswith(("http:", "https:", "databricks")):
+    if uses_tracking_server():
         return None
     storage = shared_storage()
     if storage is None:
@@ -89,7 +87,7 @@ def _s3_variables() -> dict[str, str]:
 
 
 def connect() -> "MlflowClient":
-    """Return an MLflow client. Create the embedded store if needed, or update it after a move."""
+    """Return an MLflow client. The embedded store is first created, migrated or relocated."""
     for name, value in (FEW_RETRIES | QUIET_OUTPUT).items():
         os.environ.setdefault(name, value)
     os.environ.update(_s3_variables())
@@ -99,22 +97,11 @@ def connect() -> "MlflowClient":
     # Processes that open a new SQLite file together race in its migration.
     with FileLock(state_folder("mlflow") / "open.lock"):
         is_embedded = tracking_uri() == embedded_uri()
-        if is_embedded and not _embedded_file().exists():
-            _create_embedded_store()
+        if is_embedded:
+            prepare_embedded_store(_embedded_file())
+        elif DATABASE_URI.match(tracking_uri()):
+            check_own_database(tracking_uri())
         client = mlflow.MlflowClient(tracking_uri(), tracking_uri())
         if is_embedded:
             update_artifact_uris(_embedded_file(), _local_artifacts())
         return client
-
-
-def _create_embedded_store() -> None:
-    """Create the SQLite store in a temporary folder, and then move it into place.
-
-    MLflow can never again open a file whose migration was interrupted.
-    """
-    from mlflow import MlflowClient
-
-    with TemporaryDirectory(dir=state_folder("mlflow")) as folder:
-        draft = Path(folder, "draft.db")
-        MlflowClient(_sqlite_uri(draft)).search_experiments()
-        draft.replace(_embedded_file())
