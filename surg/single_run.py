@@ -19,6 +19,7 @@ from surg.pipeline.runner import Runner
 from surg.pipeline.workspace import Workspace
 from surg.progress import ReportProgress, console
 from surg.redact import cause_of, redacted
+from surg.tracking.permissions import explain_refusals
 from surg.tracking.store import tracking_uri
 from surg.training.device import best_precision
 
@@ -86,8 +87,11 @@ def run_recipe(
     logged_marker = state_folder("logged") / json_digest([identity, tracking_uri()])
     if not logged_marker.exists():
         try:
-            _log_to_mlflow(name, identity, redacted_values, result, state)
+            with explain_refusals("write this run"):
+                _log_to_mlflow(name, identity, redacted_values, result, state)
             logged_marker.touch()
+        except UserError as error:
+            console.print(f"This run is not in MLflow. {error}")
         except Exception as error:  # the result is in the cache, whatever is wrong with MLflow
             console.print(f"This run is not in MLflow: {cause_of(error)}")
     if promotion is None:
@@ -135,7 +139,7 @@ def _check_can_promote(recipe: Recipe, dataset: Dataset, promotion: PromotionReq
             f"--promote compares models by {recipe.main_metric}, which this run does not measure. "
             "Set evaluate.split=val; promotion scores the test split too."
         )
-    Registry()  # raises a clear error if MLflow is down
+    Registry().check_may_promote(promotion.model)  # also raises a clear error if MLflow is down
 
 
 def _log_to_mlflow(
@@ -152,6 +156,6 @@ def _log_to_mlflow(
         files={"recipe.yaml": result.recipe},
     )
     StageRuns().attach(run, state.entries)
-    experiment = Experiment(RUNS_EXPERIMENT)
+    experiment = Experiment.named(RUNS_EXPERIMENT)
     experiment.load(run.identity)
     experiment.write(run)

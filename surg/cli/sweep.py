@@ -135,16 +135,17 @@ def ui(
     """Browse sweeps, stages and models in the MLflow UI, on this machine only."""
     from surg.execution.head import free_port
     from surg.search.mlflow_sync import sync_all_sweeps
-    from surg.tracking.ui import serve_ui, ui_url, uses_tracking_server, view_urls
+    from surg.tracking.store import uses_tracking_server
+    from surg.tracking.ui import serve_ui, ui_url, view_urls
 
-    names = sync_all_sweeps()
+    run_ids = sync_all_sweeps()
     port = free_port(port)
     address = ui_url(port)
     if uses_tracking_server():
         print(f"MLflow is at {address}")
     else:
         print(f"MLflow is at {address} in a moment. Ctrl-C stops it.")
-    for name, link in view_urls(address, names).items():
+    for name, link in view_urls(address, run_ids).items():
         print(f"  {name}, best first: {link}")
     if not uses_tracking_server():
         serve_ui(port)

@@ -281,7 +281,7 @@ def _register(
 ) -> Version:
     """Log the model's files in a new MLflow run, and register them as a version."""
     card = model_card(lineage, read_bundle_metadata(bundle), segmenter.class_ids)
-    experiment = Experiment(MODELS_EXPERIMENT)
+    experiment = Experiment.named(MODELS_EXPERIMENT)
     origin = {"data": lineage.data}
     if lineage.sweep:
         origin |= {"sweep": lineage.sweep, "trial": str(lineage.trial)}

@@ -9,6 +9,7 @@ from surg.engine.entry import CacheEntry, DamagedEntryError
 from surg.engine.stage import Plan, with_ancestors
 from surg.pipeline.runner import Runner
 from surg.progress import console
+from surg.tracking.permissions import PermissionDeniedError, explain_refusals
 from surg.tracking.store import connect
 
 
@@ -82,7 +83,7 @@ class TrialStages(Mapping[str, CacheEntry]):
         return entry
 
     def _download(self, name: str) -> CacheEntry | None:
-        """Download a stage's checkpoints from MLflow. Return None if it has none."""
+        """Download a stage's checkpoints from MLflow. Return None if it has none for this user."""
         from mlflow.exceptions import MlflowException
 
         stage = self._nodes[name].stage
@@ -92,12 +93,21 @@ class TrialStages(Mapping[str, CacheEntry]):
         folder = Path(self._downloads.name, name)
         folder.mkdir(exist_ok=True)
         try:
-            tags = client.get_run(self._run_id).data.tags
-            run_id = self._run_id if stage.light else tags[f"stage.{name}"]
-            files = {
-                file: Path(client.download_artifacts(run_id, f"checkpoint/{file}", str(folder)))
-                for file in stage.checkpoints
-            }
+            with explain_refusals(
+                f"read the weights of {name}, which are not in the cache",
+                "Ask the sweep's owner for READ permission on its experiment, and on their "
+                "'surg stages'.",
+            ):
+                tags = client.get_run(self._run_id).data.tags
+                run_id = self._run_id if stage.light else tags[f"stage.{name}"]
+                files = {
+                    file: Path(client.download_artifacts(run_id, f"checkpoint/{file}", str(folder)))
+                    for file in stage.checkpoints
+                }
+        except PermissionDeniedError as error:  # a missing run gives this too, so it is not fatal
+            console.print(f"{error} Without that, the model's stages are computed again.")
+            self._run_id = None
+            return None
         except (MlflowException, OSError, KeyError):
             console.print(f"Neither the cache nor MLflow has {name}, so it is computed again.")
             return None

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,7 +15,14 @@ from surg.errors import UserError, suggest
 from surg.home import NAME_PATTERN, state_folder
 from surg.redact import without_credentials
 from surg.registry.lineage import LINEAGE_FILE, Lineage
-from surg.tracking.store import connect, tracking_uri
+from surg.tracking.permissions import (
+    PermissionDeniedError,
+    explain_refusals,
+    is_denied,
+    may_edit,
+    permission_error,
+)
+from surg.tracking.store import connect, tracking_uri, uses_tracking_server
 
 CHAMPION = "champion"
 BUNDLE_PATH = "artifacts/bundle"  # within an MLflow model
@@ -70,9 +77,10 @@ class Registry:
         from sqlalchemy.exc import SQLAlchemyError
 
         try:
-            self.client = connect()
-            models = _all_pages(self.client.search_registered_models)
-            self.names = sorted(model.name for model in models)
+            with explain_refusals("list models"):
+                self.client = connect()
+                models = _all_pages(self.client.search_registered_models)
+                self.names = sorted(model.name for model in models)  # those that the user may read
         except (MlflowException, SQLAlchemyError) as error:
             raise UserError(
                 f"The model registry at {without_credentials(tracking_uri())} does not answer. "
@@ -80,9 +88,61 @@ class Registry:
             ) from error
 
     def check_known(self, model: str) -> None:
-        """Raise UserError if no model has this name."""
-        if model not in self.names:
-            raise UserError(f"No model is named '{model}'. {suggest(model, self.names)}")
+        """Raise UserError if no model that the user may read has this name."""
+        if model in self.names:
+            return
+        suggestion = suggest(model, self.names)
+        if self._may_be_hidden(model):
+            raise permission_error(
+                f"read a model named '{model}', if there is one",
+                f"Ask its owner for READ permission on it. Of those you may read: {suggestion}",
+            )
+        raise UserError(f"No model is named '{model}'. {suggestion}")
+
+    def check_may_promote(self, model: str) -> None:
+        """Raise UserError unless the user may add a version to this model, or create it."""
+        if not uses_tracking_server():
+            return
+        if model in self.names:
+            is_allowed = may_edit(self.client.delete_registered_model_tag, model)
+        else:
+            is_allowed = not self._may_be_hidden(model) or self._is_name_free(model)
+        if not is_allowed:
+            raise permission_error(
+                f"change the model '{model}', which is another user's",
+                "Promote under another name, with --model NAME or `surg run --promote NAME`, "
+                "or ask its owner for EDIT permission on it.",
+            )
+
+    def _may_be_hidden(self, model: str) -> bool:
+        """Return whether the server refuses to say if this model exists."""
+        from mlflow.exceptions import MlflowException
+
+        try:
+            self.client.get_registered_model(model)
+        except MlflowException as error:
+            return is_denied(error)
+        return False
+
+    def _is_name_free(self, model: str) -> bool:
+        """Return whether a model of this name can be created. Only trying it tells."""
+        with explain_refusals(f"create the model '{model}'"):
+            is_created = self._create_model(model)
+            if is_created:  # a promotion that fails must leave nothing registered
+                self.client.delete_registered_model(model)
+        return is_created
+
+    def _create_model(self, model: str) -> bool:
+        """Create a model without versions. Return False if it exists."""
+        from mlflow.exceptions import MlflowException
+
+        try:
+            self.client.create_registered_model(model)
+        except MlflowException as error:
+            if error.error_code == "RESOURCE_ALREADY_EXISTS":
+                return False
+            raise
+        return True
 
     def versions(self, model: str) -> list[Version]:
         """Return a model's versions, oldest first. An unknown model has none."""
@@ -143,25 +203,35 @@ class Registry:
         from mlflow.exceptions import MlflowException
 
         source = self.client.get_model_version_download_uri(version.model, str(version.number))
+        uri = f"{source}/{part}".rstrip("/")
         try:
-            uri = f"{source}/{part}".rstrip("/")
-            return Path(download_artifacts(uri, dst_path=str(folder), tracking_uri=tracking_uri()))
+            with explain_refusals(
+                f"read the files of {version.uri}",
+                "Ask the user who promoted it for READ permission on their experiment "
+                "'surg models', which holds them.",
+            ):
+                path = download_artifacts(uri, dst_path=str(folder), tracking_uri=tracking_uri())
         except (MlflowException, OSError) as error:
             raise UserError(
                 f"{version.uri} has no {part or 'files'} at {without_credentials(source)}. Either "
                 "surg did not promote it, or its files are gone: restore them, or promote again."
             ) from error
+        return Path(path)
 
     def lineage(self, version: Version) -> Lineage | None:
         """Return a version's lineage, or None if it has no readable one, as from another tool."""
-        with TemporaryDirectory() as folder, suppress(UserError):
-            return Lineage.read(self.download(version, LINEAGE_FILE, Path(folder)))
-        return None
+        with TemporaryDirectory() as folder:
+            try:
+                return Lineage.read(self.download(version, LINEAGE_FILE, Path(folder)))
+            except PermissionDeniedError:  # it may well have one
+                raise
+            except UserError:
+                return None
 
     def add(self, model: str, run_id: str, tags: Mapping[str, str], card: str) -> Version:
         """Register a run's artifact folder `model/` as a new version."""
         if model not in self.names:
-            self.client.create_registered_model(model)
+            self._create_model(model)  # another user may have been quicker
             self.names.append(model)
         source = f"{self.client.get_run(run_id).info.artifact_uri}/model"
         created = self.client.create_model_version(
@@ -221,7 +291,10 @@ def locked_registry() -> Iterator[Registry]:
 
     Without the lock, two promotions could both be compared with the same champion.
     """
-    with FileLock(state_folder("mlflow") / "registry.lock"):
+    with (
+        FileLock(state_folder("mlflow") / "registry.lock"),
+        explain_refusals("change this model", "Ask its owner for EDIT permission on it."),
+    ):
         yield Registry()
 
 

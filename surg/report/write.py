@@ -10,8 +10,10 @@ from surg.progress import console
 from surg.redact import cause_of
 from surg.report.exports import as_csv, as_latex, as_parquet
 from surg.report.gather import gather_contents, gather_trials
+from surg.search.mlflow_experiment import SWEEP_RUN_NOTE
 from surg.search.mlflow_sync import sync_to_mlflow
 from surg.search.record import Record, open_sweep
+from surg.tracking.permissions import explain_refusals
 from surg.tracking.store import connect
 
 EXPORTERS = {".csv": as_csv, ".parquet": as_parquet, ".tex": as_latex}
@@ -66,15 +68,20 @@ def _write_file(path: Path, content: bytes) -> None:
 def _log_to_mlflow(record: Record, page: bytes) -> str | None:
     """Log the page to the sweep's run. Return the run's id, or None if MLflow cannot be used."""
     try:
-        from mlflow.exceptions import MlflowException
+        from surg.tracking.experiments import experiment_id_of_run
 
-        client = connect()
-        try:
-            client.get_run(record.note("mlflow/sweep") or "0")
-        except MlflowException:  # MLflow was down during the sweep, or this is another store
-            sync_to_mlflow(record)
-        run_id = str(record.note("mlflow/sweep"))
-        client.log_text(run_id, page.decode("utf-8"), ARTIFACT_NAME)
+        with explain_refusals(
+            f"add it to the sweep '{record.name}'",
+            "Ask the sweep's owner to run this command, or for EDIT permission on its experiment.",
+        ):
+            client = connect()
+            if experiment_id_of_run(client, record.note(SWEEP_RUN_NOTE)) is None:
+                sync_to_mlflow(record)  # MLflow was down during the sweep, or this is another store
+            run_id = str(record.note(SWEEP_RUN_NOTE))
+            client.log_text(run_id, page.decode("utf-8"), ARTIFACT_NAME)
+    except UserError as error:
+        console.print(f"The report is not in MLflow. {error}")
+        return None
     except Exception as error:  # the file is written, whatever is wrong with MLflow
         cause = cause_of(error)
         console.print(f"The report is not in MLflow ({cause}). Run this again once it answers.")

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -13,8 +14,10 @@ from surg.engine.dotted_keys import recipe_yaml
 from surg.errors import UserError
 from surg.progress import console
 from surg.redact import cause_of, redacted, without_credentials
+from surg.search.mlflow_experiment import SWEEP_RUN_NOTE, claim_new_sweep, sweep_experiment_id
 from surg.search.record import Record, open_sweep, sweep_names
 from surg.search.trial import Rerun, Trial
+from surg.tracking.permissions import PermissionDeniedError, explain_outage, explain_refusals
 from surg.tracking.store import tracking_uri
 
 if TYPE_CHECKING:
@@ -46,8 +49,8 @@ class MlflowSync:
         self._record = record
         self._cache = StageCache()
         self._identity = f"sweep/{record.note('id')}"
+        self.experiment = Experiment(sweep_experiment_id(record))
         self._stage_runs = StageRuns()
-        self.experiment = Experiment(record.name)
         self.experiment.load(self._identity)
         self._stored_run_ids = {
             key: run_id for key, run_id in record.notes().items() if key.startswith("mlflow/")
@@ -105,7 +108,7 @@ class MlflowSync:
         if best and winner and best.value is not None:
             run.curves = {f"best/{metric}": [(best.number, best.value)]}
             run.tags["best.trial"] = str(winner.number)
-        self._store_run_id("mlflow/sweep", self.experiment.write(run))
+        self._store_run_id(SWEEP_RUN_NOTE, self.experiment.write(run))
 
         objectives = [objective.metric for objective in space.objectives]
         trial_params = [key for trial in trials for key in trial.params]
@@ -173,12 +176,22 @@ class MlflowSync:
             self._stored_run_ids[note_key] = run_id
 
 
-def sync_all_sweeps() -> list[str]:
-    """Bring MLflow up to date with every sweep, and return their names."""
-    names = sweep_names()
-    for name in names:
-        sync_to_mlflow(open_sweep(name))
-    return names
+def sync_all_sweeps() -> dict[str, str | None]:
+    """Bring MLflow up to date with every sweep, and return the ids of their parent runs by name."""
+    run_ids = {}
+    for name in sweep_names():
+        record = open_sweep(name)
+        sync_if_permitted(record)
+        run_ids[name] = record.note(SWEEP_RUN_NOTE)
+    return run_ids
+
+
+def sync_if_permitted(record: Record) -> None:
+    """Sync a sweep. If the user may not write to it, say so and go on."""
+    try:
+        sync_to_mlflow(record)
+    except PermissionDeniedError as error:
+        console.print(f"MLflow is behind. {error}")
 
 
 def sync_to_mlflow(record: Record) -> None:
@@ -191,18 +204,15 @@ def sync_to_mlflow(record: Record) -> None:
     trials = _trials_and_reruns(record)
     if record.note(SYNCED_NOTE) == _fingerprint(trials):
         return
-    from mlflow.exceptions import MlflowException
-
     try:
-        with _writer_lock(record).acquire(timeout=LOCK_TIMEOUT_SECONDS):
+        with (
+            _writer_lock(record).acquire(timeout=LOCK_TIMEOUT_SECONDS),
+            explain_outage(),
+            _explain_refusals(record),
+        ):
             MlflowSync(record).write_all(trials, _final_status(trials))
     except Timeout:  # another command, or a driver that has just started, is syncing it
         return
-    except MlflowException as error:
-        uri = without_credentials(tracking_uri())
-        raise UserError(
-            f"MLflow at {uri} cannot be used ({cause_of(error)}). Check MLFLOW_TRACKING_URI."
-        ) from None
     record.set_note(SYNCED_NOTE, _fingerprint(trials))
 
 
@@ -216,6 +226,7 @@ class BackgroundSync:
         self._closing = threading.Event()
         self._deadline = float("inf")  # of the final sync
         self._has_warned = False
+        self._refusal: str | None = None  # the message that was last printed
         record.set_note(SYNCED_NOTE, None)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -243,13 +254,21 @@ class BackgroundSync:
             sync = None
             while not self._closing.is_set():
                 try:
-                    sync = self._write_changes(sync)
+                    with _explain_refusals(self._record):
+                        sync = self._write_changes(sync)
+                except UserError as error:  # only a person can fix it, so retries are useless
+                    sync = None
+                    self._report_refusal(error)
+                    self._closing.wait()
                 except Exception as error:  # no MLflow error may stop the sweep
                     sync = None  # its list of runs may be out of date
                     self._warn_once(error)
                 self._closing.wait(WRITE_INTERVAL_SECONDS if sync else RETRY_INTERVAL_SECONDS)
             try:
-                self._write_final(sync)
+                with _explain_refusals(self._record):
+                    self._write_final(sync)
+            except UserError as error:
+                self._report_refusal(error)
             except Exception as error:
                 cause = cause_of(error)
                 console.print(f"MLflow is behind ({cause}). Run this command again to catch it up.")
@@ -257,6 +276,7 @@ class BackgroundSync:
     def _write_changes(self, sync: MlflowSync | None) -> MlflowSync:
         """Write the pending trials, or all trials at the start and after an error."""
         if sync is None:
+            claim_new_sweep(self._record)
             sync = MlflowSync(self._record)
             trials = _trials_and_reruns(self._record)
             sync.write_all(trials, "RUNNING", lambda: not self._closing.is_set())
@@ -273,9 +293,15 @@ class BackgroundSync:
             trial if trial.is_finished else replace(trial, state="WAITING")
             for trial in _trials_and_reruns(self._record)
         ]
+        claim_new_sweep(self._record)
         sync = sync or MlflowSync(self._record)
         if sync.write_all(trials, _final_status(trials), lambda: time.monotonic() < self._deadline):
             self._record.set_note(SYNCED_NOTE, _fingerprint(trials))
+
+    def _report_refusal(self, error: UserError) -> None:
+        if str(error) != self._refusal:
+            console.print(f"The sweep goes on without MLflow, and loses nothing. {error}")
+        self._refusal = str(error)
 
     def _warn_once(self, error: Exception) -> None:
         if not self._has_warned:
@@ -284,6 +310,13 @@ class BackgroundSync:
                 f"MLflow does not answer ({cause}). The sweep goes on without it for now."
             )
         self._has_warned = True
+
+
+def _explain_refusals(record: Record) -> AbstractContextManager[None]:
+    return explain_refusals(
+        f"write the runs of the sweep '{record.name}'",
+        "Ask for EDIT permission on its experiment, and then run `surg ui`.",
+    )
 
 
 def _run_name(trial: Trial) -> str:

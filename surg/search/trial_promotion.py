@@ -12,7 +12,7 @@ from surg.progress import ReportProgress, ignore_progress
 from surg.registry.promotion import Candidate, Promoted, promote
 from surg.registry.trial_stages import TrialStages
 from surg.registry.versions import CHAMPION, Registry, check_alias
-from surg.search.mlflow_sync import sync_to_mlflow
+from surg.search.mlflow_sync import sync_if_permitted
 from surg.search.record import Record, open_sweep
 from surg.search.trial import Trial
 from surg.search.verdicts.on_test import compare_on_test
@@ -33,8 +33,8 @@ def promote_sweep(
     model = check_name(sweep if model is None else model, "model")
     alias = check_alias(alias)
     chosen = choose_trial(record, trial)
-    Registry()  # raises a clear error if MLflow is down
-    sync_to_mlflow(record)
+    Registry().check_may_promote(model)  # also raises a clear error if MLflow is down
+    sync_if_permitted(record)
     make_candidate = partial(build_candidate, record, report=report)
     promoted = promote(make_candidate(chosen), model, alias, force=force, report=report)
     comparison = compare_on_test(record, chosen, make_candidate)

@@ -8,14 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
-from urllib.parse import quote
+from typing import Any, NamedTuple, Self
 
 from mlflow.entities import Metric, Param, RunTag, ViewType
-from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from surg.tracking.store import artifact_root, connect
+from surg.tracking.experiments import own_experiment_id
+from surg.tracking.store import connect
 
 IDENTITY_TAG = "surg.identity"
 VIEW_NAME = "leaderboard"
@@ -65,29 +64,17 @@ def _as_text(value: object) -> str:
 
 
 class Experiment:
-    """An MLflow experiment that runs are written to. It is created if it does not exist."""
+    """An MLflow experiment that runs are written to."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, experiment_id: str) -> None:
         self.client = connect()
-        self.id = self._get_or_create(name)
+        self.id = experiment_id
         self._runs: dict[str, _StoredRun] = {}  # by identity
 
-    def _get_or_create(self, name: str) -> str:
-        """Return the id of the experiment with this name. A deleted one is restored."""
-        experiment = self.client.get_experiment_by_name(name)
-        if experiment is None:
-            root = artifact_root()
-            location = f"{root}/{quote(name)}" if root else None
-            tags = {"mlflow.experimentKind": "custom_model_development"}  # opens on the runs table
-            try:
-                return str(self.client.create_experiment(name, location, tags))
-            except MlflowException:  # another process may have created it first
-                experiment = self.client.get_experiment_by_name(name)
-                if experiment is None:
-                    raise
-        if experiment.lifecycle_stage == "deleted":
-            self.client.restore_experiment(experiment.experiment_id)
-        return str(experiment.experiment_id)
+    @classmethod
+    def named(cls, name: str) -> Self:
+        """Return the user's own experiment of this name. It is created if it does not exist."""
+        return cls(own_experiment_id(connect(), name))
 
     def load(self, identity_prefix: str) -> None:
         """Look up the existing runs whose identity starts with this prefix.

@@ -19,10 +19,10 @@ STAGES_EXPERIMENT = "surg stages"
 
 
 class StageRuns:
-    """The experiment that holds a run for each shared stage."""
+    """The user's experiment that holds a run for each shared stage."""
 
     def __init__(self) -> None:
-        self._experiment = Experiment(STAGES_EXPERIMENT)
+        self._experiment = Experiment.named(STAGES_EXPERIMENT)
 
     def attach(self, run: Run, entries: Mapping[str, CacheEntry]) -> None:
         """Add the light stages' files to the run, and links to the runs of the shared stages."""

@@ -2,16 +2,14 @@
 
 import os
 import sys
+from collections.abc import Mapping
 from typing import NoReturn
 
 from surg.redact import without_credentials
+from surg.tracking.experiments import experiment_id_of_run
+from surg.tracking.permissions import explain_outage, explain_refusals
 from surg.tracking.runs import view_link
-from surg.tracking.store import artifact_root, connect, tracking_uri
-
-
-def uses_tracking_server() -> bool:
-    """Return whether MLflow is a tracking server, which has a UI of its own."""
-    return artifact_root() is None
+from surg.tracking.store import artifact_root, connect, tracking_uri, uses_tracking_server
 
 
 def ui_url(port: int) -> str:
@@ -22,15 +20,18 @@ def ui_url(port: int) -> str:
     )
 
 
-def view_urls(address: str, sweeps: list[str]) -> dict[str, str]:
-    """Return the URL of each sweep's table of trials, for the sweeps that MLflow has."""
-    client = connect()
-    experiments = {name: client.get_experiment_by_name(name) for name in sweeps}
-    return {
-        name: f"{address.rstrip('/')}/{view_link(experiment.experiment_id)}"
-        for name, experiment in experiments.items()
-        if experiment
-    }
+def view_urls(address: str, run_ids: Mapping[str, str | None]) -> dict[str, str]:
+    """Return the URL of each sweep's table of trials, given the id of its parent run.
+
+    A sweep is left out if MLflow does not have it, or does not show it to this user.
+    """
+    urls = {}
+    with explain_outage(), explain_refusals("read experiments"):
+        client = connect()
+        for sweep, run_id in run_ids.items():
+            if experiment_id := experiment_id_of_run(client, run_id):
+                urls[sweep] = f"{address.rstrip('/')}/{view_link(experiment_id)}"
+    return urls
 
 
 def serve_ui(port: int) -> NoReturn:
