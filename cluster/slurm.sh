@@ -79,14 +79,31 @@ await_nodes() {
   wait "$child"
 }
 
+# Waits until process $1 has ended, and fails if that takes more than $2 seconds.
+await_exit() {
+  local tenths
+  for ((tenths = 0; tenths < $2 * 10; tenths++)); do
+    kill -0 "$1" 2>/dev/null || return 0
+    sleep 0.1
+  done
+  return 1
+}
+
+# A driver that hangs must not use up the two minutes in which the job can queue again.
 stop_process() {
-  if kill "$1" 2>/dev/null; then wait "$1" || true; fi
+  if kill "$1" 2>/dev/null; then await_exit "$1" 60 || kill -KILL "$1" || true; fi
 }
 
 # The driver stops first, so that it can close its runs, and the head last.
 stop_all() {
   stop_process "$child"
   for ((index = ${#steps[@]} - 1; index >= 0; index--)); do stop_process "${steps[index]}"; done
+}
+
+# scancel signals the driver too, and a second signal would interrupt it as it closes its runs.
+cancel() {
+  await_exit "$child" 20 || true
+  exit 143
 }
 
 # The same command continues a sweep, so a job that is about to run out of time queues again.
@@ -109,8 +126,9 @@ port=${HEAD_PORT:-6379}
 export RAY_ADDRESS="${addresses[0]}:$port"
 
 trap stop_all EXIT
-trap 'exit 143' TERM
+trap cancel TERM
 trap requeue USR1
+trap 'exit 0' USR2 # from `scancel --batch --signal=USR2`, which leaves Ray up for the driver
 
 srun --ntasks-per-node=1 mkdir -p -m 700 "$RAY_TMPDIR"
 start_node 0 --head --port="$port" --ray-client-server-port=$((port + 1)) --include-dashboard=false

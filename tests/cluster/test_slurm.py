@@ -114,7 +114,7 @@ def test_a_node_that_cannot_start_ends_the_job(submit, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("signal_number", "requeued"), [(signal.SIGUSR1, True), (signal.SIGTERM, False)]
+    ("signal_number", "requeued"), [(signal.SIGUSR1, True), (signal.SIGUSR2, False)]
 )
 def test_the_driver_ends_first_and_only_the_time_limit_requeues(
     submit, tmp_path, signal_number, requeued
@@ -130,7 +130,29 @@ def test_the_driver_ends_first_and_only_the_time_limit_requeues(
         assert job.poll() is None
         time.sleep(0.02)
     job.send_signal(signal_number)
-    job.wait(10)
+    assert job.wait(10) == 0
     assert (tmp_path / "closed").exists() and running_nodes(tmp_path) == []
     log = tmp_path / "scontrol.log"
     assert (log.exists() and log.read_text() == "requeue 7\n") == requeued
+
+
+def test_a_cancelled_job_signals_its_driver_no_second_time_and_does_not_requeue(submit, tmp_path):
+    write_fake_program(
+        tmp_path,
+        "driver",
+        """trap 'echo TERM >> "$LOG/signals"' TERM; echo $$ > "$LOG/driver.id"
+        until [[ -f $LOG/signals ]]; do sleep 0.02; done
+        sleep 0.5""",
+    )
+    job = submit("driver")
+    pid_file = tmp_path / "driver.id"
+    while not (pid_file.exists() and pid_file.read_text()):
+        assert job.poll() is None
+        time.sleep(0.02)
+    # Slurm signals both. The pause keeps two signals to the driver from counting as one.
+    os.kill(int(pid_file.read_text()), signal.SIGTERM)
+    time.sleep(0.1)
+    job.terminate()
+    assert job.wait(10) == 143
+    assert (tmp_path / "signals").read_text() == "TERM\n"
+    assert running_nodes(tmp_path) == [] and not (tmp_path / "scontrol.log").exists()
