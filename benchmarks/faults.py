@@ -1,4 +1,4 @@
-"""Kill a sweep's driver, workers and nodes at random moments, and count what is lost.
+"""Kill a sweep's driver, actors and nodes at random moments, and count what is lost.
 
     python -m benchmarks.faults --kills 50
 
@@ -9,33 +9,47 @@ import argparse
 import json
 import os
 import random
+import signal
+import sys
 import tempfile
 import time
 from collections import Counter
 from contextlib import closing, suppress
+from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 import psutil
 
+from tests.execution.clusters import TwoNodes
 from tests.execution.watching import mlflow_differences, start, trials_of, wait_for
-from tests.services import TwoNodes
 from tests.support import TINY_OPTIONS, make_tiny, surg_json
 
-TARGETS = ("driver", "worker", "node")
+TARGETS = (
+    "driver SIGKILL",
+    "driver SIGTERM",
+    "worker SIGKILL",
+    "worker SIGTERM",
+    "trial actor SIGKILL",
+    "node lost",
+    "node SIGTERM",
+    "node drained",
+)
+PROCESS_NAMES = {"worker": "ray::RayTrainWorker", "trial actor": "ray::WorkerTrial"}
 ENDLESS = 100_000  # trials
 
 
-def kill_worker(nodes, rng):
-    """Kill a random Ray Train worker, and return whether there was one."""
-    workers = []
+def signal_actor(nodes, name, signal_number, rng):
+    """Send a signal to a random Ray actor of this name, and return whether there was one."""
+    actors = []
     for process in nodes.processes():
         with suppress(psutil.Error):
-            if "RayTrainWorker" in " ".join(process.cmdline()):
-                workers.append(process)
-    if workers:
+            if name in " ".join(process.cmdline()):
+                actors.append(process)
+    if actors:
         with suppress(psutil.NoSuchProcess):
-            rng.choice(workers).kill()
-    return bool(workers)
+            rng.choice(actors).send_signal(signal_number)
+    return bool(actors)
 
 
 def run_with_kills(nodes, arguments, name, targets, rng, max_pause_seconds):
@@ -57,9 +71,15 @@ def run_with_kills(nodes, arguments, name, targets, rng, max_pause_seconds):
 
     def wait_for_next_trial():
         count_before = poll_complete_trials()
-        wait_for(lambda: poll_complete_trials() > count_before)
+        wait_for(lambda: poll_complete_trials() > count_before or driver.poll() is not None)
 
-    driver = start("surg", *arguments, "--trials", ENDLESS)
+    def wait_for_running_trials():
+        """Wait until the trials that are unfinished now have finished: none may be stranded."""
+        unfinished = {trial.number for trial in trials_of(name) if not trial.is_finished}
+        wait_for(lambda: all(trials_of(name)[number].is_finished for number in unfinished))
+
+    start_driver = partial(start, "surg", *arguments, "--trials", ENDLESS, output=sys.__stderr__)
+    driver = start_driver()
     try:
         for target in targets:
             if rng.random() < 0.6:  # otherwise the kill may come during start-up or recovery
@@ -67,15 +87,22 @@ def run_with_kills(nodes, arguments, name, targets, rng, max_pause_seconds):
             time.sleep(rng.uniform(0, max_pause_seconds))
             poll_complete_trials()
             assert driver.poll() is None, "The driver exited by itself."
-            if target == "driver":
-                driver.kill()
-                driver.wait()
-                driver = start("surg", *arguments, "--trials", ENDLESS)
-            elif target == "node":
-                nodes.lose_node()
+            victim, _, how = target.rpartition(" ")
+            if victim == "driver":
+                if rng.random() < 0.5:  # a new driver would rescue a trial that this one stranded
+                    wait_for_running_trials()
+                driver.send_signal(signal.Signals[how])
+                driver.wait(60)
+                driver = start_driver()
+            elif victim == "node":
+                nodes.replace_node(how)
             else:
-                wait_for(lambda: kill_worker(nodes, rng))
+                wait_for(
+                    partial(signal_actor, nodes, PROCESS_NAMES[victim], signal.Signals[how], rng)
+                )
             kills[target] += 1
+            print(f"Kill {kills.total()}: {target}", file=sys.stderr)
+        wait_for_running_trials()
     finally:
         driver.kill()
         driver.wait()
@@ -114,7 +141,8 @@ def main():
             seen, kills = run_with_kills(
                 nodes, arguments, "faults", targets, rng, max_pause_seconds=3
             )
-            print(json.dumps({"kills": kills} | count_losses(arguments, "faults", seen)))
+            losses = count_losses(arguments, "faults", seen)
+            print(json.dumps({"ray": version("ray"), "kills": kills} | losses))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 from benchmarks.measure import ROOT
-from surg.execution.local import LOOPBACK_ONLY, without_cloud_probe
+from surg.execution.local import LOCAL_HEAD, LocalHead, free_port
 
 
 def train_func(config):
@@ -30,7 +30,7 @@ def train_func(config):
 
 
 def main(job_file):
-    os.environ.update(LOOPBACK_ONLY | {"PYTHONPATH": str(ROOT)})
+    os.environ.update(LOCAL_HEAD | {"PYTHONPATH": str(ROOT)})
     import ray
     from ray import train, tune
     from ray.air.integrations.mlflow import MLflowLoggerCallback
@@ -55,8 +55,9 @@ def main(job_file):
         ).fit()
 
     os.chdir(scratch)  # MLflow puts artifacts in the working folder
-    with without_cloud_probe():
-        ray.init("local")
+    head = LocalHead("--include-dashboard=true", f"--dashboard-port={free_port(0)}")
+    head.wait_until_started()
+    ray.init(head.address)
     results = tune.Tuner(
         train_driver,
         param_space={"number": tune.randint(0, count)},

@@ -20,7 +20,8 @@ from unittest.mock import patch
 
 import psutil
 
-from surg.execution.local import start_local_head
+from surg.execution.cluster import LEAN_TUNE_AND_TRAIN
+from surg.execution.local import NO_DASHBOARD, LocalHead
 from surg.search.driver import Budget, run_sweep
 from surg.search.space import Space
 from surg.search.space_loading import define_sweep
@@ -74,7 +75,10 @@ def many_trials(folder, count):
 
 def many_workers(workers, seconds, rounds):
     """Return the utilisation of fake workers that each run `rounds` trials of `seconds`."""
-    start_local_head(num_cpus=workers, include_dashboard=False)
+    head = LocalHead(NO_DASHBOARD, f"--num-cpus={workers}")
+    head.wait_until_started()
+    os.environ["RAY_ADDRESS"] = head.address
+    os.environ.update(LEAN_TUNE_AND_TRAIN)
     import ray
 
     from surg.execution.task import Outcome
@@ -82,9 +86,9 @@ def many_workers(workers, seconds, rounds):
     busy = []  # the start and end of each trial
     lock = threading.Lock()
 
-    def fake_trainer(broker, worker, *_):
+    def fake_trainer(loop, config, *_):
         outcome = None
-        while task := ray.get(broker.exchange.remote(worker, "float32", outcome)):
+        while task := ray.get(config.broker.exchange.remote(config.worker_id, "float32", outcome)):
             began = time.time()
             time.sleep(seconds)
             outcome = Outcome(metrics={"val/score": standin.score(0, task.values["evaluate.x"])})
@@ -97,7 +101,7 @@ def many_workers(workers, seconds, rounds):
         patch("surg.execution.pool.IDLE_SECONDS", 5),
     ):
         run_sweep("s", definition, Budget(trials=workers * rounds, concurrency=workers))
-    ray.shutdown()
+    head.close()
     return utilisation(busy, workers)
 
 

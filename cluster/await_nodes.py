@@ -1,7 +1,7 @@
 #!/usr/bin/env python
 """Wait until the cluster at RAY_ADDRESS has COUNT nodes: `await_nodes.py COUNT`.
 
-A sweep chooses its workers and concurrency when it starts, so all nodes must have joined by then.
+A sweep chooses the size of its workers when it starts, so all nodes must have joined by then.
 """
 
 import os

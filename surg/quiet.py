@@ -13,9 +13,12 @@ QUIET_ENVIRONMENT = {
     "ORT_DISABLE_TELEMETRY": "1",  # ONNX Runtime reports to its maker by default
     "DO_NOT_TRACK": "1",
 }
+REAL_HOME = "SURG_REAL_HOME"  # see `surg.execution.local.quiet_environment`
 
 
 def silence_libraries() -> None:
+    if REAL_HOME in os.environ:
+        os.environ["HOME"] = os.environ.pop(REAL_HOME)
     os.environ.update(QUIET_ENVIRONMENT)
     # Users who rely on an instance role for S3 can set this to "false".
     os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")

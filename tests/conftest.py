@@ -3,12 +3,13 @@ from pathlib import Path
 
 import pytest
 
-from surg.execution.local import LEAN_TUNE_AND_TRAIN, LOOPBACK_ONLY
+from surg.execution.cluster import LEAN_TUNE_AND_TRAIN
+from surg.execution.local import LOCAL_HEAD
 
 pytest_plugins = ["tests.registry.fixtures"]
 
 # Importing surg has silenced the libraries. Ray reads these too when a test imports it.
-os.environ.update(LOOPBACK_ONLY | LEAN_TUNE_AND_TRAIN)
+os.environ.update(LOCAL_HEAD | LEAN_TUNE_AND_TRAIN)
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, on models too small for more
 
 

@@ -1,4 +1,4 @@
-"""Real servers on loopback: PostgreSQL, an S3-compatible store, MLflow, and a Ray of two nodes."""
+"""Real servers on loopback: PostgreSQL, an S3-compatible store and MLflow."""
 
 import os
 import shutil
@@ -10,16 +10,9 @@ import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import psutil
 from pyarrow import fs
 
-from surg.execution.head import free_port
-from surg.execution.local import (
-    LEAN_TUNE_AND_TRAIN,
-    LOCAL_HEAD,
-    LOOPBACK_ONLY,
-    without_cloud_probe,
-)
+from surg.execution.local import free_port, kill_process_tree
 from tests.execution.watching import wait_for
 
 SECRET = "hunter2hunter2"
@@ -28,14 +21,6 @@ SECRET = "hunter2hunter2"
 def find_program(name):
     debian = sorted(Path("/usr/lib/postgresql").glob(f"*/bin/{name}"))
     return shutil.which(name) or (debian and str(debian[-1])) or None
-
-
-def kill_process_tree(pid):
-    with suppress(psutil.NoSuchProcess):
-        parent = psutil.Process(pid)
-        for process in [parent, *parent.children(recursive=True)]:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
 
 
 @contextmanager
@@ -119,39 +104,3 @@ def tracking_server(folder, port):
     variables = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     with serving(port, words, env=variables, cwd=folder):
         yield
-
-
-class TwoNodes:
-    """A head and a second node, with one core and a home of its own each."""
-
-    def __init__(self, folder):
-        os.environ.update(LOOPBACK_ONLY | LEAN_TUNE_AND_TRAIN | LOCAL_HEAD)
-        from ray.cluster_utils import Cluster
-
-        self._folder = folder
-        self._cluster = Cluster()
-        self.homes = []
-        with without_cloud_probe():
-            self._add(include_dashboard=False)
-        self.address = self._cluster.address
-        self._second = self._add()
-
-    def _add(self, **options):
-        self.homes.append(self._folder / f"node-{len(self.homes)}")
-        variables = {"SURG_HOME": str(self.homes[-1])}
-        return self._cluster.add_node(num_cpus=1, env_vars=variables, **options)
-
-    def processes(self, *, second_only=False):
-        nodes = [self._second] if second_only else self._cluster.list_all_nodes()
-        raylets = [psutil.Process(node.all_processes["raylet"][0].process.pid) for node in nodes]
-        return [process for raylet in raylets for process in raylet.children(recursive=True)]
-
-    def lose_node(self):
-        """Kill the second node and delete its files. Then add an empty node."""
-        kill_process_tree(self._second.all_processes["raylet"][0].process.pid)
-        self._cluster.remove_node(self._second, allow_graceful=False)
-        shutil.rmtree(self.homes[-1], ignore_errors=True)
-        self._second = self._add()
-
-    def close(self):
-        self._cluster.shutdown()

@@ -38,6 +38,8 @@ def log(*words):
 
 
 class Work(Settings):
+    """With the fault "checkpoint", a training saves one, and from it has no work left."""
+
     x: float = 0.5
     seconds: float = 0.0
     fault: str = "none"
@@ -50,7 +52,15 @@ class Train(Stage):
 
     def run(self, job):
         log("train", self.work.x)
-        time.sleep(self.work.seconds)
+        resumed = job.checkpoint.exists()
+        if self.work.fault == "checkpoint" and not resumed:
+            job.checkpoint.write_text("halfway")
+            job.checkpoint_saved()
+            log("checkpoint", self.work.x)
+        if not resumed:
+            time.sleep(self.work.seconds)
+        if job.pruner:
+            job.pruner.check(1, 2, score(self.work.x, 0.7))
         (job.folder / "weights").write_text(str(self.work.x))
 
 

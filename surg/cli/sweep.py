@@ -133,7 +133,7 @@ def ui(
     ] = 5000,
 ) -> None:
     """Browse sweeps, stages and models in the MLflow UI, on this machine only."""
-    from surg.execution.head import free_port
+    from surg.execution.local import free_port
     from surg.search.mlflow_sync import sync_all_sweeps
     from surg.tracking.store import uses_tracking_server
     from surg.tracking.ui import serve_ui, ui_url, view_urls

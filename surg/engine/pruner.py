@@ -1,11 +1,7 @@
-"""Early stopping from inside a training: it validates at set points, and stops if it is behind."""
+"""Early stopping from inside a training: it validates at set points, and asks whether to stop."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-
-# The share of the training after which to validate, and the lowest score that may continue.
-# With None, the score is only recorded.
-Threshold = tuple[float, float | None]
 
 
 class PrunedError(Exception):
@@ -14,22 +10,19 @@ class PrunedError(Exception):
 
 @dataclass
 class Pruner:
-    thresholds: Sequence[Threshold]
+    shares: Sequence[float]  # of the training, after which to validate
+    should_stop: Callable[[float, float], bool]  # takes the share and the score
     checks: list[tuple[float, float]] = field(default_factory=list)  # share, score
 
-    def due(self, update: int, updates: int) -> list[Threshold]:
-        """Return the thresholds to check after this update. A finished training has none."""
+    def due(self, update: int, updates: int) -> list[float]:
+        """Return the shares that this update completes. A finished training has none."""
         if update >= updates:
             return []
-        return [
-            (share, lowest) for share, lowest in self.thresholds if update == round(share * updates)
-        ]
+        return [share for share in self.shares if update == round(share * updates)]
 
     def check(self, update: int, updates: int, score: float) -> None:
-        """Record a validation score, and raise PrunedError if it is below a due threshold."""
-        for share, lowest in self.due(update, updates):
+        """Record a validation score, and raise PrunedError if the training is to stop."""
+        for share in self.due(update, updates):
             self.checks.append((share, score))
-            if lowest is not None and score < lowest:
-                raise PrunedError(
-                    f"{score:.2f} after {share:.0%} of the training, below {lowest:.2f}"
-                )
+            if self.should_stop(share, score):
+                raise PrunedError(f"{score:.2f} after {share:.0%} of the training")

@@ -10,22 +10,19 @@ from typing import Any
 
 import ray
 
+from surg.execution.autoscaling import ONE_CORE, live_resources, wait_for_nodes
 from surg.execution.nodes import (
     DriverSettings,
     current_node_id,
-    live_nodes,
     node_selector,
     root_cause,
 )
 from surg.execution.resources import (
     MAX_WORKERS,
     ResourceRequest,
-    Resources,
     WorkerResources,
-    choose_worker_resources,
-    cluster_capacity,
 )
-from surg.execution.trainers import run_trainer
+from surg.execution.trainers import WorkerConfig, run_trainer
 from surg.home import state_folder
 
 MESSAGE_MB = 16  # a wrong MTU or a small /dev/shm lets small messages through
@@ -49,33 +46,32 @@ class AllReduceResult:
     failure_cause: str  # why, if some did not finish
 
 
-def choose_worker_group(
-    live: list[Resources], capacity: list[Resources], workers: int | None
-) -> tuple[int, WorkerResources]:
+def choose_worker_group(workers: int | None, timeout_seconds: float) -> tuple[int, WorkerResources]:
     """Return the number of workers, and the resources of each.
 
-    By default the group fills the live nodes, or asks an autoscaler for two workers.
+    By default the group fills the live nodes. If there are none, an autoscaler is asked for two.
     """
-    if workers:
-        return workers, choose_worker_resources(capacity, ResourceRequest(group_size=workers))
-    resources = choose_worker_resources(capacity, ResourceRequest(concurrency=2))
-    wanted = max(resources.count_slots(live), 2)
-    return min(wanted, resources.count_slots(capacity), MAX_WORKERS), resources
+    has_nodes = ONE_CORE.count_slots(live_resources()) > 0
+    group_size = workers or (1 if has_nodes else 2)
+    request = ResourceRequest(group_size=group_size, concurrency=None if workers else 2)
+    resources = wait_for_nodes(request, timeout_seconds)
+    return workers or min(resources.count_slots(live_resources()), MAX_WORKERS), resources
 
 
 def run_all_reduce(
     settings: DriverSettings, workers: int | None, timeout_seconds: float
 ) -> AllReduceResult:
     """Run one all-reduce on a new worker group, and return how far its ranks got."""
-    live = [node.resources for node in live_nodes()]
-    size, resources = choose_worker_group(live, cluster_capacity(), workers)
+    size, resources = choose_worker_group(workers, timeout_seconds)
     on_driver_node = ray.remote(num_cpus=0, label_selector=node_selector(settings.node_id))
     collector: Any = on_driver_node(_ResultCollector).remote()
+    config = WorkerConfig(collector, 0, size, resources, settings)
+    cancelled = threading.Event()
     errors: list[str] = []
 
     def train(scratch: Path) -> None:
         try:
-            run_trainer(collector, 0, size, resources, settings, scratch, _run_rank)
+            run_trainer(_run_rank, config, scratch, cancelled)
         except Exception as error:  # Train wraps every way of losing a worker
             errors.append(root_cause(error))
 
@@ -84,6 +80,7 @@ def run_all_reduce(
         trainer.start()
         trainer.join(timeout_seconds)
         cause = errors[0] if errors else f"timed out after {timeout_seconds:g} s"
+        cancelled.set()
         started, ranks = ray.get(collector.close.remote())
         trainer.join(CLOSE_TIMEOUT_SECONDS)
     return AllReduceResult(size, started, ranks, cause)
@@ -112,19 +109,15 @@ class _ResultCollector:
         await self._closed.wait()
 
 
-def _run_rank(config: dict[str, Any]) -> None:
+def _run_rank(config: WorkerConfig) -> None:
     import torch
     import torch.distributed as dist
 
+    from surg.execution.device import open_device
     from surg.execution.worker_group import join_process_group
 
-    collector = config["broker"]
-    device = torch.device("cpu")
-    if config["resources"].gpus:
-        from ray.train.torch import get_device
-
-        device = get_device()
-        torch.cuda.set_device(device)
+    collector = config.broker
+    device = open_device(config.resources)
     ray.get(collector.report_start.remote())
     join_process_group(device)
     dist.all_reduce(torch.zeros(1, device=device))  # the first call opens the connections

@@ -1,33 +1,36 @@
-"""The Ray actor that queues trials' tasks and assigns them to warm workers.
+"""The Ray actor that sends each trial to a warm worker, and holds it while a shared stage runs.
 
-It holds no state that the study needs, so losing it loses no finished trial.
+It keeps no state that the study needs, so losing it loses no finished trial.
 """
 
 import asyncio
-import time
 from collections import deque
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from surg.digests import json_digest
-from surg.execution.task import Outcome, Task
+from surg.execution.task import Outcome, Task, Validation
 
-MAX_WORKER_LOSSES = 5  # per trial; a trial that kills this many workers is itself the cause
-MAX_TRANSIENT_ERRORS = 8  # per trial; as the waits double, these take about a minute
-ACTOR_START_SECONDS = 10.0  # how long to wait for the next of Tune's trial actors
+STEP_SECONDS = 1.0  # Tune can end a trial's actor only between steps
 FIRST_WAIT_SECONDS = 0.5
 MAX_WAIT_SECONDS = 120.0
 
 
-class WorkerLostError(Exception):
-    """The worker that was running a task has died."""
-
-
 @dataclass
-class _Request:
+class _Trial:
     task: Task
-    outcome: asyncio.Future[Outcome] = field(default_factory=asyncio.Future)
+    outcome: Outcome = field(default_factory=Outcome)  # of all its attempts so far
+    attempt: asyncio.Task[None] | None = None
+    reply: asyncio.Future[Outcome] = field(default_factory=asyncio.Future)  # from its worker
+    # A worker sets the first, and waits for the second: whether to stop the training.
+    validation: asyncio.Future[Validation] = field(default_factory=asyncio.Future)
+    decision: asyncio.Future[bool] = field(default_factory=asyncio.Future)
+    awaits_decision: bool = False
+    transient_errors: int = 0
+
+    def decide(self, stop: bool) -> None:
+        if self.awaits_decision:
+            self.awaits_decision = False
+            self.decision.set_result(stop)
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,9 @@ class Workload:
 
     single_tasks: int  # tasks that have a single worker, or wait for one
     group_sizes: list[int]  # of each worker group that is running or waited for
+    started_workers: set[int]
     progress: list[tuple[str, int, int]]  # (label, done, total), reported since the last call
+    refusal: str | None  # why a worker cannot run on its node
 
 
 def count_shared_settings(first: dict[str, Any], second: dict[str, Any]) -> int:
@@ -53,132 +58,126 @@ def count_shared_settings(first: dict[str, Any], second: dict[str, Any]) -> int:
 
 
 class Broker:
-    """Matches trials with workers. Trials call `run`, and workers ask it for tasks.
+    """Matches trials with workers. Tune calls `step` and `end`, and workers ask for tasks.
 
     Args:
         precision: The sweep's precision. With None, the first worker's best one is used.
         idle_seconds: How long a single worker waits for a task before it is released.
-        concurrency: How many trial actors Tune will start.
     """
 
-    def __init__(self, precision: str | None, idle_seconds: float, concurrency: int = 1) -> None:
+    def __init__(self, precision: str | None, idle_seconds: float) -> None:
         self._precision = precision
         self._idle_seconds = idle_seconds
-        self._actors_to_start = concurrency
-        self._last_actor_started_at = 0.0
 
-        self._runs: dict[str, asyncio.Task[Outcome]] = {}
-        self._single_queue: deque[_Request] = deque()
-        self._group_queue: list[tuple[int, _Request]] = []  # (group size, request)
+        self._trials: dict[str, _Trial] = {}  # by Tune's id
+        self._single_queue: deque[_Trial] = deque()
+        self._group_queue: list[tuple[int, _Trial]] = []  # (group size, trial)
         self._group_sizes: dict[str, int] = {}  # by the key of the stage that needs the group
 
-        # These are by worker id. A worker group has one id.
-        self._assigned: dict[int, _Request] = {}
+        # These are by worker id.
+        self._assigned: dict[int, _Trial] = {}
         self._idle: dict[int, asyncio.Future[Task | None]] = {}
         self._last_recipe: dict[int, dict[str, Any]] = {}  # every live single worker has an item
+        self._stage_keys: dict[int, str] = {}  # of the heavy stages that are being computed
         self._started: set[int] = set()
         self._max_single_workers = float("inf")
 
         self._progress: dict[str, tuple[str, int, int]] = {}
-        self._stage_ended = asyncio.Event()
+        self._refusal: str | None = None
         self._closed = asyncio.Event()
 
-    async def run(self, task: Task) -> Outcome:
-        """Run a trial to its end. While it waits for a shared stage, it holds no worker."""
-        self._actors_to_start -= 1
-        self._last_actor_started_at = time.monotonic()
-        # If Tune loses a trial's actor, its work goes on here. The new actor gets that outcome.
-        key = json_digest([task.number, task.values])  # reruns use the numbers again
-        if not (task.requeued and key in self._runs):
-            self._runs[key] = asyncio.create_task(self._run_with_retries(task))
-        outcome = await asyncio.shield(self._runs[key])
-        await self._wait_for_trial_actors()
-        return outcome
+    async def step(self, trial_id: str, task: Task) -> Validation | Outcome | None:
+        """Run a trial to its next validation or its outcome, or return None after a second.
 
-    async def _wait_for_trial_actors(self) -> None:
-        """Hold back the first results until all of Tune's trial actors have started.
-
-        Tune gives a freed actor to a trial whose own is still starting, and kills that one. With
-        short trials, most actors would never start.
+        A trial outlives its Tune actor, so a restarted actor finds the same work.
         """
-        while (
-            self._actors_to_start > 0
-            and time.monotonic() < self._last_actor_started_at + ACTOR_START_SECONDS
-        ):
-            await asyncio.sleep(0.05)
-        self._actors_to_start = 0
+        trial = self._trials.setdefault(trial_id, _Trial(task))
+        trial.decide(stop=False)
+        attempt = trial.attempt = trial.attempt or asyncio.create_task(self._attempt(trial))
+        events: list[asyncio.Future[Any]] = [attempt, trial.validation]
+        await asyncio.wait(events, timeout=STEP_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        if trial.validation.done():
+            validation, trial.validation = trial.validation.result(), asyncio.Future()
+            trial.awaits_decision = True
+            return validation
+        if not attempt.done():
+            return None
+        attempt.result()  # raises if the broker itself has a fault
+        if trial.outcome.can_retry and trial.attempt is attempt:
+            trial.attempt = None
+        return trial.outcome
 
-    async def _run_with_retries(self, task: Task) -> Outcome:
-        """Repeat attempts until the trial ends, and return their combined outcome."""
-        combined = Outcome()
+    async def end(self, trial_id: str) -> Outcome | None:
+        """Forget a trial that Tune has ended, and return its outcome if it has one.
+
+        If the trial was waiting at a validation, its training stops there.
+        """
+        trial = self._trials.pop(trial_id, None)
+        if trial and trial.attempt and trial.awaits_decision:
+            trial.decide(stop=True)
+            await trial.attempt
+            return trial.outcome.model_copy(update={"pruned": True, "error": None})
+        is_running = trial and trial.attempt and not trial.attempt.done()
+        return trial.outcome if trial and not is_running else None
+
+    async def _attempt(self, trial: _Trial) -> None:
+        """Pass a trial from worker to worker until it ends. While it waits, it holds none."""
+        if trial.outcome.transient:  # give the storage or the network time to come back
+            await asyncio.sleep(3**trial.transient_errors)
+            trial.transient_errors += 1
         handover = None
-        worker_losses = 0
-        transient_errors = 0
         wait_seconds = FIRST_WAIT_SECONDS
         while True:
-            stage_ended = self._stage_ended  # taken now, so that no announcement is missed
-            try:
-                outcome = await self._attempt(task, handover)
-            except WorkerLostError as error:
-                worker_losses += 1
-                if worker_losses < MAX_WORKER_LOSSES:
-                    handover = None
-                    continue
-                message = f"Its worker died {worker_losses} times; it may need more memory."
-                outcome = Outcome(error=message, traceback=str(error))
-
-            if outcome.transient and not outcome.fatal:
-                # If it lasts, the sweep stops: a trial marked as failed would never run again.
-                transient_errors += 1
-                outcome.fatal = transient_errors >= MAX_TRANSIENT_ERRORS
-                outcome.waiting = not outcome.fatal
-
-            combined = outcome.including(combined)
+            outcome = await self._run_on_worker(trial, handover)
+            trial.outcome = outcome.including(trial.outcome)
             handover = outcome.handover
-            if outcome.waiting:
-                # A lease holder outside this sweep announces nothing, so also retry on a timer.
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(stage_ended.wait(), wait_seconds)
-                wait_seconds = min(2 * wait_seconds, MAX_WAIT_SECONDS)
+            if outcome.waiting_for and self._is_computing(outcome.waiting_for):
+                while self._is_computing(outcome.waiting_for):
+                    await asyncio.sleep(0.05)
+            elif outcome.waiting_for:  # a process outside this sweep has it, or one that was lost
+                await asyncio.sleep(wait_seconds)
+                wait_seconds = min(1.5 * wait_seconds, MAX_WAIT_SECONDS)
             elif handover is None:
-                return combined
+                return
 
-    async def _attempt(self, task: Task, handover: tuple[str, int] | None) -> Outcome:
-        """Queue the task for a single worker, or for the worker group that `handover` asks for."""
-        request = _Request(task)
+    def _is_computing(self, stage_key: str) -> bool:
+        return stage_key in self._stage_keys.values() or stage_key in self._group_sizes
+
+    async def _run_on_worker(self, trial: _Trial, handover: tuple[str, int] | None) -> Outcome:
+        """Queue a trial for a single worker, or for the worker group that `handover` asks for."""
+        trial.reply = asyncio.Future()
         stage_key, size = handover or ("", 1)
         if size == 1:
-            self._single_queue.append(request)
+            self._single_queue.append(trial)
             self._dispatch()
-            return await request.outcome
+            return await trial.reply
         if stage_key in self._group_sizes:  # another trial already has a group for this stage
-            return Outcome(waiting=True)
+            return Outcome(waiting_for=stage_key)
         self._group_sizes[stage_key] = size
-        self._group_queue.append((size, request))
+        self._group_queue.append((size, trial))
         try:
-            return await request.outcome
+            return await trial.reply
         finally:
             del self._group_sizes[stage_key]
 
     def _dispatch(self) -> None:
-        """Give each queued task to the idle worker most likely to hold its features."""
+        """Give each queued trial to the idle worker most likely to hold its features."""
         while self._idle and len(self._last_recipe) > self._max_single_workers:
             self._release(next(iter(self._idle)))
         while self._single_queue and self._idle:
-            request = self._single_queue.popleft()
-            values = request.task.values
+            trial = self._single_queue.popleft()
+            values = trial.task.values
             worker_id = max(
                 self._idle, key=lambda idle: count_shared_settings(self._last_recipe[idle], values)
             )
             self._last_recipe[worker_id] = values
-            task = self._assign(worker_id, request)
-            self._idle.pop(worker_id).set_result(task)
+            self._idle.pop(worker_id).set_result(self._assign(worker_id, trial))
 
-    def _assign(self, worker_id: int, request: _Request) -> Task:
-        """Record who runs the request, and return its task with the precision filled in."""
-        self._assigned[worker_id] = request
-        precision = request.task.precision or self._precision
-        return request.task.model_copy(update={"precision": precision})
+    def _assign(self, worker_id: int, trial: _Trial) -> Task:
+        """Record who runs the trial, and return its task with the precision filled in."""
+        self._assigned[worker_id] = trial
+        precision = trial.task.precision or self._precision
+        return trial.task.model_copy(update={"precision": precision})
 
     def _release(self, worker_id: int) -> None:
         self._last_recipe.pop(worker_id, None)
@@ -205,36 +204,44 @@ class Broker:
     def request_group_task(self, worker_id: int, size: int) -> Task | None:
         """Return a task that waits for a worker group of this size, if there is one."""
         self._started.add(worker_id)
-        for index, (wanted_size, request) in enumerate(self._group_queue):
+        for index, (wanted_size, trial) in enumerate(self._group_queue):
             if wanted_size == size:
                 del self._group_queue[index]
-                return self._assign(worker_id, request)
+                return self._assign(worker_id, trial)
         return None
 
-    def finish(self, worker_id: int, outcome: Outcome) -> None:
-        """Pass a worker's outcome to its trial. Of a group's ranks, only the first call counts."""
-        if request := self._assigned.pop(worker_id, None):
-            request.outcome.set_result(outcome)
-            if (outcome.computed or outcome.error or outcome.pruned) and not outcome.transient:
-                self.announce_stage_end()
+    async def should_stop(self, worker_id: int, validation: Validation) -> bool:
+        """Pass a worker's validation to Tune, and return whether its scheduler stops the trial."""
+        trial = self._assigned[worker_id]
+        trial.decision = asyncio.Future()
+        trial.validation.set_result(validation)
+        return await trial.decision
 
-    def announce_stage_end(self) -> None:
-        """Wake the trials that wait for a shared stage."""
-        self._stage_ended.set()
-        self._stage_ended = asyncio.Event()
+    def set_stage(self, worker_id: int, stage_key: str) -> None:
+        """Record which heavy stage a worker is computing. An empty key means none."""
+        if worker_id in self._assigned:
+            self._stage_keys[worker_id] = stage_key
+
+    def report_checkpoint(self, worker_id: int) -> None:
+        if trial := self._assigned.get(worker_id):
+            trial.outcome.has_checkpoint = True
 
     def report_progress(self, label: str, done: int, total: int) -> None:
         self._progress[label] = (label, done, total)
 
-    def remove_worker(self, worker_id: int, cause: str) -> bool:
-        """Drop a worker whose trainer has ended, and return whether it had ever started.
+    def report_refusal(self, reason: str) -> None:
+        self._refusal = reason
 
-        If it held a task, that task is retried on another worker.
-        """
+    def finish(self, worker_id: int, outcome: Outcome) -> None:
+        """Pass a worker's outcome to its trial. Of a group's ranks, only the first call counts."""
+        self._stage_keys.pop(worker_id, None)
+        if trial := self._assigned.pop(worker_id, None):
+            trial.reply.set_result(outcome)
+
+    def remove_worker(self, worker_id: int, cause: str) -> bool:
+        """Drop a worker whose trainer has ended, and return whether it had ever started."""
         self._release(worker_id)
-        if request := self._assigned.pop(worker_id, None):
-            request.outcome.set_exception(WorkerLostError(cause))
-            self.announce_stage_end()
+        self.finish(worker_id, Outcome(worker_lost=True, traceback=cause))
         return worker_id in self._started
 
     def limit_single_workers(self, count: int) -> None:
@@ -250,7 +257,9 @@ class Broker:
         return Workload(
             single_tasks=len(self._single_queue) + busy_single_workers,
             group_sizes=list(self._group_sizes.values()),
+            started_workers=self._started,
             progress=progress,
+            refusal=self._refusal,
         )
 
     def close(self) -> None:

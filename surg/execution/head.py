@@ -7,8 +7,6 @@ import json
 import os
 import shlex
 import shutil
-import signal
-import socket
 import subprocess
 import sys
 import time
@@ -19,14 +17,17 @@ from pathlib import Path
 import psutil
 from filelock import FileLock
 
-from surg.digests import json_digest
 from surg.errors import UserError
-from surg.execution.local import start_local_head
+from surg.execution.local import (
+    START_TIMEOUT_SECONDS,
+    LocalHead,
+    free_port,
+    kill_process_tree,
+    ray_folder,
+)
 from surg.home import state_folder, surg_home, write_atomically
 
 DEFAULT_DASHBOARD_PORT = 8265
-START_TIMEOUT_SECONDS = 120
-STOP_TIMEOUT_SECONDS = 15
 
 
 @dataclass(frozen=True)
@@ -67,10 +68,6 @@ def _log_file() -> Path:
     return state_folder("cluster") / "head.log"
 
 
-def _ray_folder_name() -> str:
-    return f"ray-{json_digest(str(surg_home()))[:8]}"
-
-
 def _recorded_head() -> RayHead | None:
     """Return the head in the state file, if it still runs."""
     if not _state_file().exists():
@@ -85,7 +82,7 @@ def running_head() -> RayHead | None:
     A copied or moved home also records a head, but its workers write to the earlier location.
     """
     head = _recorded_head()
-    return head if head and Path(head.ray_folder).name == _ray_folder_name() else None
+    return head if head and Path(head.ray_folder).name == Path(ray_folder()).name else None
 
 
 def _head_from_before_a_move() -> RayHead | None:
@@ -96,17 +93,6 @@ def _head_from_before_a_move() -> RayHead | None:
         if process and str(_log_file()) in [file.path for file in process.open_files()]:
             return head
     return None
-
-
-def free_port(preferred: int) -> int:
-    """Return the preferred port if it is free on loopback, and otherwise any free port."""
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind(("127.0.0.1", preferred))
-        except OSError:
-            probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
 
 
 def start_head() -> RayHead:
@@ -143,44 +129,28 @@ def stop_head() -> bool:
     parent = head.process() if head else None
     if head is None or parent is None:
         return False
-    processes = [parent, *parent.children(recursive=True)]
-    parent.terminate()
-    deadline = time.monotonic() + STOP_TIMEOUT_SECONDS
-    while head.process() and time.monotonic() < deadline:
-        time.sleep(0.1)
-    kill_deadline = deadline + STOP_TIMEOUT_SECONDS
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-            while process.status() != "zombie" and time.monotonic() < kill_deadline:
-                time.sleep(0.02)
+    kill_process_tree(parent.pid)
     _state_file().unlink()
     return True
 
 
 def _run_head() -> None:
-    """Start Ray, record it in the state file, and sleep until this process is terminated."""
-    # A job connects to the address that is written in the head's temporary folder. Without one it
-    # picks any Ray on this machine, such as another sweep's. Sockets need that path to be short.
-    folder = f"{os.environ.get('RAY_TMPDIR', '/tmp')}/{_ray_folder_name()}"
-    context = start_local_head(
-        include_dashboard=True, dashboard_port=free_port(DEFAULT_DASHBOARD_PORT), _temp_dir=folder
-    )
-    from ray._private.utils import write_ray_address
-
-    address = context.address_info["gcs_address"]
-    write_ray_address(address, folder)
+    """Start Ray, record it in the state file, and wait for its end."""
+    port = free_port(DEFAULT_DASHBOARD_PORT)
+    # A job joins the head that is named in its folder, so a sweep's own head has another one.
+    options = ["--include-dashboard=true", f"--dashboard-port={port}", f"--temp-dir={ray_folder()}"]
+    ray_process = LocalHead(*options)
+    ray_process.wait_until_started()
     head = RayHead(
         pid=os.getpid(),
         started=psutil.Process().create_time(),
-        address=address,
-        jobs_url=f"http://{context.dashboard_url}",
+        address=ray_process.address,
+        jobs_url=f"http://127.0.0.1:{port}",
         folder=str(Path.cwd()),
-        ray_folder=folder,
+        ray_folder=ray_folder(),
     )
     write_atomically(_state_file(), json.dumps(asdict(head)))
-    while True:
-        signal.pause()  # Ray's handler for SIGTERM stops its processes, and exits
+    psutil.Process(ray_process.pid).wait()
 
 
 if __name__ == "__main__":

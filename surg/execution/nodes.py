@@ -1,7 +1,6 @@
-"""Runs functions on a cluster's nodes, and checks that the nodes share the driver's files."""
+"""Runs functions on a cluster's nodes, with the driver's settings."""
 
 import os
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,12 +8,11 @@ from typing import Any
 
 import ray
 
+from surg.engine.sharing_probe import SharingProbe
 from surg.engine.storage import VARIABLE, shared_storage
-from surg.errors import UserError
 from surg.execution.resources import Resources
-from surg.home import state_folder, surg_home
+from surg.home import surg_home
 
-PROBE_TIMEOUT_SECONDS = 120
 DRIVER_ONLY_VARIABLES = ("SURG_HOME", "SURG_STUDY_URL")
 
 
@@ -64,6 +62,7 @@ class DriverSettings:
     home: str = field(default_factory=lambda: str(surg_home()))
     folder: Path = field(default_factory=Path.cwd)  # recipes may name files by relative paths
     variables: dict[str, str] = field(default_factory=_variables_for_workers, repr=False)
+    probe: SharingProbe | None = None  # with which a worker checks that it sees the same files
 
     def apply(self) -> None:
         """Adopt these settings in the current process.
@@ -105,51 +104,3 @@ def wait_for_result(call: "ray.ObjectRef[Any]", timeout_seconds: float) -> Any:
 def root_cause(error: Exception) -> str:
     """Return the last line of an error's message, where Ray puts the error that it wraps."""
     return str(error).strip().rpartition("\n")[2]
-
-
-def check_nodes_share_state(settings: DriverSettings) -> None:
-    """Raise UserError unless every node that can train sees a file that the driver writes."""
-    other_nodes = [
-        node for node in live_nodes() if node.id != settings.node_id and node.resources.get("CPU")
-    ]
-    if not other_nodes:
-        return
-
-    name = uuid.uuid4().hex
-    local_probe = state_folder("probes") / name
-    local_probe.touch()
-    storage = shared_storage()
-    if storage:
-        storage.write(f"probes/{name}", b"")
-    calls = {start_on_node(node, settings, _probe_exists, name): node for node in other_nodes}
-    try:
-        finished, _ = ray.wait(list(calls), num_returns=len(calls), timeout=PROBE_TIMEOUT_SECONDS)
-        failed_addresses = {calls[call].address for call in finished if _missed_probe(call)}
-    finally:
-        local_probe.unlink()
-        if storage:
-            storage.remove(f"probes/{name}")
-
-    if not failed_addresses:
-        return
-    nodes = f"The nodes at {', '.join(sorted(failed_addresses))}"
-    if storage:
-        raise UserError(f"{nodes} cannot read {VARIABLE}. Check its mount or credentials there.")
-    raise UserError(
-        f"{nodes} do not see {settings.home}. Set {VARIABLE} to a folder or bucket that all share."
-    )
-
-
-def _probe_exists(name: str) -> bool:
-    if storage := shared_storage():
-        return storage.exists(f"probes/{name}")
-    return Path(surg_home(), "probes", name).exists()
-
-
-def _missed_probe(call: "ray.ObjectRef[bool]") -> bool:
-    try:
-        return not ray.get(call)
-    except ray.exceptions.RayTaskError:
-        return True
-    except ray.exceptions.RayError:  # the node has just been lost, which a sweep survives
-        return False

@@ -5,76 +5,77 @@ it has been idle for a while. A data-parallel stage gets a trainer of its own: a
 """
 
 import itertools
-import logging
+import os
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import ray
 import ray.train.torch  # imported now, since threads that import it at once can deadlock
 
+from surg.engine.sharing_probe import sharing_probe
+from surg.errors import StoppedError, UserError
+from surg.execution.autoscaling import demand, has_label, live_resources
 from surg.execution.broker import Broker, Workload
-from surg.execution.nodes import DriverSettings, check_nodes_share_state, node_selector
-from surg.execution.resources import (
-    MAX_WORKERS,
-    ResourceRequest,
-    choose_worker_resources,
-    cluster_capacity,
-)
-from surg.execution.trainers import run_trainer
+from surg.execution.local import LOCAL_LABEL
+from surg.execution.nodes import DriverSettings, node_selector
+from surg.execution.resources import WorkerResources
+from surg.execution.trainers import WorkerConfig, run_trainer, serve_trials
 from surg.progress import ReportProgress
 
 IDLE_SECONDS = 60.0
 POLL_SECONDS = 0.25
+BUSY_SECONDS = 10.0  # how long the cluster counts as busy after all its workers were
 MAX_FAILED_STARTS = 5  # in a row
-RECOUNT_SECONDS = 10.0  # between counts of the cluster's slots
-CLOSE_TIMEOUT_SECONDS = 20.0
+CLOSE_TIMEOUT_SECONDS = 30.0
 LOST_NODES_TIMEOUT_SECONDS = 600.0
 
 
 class Pool:
-    """Starts the broker, and as many trainers as its workload needs and the cluster holds.
+    """Starts the broker and the trainers that its workload needs, and asks for more nodes.
 
-    `stop_sweep` is called with the reason when trials can no longer run.
+    Args:
+        max_trials: Returns the most trials that could run at once from now on.
     """
 
     def __init__(
         self,
-        request: ResourceRequest,
+        resources: WorkerResources,
+        max_trials: Callable[[], int],
         precision: str | None,
         scratch: Path,
         report: ReportProgress,
-        stop_sweep: Callable[[str], None],
     ) -> None:
+        self.slots = resources.count_slots(live_resources())  # how many workers the cluster holds
+        self.error: Exception | None = None  # why trials can no longer run
+        self._resources = resources
+        self._max_trials = max_trials
         self._scratch = scratch
         self._report = report
-        self._stop_sweep = stop_sweep
-        self._settings = DriverSettings()
 
-        capacity = cluster_capacity()
-        self._resources = choose_worker_resources(capacity, request)
-        check_nodes_share_state(self._settings)
-        self._slots = self._resources.count_slots(capacity)
-        self.concurrency = min(request.concurrency or MAX_WORKERS, self._slots)
+        self._cleanup = ExitStack()
+        self._settings = DriverSettings(probe=self._cleanup.enter_context(sharing_probe()))
+        # On the driver's node, the broker lives as long as the driver does.
+        on_this_node = node_selector(self._settings.node_id)
+        broker_class = ray.remote(Broker).options(num_cpus=0, label_selector=on_this_node)
+        self.broker: Any = broker_class.remote(precision, IDLE_SECONDS)
 
-        options = {
-            "num_cpus": 0,
-            "max_concurrency": 100_000,
-            # On the driver's node, the broker lives as long as the driver does.
-            "label_selector": node_selector(self._settings.node_id),
-        }
-        broker_class = ray.remote(**options)(Broker)  # type: ignore[call-overload]
-        self.broker: Any = broker_class.remote(precision, IDLE_SECONDS, self.concurrency)
+        self._can_grow = not has_label(LOCAL_LABEL)
+        # The watcher is one more process for each trainer, and no local head is ever drained.
+        os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = str(int(self._can_grow))
+        self._demands = self._cleanup.enter_context(ExitStack())
+        self._demanded = Counter[int]()  # like the other counters: trainers, by their size
+        self._last_busy_at = -BUSY_SECONDS
+        self._last_had_room_at = time.monotonic()
 
         self._worker_ids = itertools.count()
-        self._trainer_sizes: dict[threading.Thread, int] = {}  # each trainer runs in a thread
+        self._trainers: dict[threading.Thread, WorkerConfig] = {}
         self._failed_starts = 0
-        self._last_had_room_at = time.monotonic()
         self._closing = threading.Event()
-        logging.getLogger("ray.train").setLevel(logging.CRITICAL)  # the driver reports failures
         self._start_trainer(1)
         self._monitor = threading.Thread(target=self._monitor_workload, daemon=True)
         self._monitor.start()
@@ -87,38 +88,34 @@ class Pool:
         self._closing.set()
         self.broker.close.remote()
         self._monitor.join(CLOSE_TIMEOUT_SECONDS)
-        for thread in self._trainer_sizes:
+        self._cleanup.close()
+        for thread in self._trainers:
             thread.join(CLOSE_TIMEOUT_SECONDS)
         # Tune has pickled its handle, so Ray would keep it for as long as the driver is connected.
         ray.kill(self.broker)
 
     def _monitor_workload(self) -> None:
-        while not self._closing.wait(POLL_SECONDS):
+        while not self.error and not self._closing.wait(POLL_SECONDS):
             try:
                 workload = ray.get(self.broker.workload.remote())
                 for label, done, total in workload.progress:
                     self._report(label, done, total)
-                self._scale_to(workload)
+                if workload.refusal:
+                    self.error = UserError(workload.refusal)
+                self.slots = self._resources.count_slots(live_resources())
+                without_room = self._start_trainers(workload)
+                if self._can_grow:
+                    self._ask_for_nodes(workload, without_room)
+                self._check_for_lost_nodes(workload)
             except Exception as error:  # whatever it is, trials can no longer reach workers
-                if not self._closing.is_set():
-                    self._stop_sweep(f"The Ray cluster stopped answering: {error}")
-                return
+                self.error = StoppedError(f"The Ray cluster stopped answering: {error}")
 
-    def _scale_to(self, workload: Workload) -> None:
-        """Start the trainers that the workload needs, as far as the cluster has slots."""
-        self._trainer_sizes = {
-            thread: size for thread, size in self._trainer_sizes.items() if thread.is_alive()
+    def _start_trainers(self, workload: Workload) -> Counter[int]:
+        """Start the trainers that the workload needs, and return those that have no room."""
+        self._trainers = {
+            thread: config for thread, config in self._trainers.items() if thread.is_alive()
         }
-        # Each of these counts trainers by their number of workers.
-        running = Counter(self._trainer_sizes.values())
-        wanted = Counter(workload.group_sizes) + Counter({1: workload.single_tasks})
-        has_enough = not workload.group_sizes and running >= wanted
-        # A trainer may be waiting for a node that is gone, so recount now and then in any case.
-        if has_enough and time.monotonic() < self._last_had_room_at + RECOUNT_SECONDS:
-            return
-        self._recount_slots(needed=max(wanted, default=0))
-
-        free_slots = self._slots
+        free_slots = self.slots
         admitted = Counter[int]()
         for size in workload.group_sizes:  # groups first, since other trials wait for their stages
             if size <= free_slots:
@@ -127,36 +124,65 @@ class Pool:
         self.broker.limit_single_workers.remote(free_slots)
         admitted[1] = min(workload.single_tasks, free_slots)
 
+        running = Counter(config.size for config in self._trainers.values())
         for size in (admitted - running).elements():
-            if sum(self._trainer_sizes.values()) + size <= self._slots:
+            if self._used_slots() + size <= self.slots:
                 self._start_trainer(size)
+        wanted = Counter(workload.group_sizes) + Counter({1: workload.single_tasks})
+        return wanted - admitted
 
-    def _recount_slots(self, needed: int) -> None:
-        """Count the cluster's slots, and stop the sweep if they have been too few for long."""
-        self._slots = self._resources.count_slots(cluster_capacity())
-        if self._slots >= needed:
+    def _used_slots(self) -> int:
+        return sum(config.size for config in self._trainers.values())
+
+    def _ask_for_nodes(self, workload: Workload, without_room: Counter[int]) -> None:
+        """Show an autoscaler the trainers without room, and as many again as are all busy.
+
+        Trials that wait for a shared stage keep no worker busy, so they add no node.
+        """
+        if workload.single_tasks >= self.slots:
+            self._last_busy_at = time.monotonic()
+        wanted = without_room
+        if time.monotonic() < self._last_busy_at + BUSY_SECONDS:
+            more_workers = min(self.slots, self._max_trials() - self.slots)
+            wanted = wanted | Counter({1: more_workers})
+        # A demand takes any room that is free, which a trainer that is starting needs.
+        has_free_slots = self._used_slots() < self.slots
+        wanted = Counter({size: n for size, n in wanted.items() if size > 1 or not has_free_slots})
+        started = workload.started_workers
+        if any(config.worker_id not in started for config in self._trainers.values()):
+            wanted.clear()
+
+        if wanted != self._demanded:
+            self._demands.close()
+            for size in wanted.elements():
+                self._demands.enter_context(demand(self._resources, size))
+            self._demanded = wanted
+
+    def _check_for_lost_nodes(self, workload: Workload) -> None:
+        needed = max(workload.group_sizes, default=min(workload.single_tasks, 1))
+        if self.slots >= needed:
             self._last_had_room_at = time.monotonic()
         elif time.monotonic() > self._last_had_room_at + LOST_NODES_TIMEOUT_SECONDS:
-            self._stop_sweep(f"The cluster has lost nodes, and no longer holds {needed} worker(s).")
+            message = f"The cluster has lost nodes, and no longer holds {needed} worker(s)."
+            self.error = StoppedError(message)
 
     def _start_trainer(self, size: int) -> None:
         worker_id = next(self._worker_ids)
-        thread = threading.Thread(target=self._run_trainer, args=(worker_id, size), daemon=True)
-        self._trainer_sizes[thread] = size
+        config = WorkerConfig(self.broker, worker_id, size, self._resources, self._settings)
+        thread = threading.Thread(target=self._run_trainer, args=[config], daemon=True)
+        self._trainers[thread] = config
         thread.start()
 
-    def _run_trainer(self, worker_id: int, size: int) -> None:
+    def _run_trainer(self, config: WorkerConfig) -> None:
         """Run one trainer until it ends, and then remove its worker from the broker."""
         cause = ""
         try:
-            run_trainer(
-                self.broker, worker_id, size, self._resources, self._settings, self._scratch
-            )
+            run_trainer(serve_trials, config, self._scratch, self._closing)
         except Exception as error:  # Train wraps every way of losing a worker
             cause = str(error)
         if self._closing.is_set():
             return
-        had_started = ray.get(self.broker.remove_worker.remote(worker_id, cause))
+        had_started = ray.get(self.broker.remove_worker.remote(config.worker_id, cause))
         self._failed_starts = 0 if had_started else self._failed_starts + 1
         if self._failed_starts >= MAX_FAILED_STARTS:
-            self._stop_sweep(f"No Ray Train worker could start: {cause}")
+            self.error = self.error or StoppedError(f"No Ray Train worker could start: {cause}")

@@ -11,7 +11,6 @@ MAX_CORES_PER_CPU_WORKER = 8  # beyond this, a small convolution gains little fr
 MAX_CORES_PER_GPU = 4
 LIGHT_GPU_SHARE = 0.25
 MAX_WORKERS = 64  # by default; docs/clusters.md says where one driver stops scaling
-MAX_NODES_PER_TYPE = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,9 +35,18 @@ class WorkerResources:
         return sum(self._count_slots_on(node) for node in nodes)
 
     def _count_slots_on(self, node: Resources) -> int:
-        needs = {"CPU": self.cpus, "GPU": self.gpus}
-        ratios = [node.get(name, 0) / amount for name, amount in needs.items() if amount]
-        return math.floor(min(ratios) + 1e-9)  # the margin absorbs rounding in shares like 0.1
+        limits = []
+        if self.cpus:
+            limits.append(int(node.get("CPU", 0)) // self.cpus)
+        if self.gpus:
+            # A share cannot span two devices. The margin absorbs rounding in shares like 0.1.
+            workers_per_gpu = math.floor(1 / self.gpus + 1e-9)
+            limits.append(int(node.get("GPU", 0)) * workers_per_gpu)
+        return min(limits)
+
+    def bundle(self) -> Resources:
+        """Return these resources by Ray's names."""
+        return {name: amount for name, amount in [("CPU", self.cpus), ("GPU", self.gpus)] if amount}
 
 
 def choose_worker_resources(nodes: list[Resources], request: ResourceRequest) -> WorkerResources:
@@ -85,25 +93,3 @@ def _choose_for_cpus(nodes: list[Resources], request: ResourceRequest) -> Worker
         if resources.count_slots(nodes) >= workers_wanted:
             return resources
     return WorkerResources(cpus=1, gpus=0)
-
-
-def cluster_capacity() -> list[Resources]:
-    """Return the live nodes or, if those have less in total, the nodes an autoscaler may start."""
-    import ray
-    from ray._private.state import state
-
-    live_nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    config = state.get_cluster_config()
-    node_types = config.node_group_configs if config else []
-    autoscaled_nodes: list[Resources] = []
-    for node_type in node_types:
-        is_unlimited = node_type.max_count < 0
-        count = MAX_WORKERS if is_unlimited else min(node_type.max_count, MAX_NODES_PER_TYPE)
-        autoscaled_nodes += [dict(node_type.resources) for _ in range(count)]
-    return max(live_nodes, autoscaled_nodes, key=_total_gpus_and_cores)
-
-
-def _total_gpus_and_cores(nodes: list[Resources]) -> tuple[float, float]:
-    gpus = sum(node.get("GPU", 0) for node in nodes)
-    cores = sum(node.get("CPU", 0) for node in nodes)
-    return gpus, cores

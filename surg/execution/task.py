@@ -1,5 +1,6 @@
 """The messages between a trial and a worker. Every actor loads this, so it imports little."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -19,14 +20,21 @@ class Task(BaseModel):
     metric: str  # the objective
     inputs: dict[str, str] = {}  # an external file's location → the digest that the driver saw
     edits: dict[str, str] | None = None  # the edited code that the driver saw; None: not checked
-    requeued: bool = False  # Tune lost the actor that sent this trial before
     user_files: dict[str, UserFile] = {}  # by the path in `values`, which a node may lack
     diagnose: bool = False
     latency: bool = False  # whether to measure it
     precision: str | None = None  # None: the broker fills in the sweep's
-    # For pruning, by stage: (share of the training, lowest validation score that may continue).
-    # With None, the score is only recorded.
-    thresholds: dict[str, list[tuple[float, float | None]]] = {}
+    # For pruning, by stage: the shares of its training after which to validate.
+    validate_at: dict[str, list[float]] = {}
+
+
+@dataclass(frozen=True)
+class Validation:
+    """A score from part-way through a training, on which Tune may stop the trial."""
+
+    stage: str
+    share: float  # of the training
+    score: float
 
 
 class Outcome(BaseModel):
@@ -48,12 +56,19 @@ class Outcome(BaseModel):
     pruned: bool = False
     # Set if the next stage needs another number of workers: (that stage's key, the number).
     handover: tuple[str, int] | None = None
-    waiting: bool = False  # for a stage that another worker is computing
+    waiting_for: str | None = None  # the key of a stage that another worker is computing
     # The error came from storage or the network, so a retry may succeed.
     transient: bool = Field(
         default=False, validation_alias="passing", serialization_alias="passing"
     )
     fatal: bool = False  # no other trial could succeed either, as on a full disk
+    worker_lost: bool = False
+    has_checkpoint: bool = False  # a training has saved one
+
+    @property
+    def can_retry(self) -> bool:
+        """Whether it failed for a cause that another attempt may not meet."""
+        return self.worker_lost or (self.transient and not self.fatal)
 
     def including(self, earlier: "Outcome") -> "Outcome":
         """Return this outcome, with the work of the same trial's earlier attempts added."""
@@ -62,5 +77,6 @@ class Outcome(BaseModel):
                 "computed": list(dict.fromkeys(earlier.computed + self.computed)),
                 "seconds": earlier.seconds + self.seconds,
                 "checks": earlier.checks | self.checks,
+                "has_checkpoint": earlier.has_checkpoint,
             }
         )

@@ -9,8 +9,9 @@ import os
 import socket
 import time
 import traceback
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, cast
+from typing import cast
 
 import ray
 import torch
@@ -21,18 +22,17 @@ from surg.data.store.dataset import Dataset
 from surg.engine.entry import DamagedEntryError
 from surg.engine.pruner import PrunedError, Pruner
 from surg.engine.runner import PlanState, WorkerCountError
-from surg.engine.stage import Plan
+from surg.engine.stage import BaseJob, Node, Plan
 from surg.errors import FULL_DISK, BusyError, StoppedError, UserError, is_disk_full
 from surg.execution.latency import measure_latency
-from surg.execution.resources import WorkerResources
-from surg.execution.task import Outcome, Task
+from surg.execution.task import Outcome, Task, Validation
+from surg.execution.trainers import WorkerConfig
 from surg.metrics.counts import COUNTS_FILE, VideoCounts
 from surg.pipeline.edits import changed_code
 from surg.pipeline.inputs import changed_input
 from surg.pipeline.loading import build_recipe
 from surg.pipeline.recipe import Recipe
 from surg.pipeline.runner import Runner
-from surg.pipeline.stage import Node
 from surg.pipeline.workspace import Workspace
 from surg.redact import without_credentials
 from surg.training.device import Precision, best_precision
@@ -40,58 +40,77 @@ from surg.training.distributed import RankLostError
 
 REPORT_INTERVAL_SECONDS = 0.5
 
+ShouldStop = Callable[[Validation], bool]
 
-def make_runner(runner_class: type[Runner], broker: Any, resources: WorkerResources) -> Runner:
-    """Set up this worker's threads and device, and return a runner that reports to the broker."""
-    torch.set_num_threads(max(resources.cpus, 1))
-    device = torch.device("cpu")
-    if resources.gpus and torch.cuda.is_available():
-        from ray.train.torch import get_device
 
-        device = get_device()
-        torch.cuda.set_device(device)
-    reported_at = 0.0
+class WorkerRunner(Runner):
+    """A runner on a Ray Train worker, which keeps the broker informed of its stages."""
 
-    def report(label: str, done: int, total: int) -> None:
-        nonlocal reported_at
-        if done >= total or time.monotonic() > reported_at + REPORT_INTERVAL_SECONDS:
-            reported_at = time.monotonic()
-            broker.report_progress.remote(label, done, total)
+    def __init__(self, config: WorkerConfig, device: torch.device) -> None:
+        workspace = Workspace(device, config.resources.gpus)
+        super().__init__(workspace=workspace, report=self._report, on_computed=self._end_stage)
+        self.workers = config.size
+        self._broker = config.broker
+        self._worker_id = config.worker_id
+        self._reported_at = 0.0
 
-    def on_computed(node: Node) -> None:
+    def run_stage(self, node: Node, job: BaseJob) -> None:
         if not node.stage.light:
-            broker.announce_stage_end.remote()
+            self._broker.set_stage.remote(self._worker_id, node.key(job.parents))
+        share_checkpoint = job.checkpoint_saved
 
-    workspace = Workspace(device, resources.gpus)
-    return runner_class(workspace=workspace, report=report, on_computed=on_computed)
+        def share_and_report_checkpoint() -> None:
+            share_checkpoint()
+            self._broker.report_checkpoint.remote(self._worker_id)
+
+        job.checkpoint_saved = share_and_report_checkpoint
+        super().run_stage(node, job)
+
+    def should_stop(self, validation: Validation) -> bool:
+        """Return whether Tune stops the trial at this validation."""
+        return bool(ray.get(self._broker.should_stop.remote(self._worker_id, validation)))
+
+    def _end_stage(self, node: Node) -> None:
+        if not node.stage.light:
+            self._broker.set_stage.remote(self._worker_id, "")
+
+    def _report(self, label: str, done: int, total: int) -> None:
+        if done >= total or time.monotonic() > self._reported_at + REPORT_INTERVAL_SECONDS:
+            self._reported_at = time.monotonic()
+            self._broker.report_progress.remote(label, done, total)
 
 
-def serve(broker: Any, worker_id: int, resources: WorkerResources) -> None:
+def serve(config: WorkerConfig, device: torch.device) -> None:
     """Run the broker's tasks until it releases this worker."""
-    runner = make_runner(Runner, broker, resources)
-    runner.workers = 1
-    precision = best_precision(runner.workspace.device)
+    runner = WorkerRunner(config, device)
+    precision = best_precision(device)
     outcome = None
-    while task := ray.get(broker.exchange.remote(worker_id, precision, outcome)):
-        outcome = run_task(runner, task)
-        if outcome.error and runner.workspace.device.type == "cuda":
-            ray.get(broker.finish.remote(worker_id, outcome))
+    while task := ray.get(config.broker.exchange.remote(config.worker_id, precision, outcome)):
+        outcome = run_task(runner, task, runner.should_stop)
+        if outcome.error and device.type == "cuda":
+            ray.get(config.broker.finish.remote(config.worker_id, outcome))
             # A broken CUDA context raises here, so that the pool replaces this worker.
             torch.cuda.synchronize()
 
 
-def run_task(runner: Runner, task: Task) -> Outcome:
+def make_pruner(stage: str, shares: list[float], should_stop: ShouldStop) -> Pruner:
+    return Pruner(shares, lambda share, score: should_stop(Validation(stage, share, score)))
+
+
+def run_task(runner: Runner, task: Task, should_stop: ShouldStop = lambda _: False) -> Outcome:
     """Run a task as far as this runner can, and return its outcome.
 
     An error in the trial is returned, not raised: it would recur, so it must not be retried.
     """
     started = time.perf_counter()
-    pruners = {stage: Pruner(thresholds) for stage, thresholds in task.thresholds.items()}
+    pruners = {
+        stage: make_pruner(stage, shares, should_stop) for stage, shares in task.validate_at.items()
+    }
     state = PlanState(pruners=pruners)
     try:
         outcome = _run_plan(runner, task, state)
-    except BusyError:
-        outcome = Outcome(waiting=True)
+    except BusyError as error:
+        outcome = Outcome(waiting_for=error.args[0])
     except WorkerCountError as error:
         outcome = Outcome(handover=(error.key, error.workers))
     except PrunedError:

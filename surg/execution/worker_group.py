@@ -20,44 +20,50 @@ from ray.train.collective import broadcast_from_rank_zero
 from surg.engine.entry import VIEWS, CacheEntry, DamagedEntryError
 from surg.engine.pruner import PrunedError, Pruner
 from surg.engine.stage import BaseJob, Node
-from surg.execution.resources import WorkerResources
-from surg.execution.task import Outcome, Task
-from surg.execution.worker import make_runner, outcome_from_error, plan_task, run_task
+from surg.execution.task import Outcome, Task, Validation
+from surg.execution.trainers import WorkerConfig
+from surg.execution.worker import WorkerRunner, make_pruner, outcome_from_error, plan_task, run_task
 from surg.home import state_folder
 from surg.pipeline.runner import Runner
-from surg.training.distributed import RankLostError, broadcast_object, is_rank_zero, world_size
+from surg.training.distributed import RankLostError, broadcast_object, is_rank_zero
 
 # Ranks wait for one another while one of them saves, uploads or scores.
 COLLECTIVE_TIMEOUT = timedelta(hours=1)
 
 
-class WorkerGroupRunner(Runner):
-    """A runner that, on rank 0, broadcasts each stage to the other ranks before it computes it."""
+class WorkerGroupRunner(WorkerRunner):
+    """A runner that, on rank 0, broadcasts each stage and each of Tune's decisions."""
 
     def run_stage(self, node: Node, job: BaseJob) -> None:
         if is_rank_zero():
             checkpoint = job.checkpoint.read_bytes() if job.checkpoint.exists() else None
             manifests = {role: entry.manifest for role, entry in job.parents.items()}
-            broadcast_object((node.name, manifests, checkpoint, job.pruner))
+            broadcast_object((node.name, manifests, checkpoint))
         try:
             super().run_stage(node, job)
         except DamagedEntryError as error:  # the ranks are out of step now, so all start again
             self.cache.discard(error.entry)
             raise RankLostError(str(error)) from error
 
+    def should_stop(self, validation: Validation) -> bool:
+        return bool(broadcast_object(is_rank_zero() and super().should_stop(validation)))
 
-def serve(broker: Any, worker_id: int, resources: WorkerResources) -> None:
+
+def serve(config: WorkerConfig, device: torch.device) -> None:
     """Run one of the broker's tasks, together with the group's other ranks."""
-    runner = make_runner(WorkerGroupRunner, broker, resources)
-    join_process_group(runner.workspace.device)
-    runner.workers = world_size()
+    broker, worker_id = config.broker, config.worker_id
+    runner = WorkerGroupRunner(config, device)
+    join_process_group(device)
     task = None
     if is_rank_zero():
-        task = ray.get(broker.request_group_task.remote(worker_id, world_size()))
+        task = ray.get(broker.request_group_task.remote(worker_id, config.size))
     task = broadcast_object(task)
     if task is None:
         return
-    outcome = run_task(runner, task) if is_rank_zero() else _follow_rank_zero(runner, task)
+    if is_rank_zero():
+        outcome: Outcome | None = run_task(runner, task, runner.should_stop)
+    else:
+        outcome = _follow_rank_zero(runner, task)
     if outcome is not None:
         ray.get(broker.finish.remote(worker_id, outcome))
         if outcome.error:
@@ -67,13 +73,14 @@ def serve(broker: Any, worker_id: int, resources: WorkerResources) -> None:
     dist.destroy_process_group()
 
 
-def _follow_rank_zero(runner: Runner, task: Task) -> Outcome | None:
+def _follow_rank_zero(runner: WorkerGroupRunner, task: Task) -> Outcome | None:
     """Compute each stage that rank 0 broadcasts. Return an outcome only if this rank fails."""
     try:
         _, _, plan = plan_task(task)
         nodes = {node.name: node for node in plan}
         while message := broadcast_object(None):
-            name, manifests, checkpoint, pruner = message
+            name, manifests, checkpoint = message
+            pruner = make_pruner(name, task.validate_at.get(name, []), runner.should_stop)
             _compute_and_discard(runner, nodes[name], manifests, checkpoint, pruner)
     except RankLostError:
         raise
@@ -87,7 +94,7 @@ def _compute_and_discard(
     node: Node,
     manifests: dict[str, Any],
     checkpoint: bytes | None,
-    pruner: Pruner | None,
+    pruner: Pruner,
 ) -> None:
     cache = runner.cache
     parents = {

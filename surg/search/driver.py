@@ -1,19 +1,19 @@
 """Runs a sweep. Its driver decides which trial runs next, records results, and ends the sweep."""
 
 import math
-import os
 import shutil
 import signal
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from surg.engine.dotted_keys import Values
 from surg.errors import StoppedError
-from surg.execution.task import LATENCY, Outcome, Task
+from surg.execution.resources import MAX_WORKERS
+from surg.execution.task import LATENCY, Outcome, Task, Validation
 from surg.progress import Progress, ReportProgress, console
 from surg.search.definition import Definition
 from surg.search.mlflow_sync import BackgroundSync
@@ -25,7 +25,6 @@ from surg.search.trial import Rerun, Trial
 
 MAX_FAILURES_WITHOUT_SUCCESS = 5
 MIN_FAILURE_LIMIT = 10  # a sweep stops after this many failures, or `--trials` if that is more
-MAX_REQUEUES = 3  # of one trial
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,16 +51,12 @@ class Driver:
         self._mlflow_sync = mlflow_sync
         self._report = report
         self.precision: str | None = record.note("precision")
-        self.concurrency = 1
         self.failure: str | None = None
 
         earlier = record.trials()
         self._trial_limit = budget.trials or math.inf
-        seconds = math.inf if budget.seconds is None else budget.seconds
-        self._deadline = time.monotonic() + seconds
         self._finished_count = sum(trial.uses_budget for trial in earlier)
         self._failure_count = 0
-        self._requeue_counts = Counter[int]()  # by trial number
         self._running: dict[int, Trial] = {}
         self._interrupted = deque(trial for trial in earlier if not trial.is_finished)
         self._best = record.best(earlier)
@@ -87,9 +82,11 @@ class Driver:
         is_exhausted = self._next_params is None and not self._interrupted
         return is_exhausted or self._finished_count >= self._trial_limit
 
-    def should_stop(self) -> bool:
-        """Return whether the sweep must end early, because it failed or ran out of time."""
-        return self.failure is not None or time.monotonic() > self._deadline
+    def remaining_trials(self) -> float:
+        """Return how many trials are running, or may yet run."""
+        if self._is_confirming:
+            return len(self._pending_reruns) + len(self._running) + len(self._interrupted)
+        return self._trial_limit - self._finished_count
 
     def give_up(self, reason: str) -> None:
         """Make the sweep stop with an error. The first reason is the one reported."""
@@ -97,12 +94,8 @@ class Driver:
 
     def next_task(self) -> Task | None:
         """Start the next trial and return its task, or return None if none can start now."""
-        max_running: float = self.concurrency
-        if not self._is_confirming:
-            max_running = min(max_running, self._trial_limit - self._finished_count)
-        if len(self._running) >= max_running or self.should_stop():
+        if len(self._running) >= self.remaining_trials():
             return None
-        requeued = bool(self._interrupted)
         trial = self._next_trial()
         if trial is None:
             return None
@@ -117,18 +110,21 @@ class Driver:
             metric=definition.space.objective.metric,
             inputs=definition.inputs,
             edits=definition.edits,
-            requeued=requeued,
             user_files=definition.user_files,
             diagnose=definition.space.diagnose,
             latency=any(objective.metric == LATENCY for objective in definition.space.against),
-            thresholds={} if self._is_confirming else self._pruning.for_trial(trial.params),
+            validate_at={} if self._is_confirming else self._pruning.validation_points(),
         )
+
+    def is_behind(self, number: int, validation: Validation) -> bool:
+        """Return whether a running trial should stop at this validation."""
+        return self._pruning.is_behind(self._running[number].params, validation)
 
     def finish(self, number: int, outcome: Outcome) -> None:
         """Record the outcome of a running trial. After a fatal error it stays unfinished."""
         if outcome.fatal:
             self.give_up(f"{outcome.error} Once that is fixed, the same command continues.")
-            self._interrupted.append(self._running.pop(number))
+            self.requeue(number)
             return
         if self.precision is None and outcome.precision:
             self.precision = outcome.precision
@@ -143,11 +139,7 @@ class Driver:
             self._start_confirmation_if_due()
 
     def requeue(self, number: int) -> None:
-        """Queue a trial again, after Tune lost its actor or stopped it."""
-        if not self.should_stop():
-            self._requeue_counts[number] += 1
-        if self._requeue_counts[number] > MAX_REQUEUES:
-            self.give_up(f"Ray lost trial {number} {self._requeue_counts[number]} times.")
+        """Queue a running trial again, under its number."""
         self._interrupted.append(self._running.pop(number))
 
     def _next_trial(self) -> Trial | None:
@@ -205,7 +197,7 @@ class Driver:
     def _report_rerun(self, rerun: Rerun) -> None:
         if rerun.outcome.error:
             console.print(f"Trial {rerun.of} failed with {rerun.fresh}: {rerun.outcome.error}")
-        unfinished = len(self._pending_reruns) + len(self._running) + len(self._interrupted)
+        unfinished = int(self.remaining_trials())
         self._report("reruns", self._rerun_count - unfinished, self._rerun_count)
 
 
@@ -257,19 +249,28 @@ def _run_on_ray(
     from surg.execution.cluster import connected
     from surg.search.resource_request import prepare_resource_request
 
+    deadline = time.monotonic() + (math.inf if budget.seconds is None else budget.seconds)
     scratch = record.folder / "ray"
     cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
     request = prepare_resource_request(record.definition, budget.gpu_share, budget.concurrency)
     ray_cleanup.enter_context(connected())
     # These import Ray, which must see the environment that connecting has set.
+    from surg.execution.autoscaling import wait_for_nodes
     from surg.execution.pool import Pool
     from surg.execution.tuning import tune_trials
 
-    pool = Pool(request, driver.precision, scratch, report, driver.give_up)
-    driver.concurrency = pool.concurrency
-    os.environ["TUNE_MAX_PENDING_TRIALS_PG"] = str(pool.concurrency)
+    resources = wait_for_nodes(request, deadline - time.monotonic())
+    seconds_left = deadline - time.monotonic()
+    if seconds_left <= 0:
+        return
+    concurrency = budget.concurrency or MAX_WORKERS
+
+    def max_trials() -> int:
+        return int(min(concurrency, driver.remaining_trials()))
+
+    pool = Pool(resources, max_trials, driver.precision, scratch, report)
     cleanup.callback(pool.close)
-    tune_trials(driver, pool.broker, scratch)
+    tune_trials(driver, pool, concurrency, seconds_left, scratch)
 
 
 @contextmanager

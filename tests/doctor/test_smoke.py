@@ -7,39 +7,14 @@ import torch
 
 from surg.doctor.checks import run_checks
 from surg.doctor.smoke import check_cluster, describe_all_reduce, installed_versions, node_checks
-from surg.errors import UserError
-from surg.execution.all_reduce import AllReduceResult, RankResult, choose_worker_group
-from surg.execution.resources import WorkerResources
+from surg.execution.all_reduce import AllReduceResult, RankResult
 
-HEAD = {"CPU": 0}
-GPU_NODE = {"CPU": 16, "GPU": 4}
 GOOD = RankResult("a", "nccl", True, 0.01)
 
 
 def run_node_check(topic, gpus=0, **versions):
     checks = node_checks("node", gpus, installed_versions() | versions, "probes/test")
     return run_checks({topic: checks[topic]})[topic]
-
-
-@pytest.mark.parametrize(
-    ("live", "capacity", "workers", "expected"),
-    [
-        ([HEAD, GPU_NODE, GPU_NODE], [GPU_NODE] * 8, None, (8, WorkerResources(4, 1))),
-        ([HEAD], [GPU_NODE] * 8, None, (2, WorkerResources(4, 1))),
-        ([HEAD], [GPU_NODE] * 8, 12, (12, WorkerResources(4, 1))),
-        ([{"CPU": 4}], [{"CPU": 4}], None, (2, WorkerResources(2, 0))),
-        ([{"CPU": 4, "GPU": 1}], [{"CPU": 4, "GPU": 1}], None, (1, WorkerResources(4, 1))),
-    ],
-)
-def test_the_worker_group_fills_the_nodes_or_wakes_the_autoscaler(
-    live, capacity, workers, expected
-):
-    assert choose_worker_group(live, capacity, workers) == expected
-
-
-def test_a_worker_group_that_can_never_fit_is_refused():
-    with pytest.raises(UserError, match="never hold"):
-        choose_worker_group([GPU_NODE], [GPU_NODE], 5)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from surg.execution.head import free_port
+from surg.execution.local import free_port
 from tests.support import TINY_OPTIONS, command, environment, surg, surg_json
 
 SIOCSIFFLAGS = 0x8914  # the ioctl that sets a network interface's flags

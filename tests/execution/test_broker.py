@@ -3,12 +3,23 @@ import asyncio
 import pytest
 
 from surg.execution.broker import Broker
-from surg.execution.task import Outcome, Task
+from surg.execution.task import Outcome, Task, Validation
 
 
-def make_task(number, lr):
+def make_task(number, lr=0):
     values = {"seed": 0, "base.lr": lr, "fuse.top_k": number}
     return Task(number=number, pipeline="", values=values, dataset_id="", metric="")
+
+
+def step(broker, task):
+    """Start what a trial's actor does: steps, until one returns a validation or an outcome."""
+
+    async def until_an_event():
+        while (event := await broker.step(str(task.number), task)) is None:
+            pass
+        return event
+
+    return asyncio.create_task(until_an_event())
 
 
 async def let_tasks_run():
@@ -31,9 +42,9 @@ def test_a_trial_goes_to_the_worker_that_holds_its_features():
 
         workers = [asyncio.create_task(work(worker)) for worker in range(3)]
         await let_tasks_run()
-        await asyncio.gather(*(broker.run(make_task(number, number)) for number in range(3)))
+        await asyncio.gather(*(step(broker, make_task(number, number)) for number in range(3)))
         for number, lr in enumerate([2, 0, 1, 1], 3):
-            await broker.run(make_task(number, lr))
+            await step(broker, make_task(number, lr))
         broker.limit_single_workers(0)
         await asyncio.gather(*workers)
         return worker_of
@@ -43,18 +54,23 @@ def test_a_trial_goes_to_the_worker_that_holds_its_features():
     assert [worker_of[n] for n in (3, 4, 5, 6)] == [worker_of[n] for n in (2, 0, 1, 1)]
 
 
-def test_a_waiting_trial_holds_no_worker_and_an_idle_worker_is_released():
+def test_a_trial_asks_for_no_worker_until_its_shared_stage_ends(monkeypatch):
+    monkeypatch.setattr("surg.execution.broker.FIRST_WAIT_SECONDS", 0.01)
+
     async def scenario():
-        broker = Broker(None, idle_seconds=0.05)
-        trial = asyncio.create_task(broker.run(make_task(0, 0)))
+        broker = Broker(None, idle_seconds=0.2)
+        first, second = step(broker, make_task(0)), step(broker, make_task(1))
         await broker.exchange(0, "float32", None)
-        waiting = Outcome(waiting=True, seconds=1)
-        assert await broker.exchange(0, "float32", waiting) is None
-        assert broker.workload().single_tasks == 0
-        broker.announce_stage_end()
+        broker.set_stage(0, "base")
         await broker.exchange(1, "float32", None)
-        broker.finish(1, Outcome(computed=["fuse"], seconds=2))
-        return await trial
+        waiting = Outcome(waiting_for="base", seconds=1)
+        assert await broker.exchange(1, "float32", waiting) is None, "the idle worker is released"
+        assert broker.workload().single_tasks == 1
+        broker.set_stage(0, "")
+        await broker.exchange(2, "float32", None)
+        broker.finish(2, Outcome(computed=["fuse"], seconds=2))
+        first.cancel()
+        return await second
 
     assert asyncio.run(scenario()) == Outcome(computed=["fuse"], seconds=3)
 
@@ -63,13 +79,12 @@ def test_a_waiting_trial_holds_no_worker_and_an_idle_worker_is_released():
 def test_a_trial_whose_actor_was_lost_keeps_its_work(finishes_first):
     async def scenario():
         broker = Broker("float32", idle_seconds=60)
-        task = make_task(0, 0)
-        lost_call = asyncio.create_task(broker.run(task))
+        lost_call = step(broker, make_task(0))
         await broker.exchange(0, "float32", None)
         lost_call.cancel()
         if finishes_first:
             broker.finish(0, Outcome(computed=["base"]))
-        new_call = asyncio.create_task(broker.run(task.model_copy(update={"requeued": True})))
+        new_call = step(broker, make_task(0))
         await let_tasks_run()
         assert broker.workload().single_tasks == (0 if finishes_first else 1)
         broker.finish(0, Outcome(computed=["base"]))
@@ -78,19 +93,41 @@ def test_a_trial_whose_actor_was_lost_keeps_its_work(finishes_first):
     assert asyncio.run(scenario()).computed == ["base"]
 
 
-def test_the_first_results_wait_until_every_trial_actor_has_started():
+def test_a_further_step_continues_a_training_and_an_end_stops_it():
     async def scenario():
-        broker = Broker("float32", idle_seconds=60, concurrency=2)
-        first = asyncio.create_task(broker.run(make_task(0, 0)))
-        await broker.exchange(0, "float32", None)
-        broker.finish(0, Outcome())
-        finished_early, _ = await asyncio.wait([first], timeout=0.2)
-        second = asyncio.create_task(broker.run(make_task(1, 0)))
-        await asyncio.wait_for(first, 2)
-        second.cancel()
-        return finished_early
+        broker = Broker("float32", idle_seconds=60)
+        decisions = []
 
-    assert asyncio.run(scenario()) == set()
+        async def work():
+            await broker.exchange(0, "float32", None)
+            for share in (0.25, 0.5):
+                decisions.append(await broker.should_stop(0, Validation("base", share, 60)))
+            broker.finish(0, Outcome(pruned=True, seconds=5))
+
+        worker = asyncio.create_task(work())
+        shares = [(await step(broker, make_task(0))).share for _ in range(2)]
+        assert (shares, decisions) == ([0.25, 0.5], [False])
+        outcome = await broker.end("0")
+        await worker
+        return outcome, decisions
+
+    assert asyncio.run(scenario()) == (Outcome(pruned=True, seconds=5), [False, True])
+
+
+def test_a_lost_workers_trial_remembers_its_checkpoint_over_retries():
+    async def scenario():
+        broker = Broker("float32", idle_seconds=60)
+        for worker in range(2):
+            attempt = step(broker, make_task(0))
+            await broker.exchange(worker, "float32", None)
+            if worker == 0:
+                broker.report_checkpoint(worker)
+            broker.remove_worker(worker, "killed")
+            assert (await attempt).can_retry
+        return await broker.end("0")
+
+    outcome = asyncio.run(scenario())
+    assert outcome.worker_lost and outcome.has_checkpoint
 
 
 def test_an_outcome_keeps_the_field_names_that_studies_store():

@@ -21,6 +21,10 @@ GPU_NODE = {"CPU": 32, "GPU": 4}
         ([HEAD, GPU_NODE], ResourceRequest(light=True), WorkerResources(1, 0.25), 16),
         ([HEAD, GPU_NODE], ResourceRequest(light=True, group_size=2), WorkerResources(4, 1), 4),
         ([{"CPU": 2, "GPU": 1}], ResourceRequest(light=True), WorkerResources(0, 0.25), 4),
+        # Each GPU holds two such shares, though four GPUs add up to ten.
+        ([GPU_NODE], ResourceRequest(gpu_share=0.4), WorkerResources(1, 0.4), 8),
+        ([GPU_NODE], ResourceRequest(gpu_share=0.6), WorkerResources(2, 0.6), 4),
+        ([GPU_NODE], ResourceRequest(gpu_share=0.1), WorkerResources(0, 0.1), 40),
         ([GPU_NODE], ResourceRequest(gpu_share=0), WorkerResources(8, 0), 4),
     ],
 )

@@ -11,13 +11,21 @@ from contextlib import ExitStack, closing
 import psycopg
 import pytest
 
-from benchmarks.faults import TARGETS, count_losses, run_with_kills
+from benchmarks.faults import count_losses, run_with_kills
 from surg.engine.cache import StageCache
 from surg.engine.storage import shared_storage
 from surg.errors import BusyError
 from surg.search.study_storage import studies
-from tests import services
-from tests.execution.watching import mlflow_differences, start, wait_for
+from tests import services, standin
+from tests.execution.clusters import TwoNodes
+from tests.execution.watching import (
+    mlflow_differences,
+    stage_starts,
+    standin_arguments,
+    start,
+    trials_of,
+    wait_for,
+)
 from tests.support import TINY_OPTIONS, command, make_tiny, surg
 
 pytestmark = pytest.mark.slow
@@ -34,11 +42,13 @@ def cluster(tmp_path_factory):
     with ExitStack() as stack:
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         patch.setenv("SURG_HOME", str(folder / "node-0"))
+        patch.setenv("PYTHONPATH", standin.install(folder))
+        patch.syspath_prepend(folder)
         shared = {
             "SURG_STUDY_URL": stack.enter_context(services.postgres()),
             "SURG_STORAGE": stack.enter_context(services.object_store(folder)),
         }
-        nodes = stack.enter_context(closing(services.TwoNodes(folder)))
+        nodes = stack.enter_context(closing(TwoNodes(folder)))
         yield nodes, shared | {"RAY_ADDRESS": nodes.address, "SURG_HOME": str(nodes.homes[0])}
 
 
@@ -113,7 +123,7 @@ def test_a_two_worker_sweep_loses_a_node_finishes_and_promotes(
         try:
             wait_for(lambda: checkpoints() or driver.poll() is not None)
             assert checkpoints(), "the base stage must still be training"
-            nodes.lose_node()
+            nodes.replace_node("lost")
             assert "already running" in cli_at(tmp_path / "other", *arguments, status=2).err
             wait_for(lambda: "MLflow does not answer" in (tmp_path / "log").read_text())
             reserved.close()
@@ -138,8 +148,9 @@ def test_a_two_worker_sweep_loses_a_node_finishes_and_promotes(
 
 def test_kills_lose_nothing(nodes, cli):
     arguments = ["sweep", "dwf", *TINY_OPTIONS, "--name", "kills"]
+    targets = ["worker SIGTERM", "driver SIGKILL"]
     seen, _ = run_with_kills(
-        nodes, arguments, "kills", TARGETS[::-1], random.Random(1), max_pause_seconds=1
+        nodes, arguments, "kills", targets, random.Random(1), max_pause_seconds=1
     )
     losses = count_losses(arguments, "kills", seen)
     assert len(seen) > 0
@@ -149,3 +160,29 @@ def test_kills_lose_nothing(nodes, cli):
     freed = json.loads(cli("cache", "prune", "--shared", "--json").out)
     assert freed["removed"] > 0
     assert json.loads(cli("cache", "status", "--shared", "--json").out)["freeable_bytes"] == 0
+
+
+@pytest.mark.parametrize("how", ["SIGTERM", "drained"])
+def test_a_preempted_trial_continues_elsewhere_from_its_checkpoint(
+    nodes, tmp_path, monkeypatch, how
+):
+    """Each node starts a training of ten minutes. Only one that is resumed ends sooner."""
+    monkeypatch.setenv(standin.LOG_VARIABLE, str(tmp_path / "log"))
+    settings = {"train.fault": "checkpoint", "train.seconds": 600}
+    trials = [{"train.x": 0.1 if how == "SIGTERM" else 0.2}]
+    baseline = {"train.x": 0.3 if how == "SIGTERM" else 0.4}
+    arguments = standin_arguments(
+        tmp_path, how, set=settings, baseline=baseline, configurations=trials
+    )
+
+    def checkpoints():
+        return [line for line in stage_starts(tmp_path) if line.stage == "checkpoint"]
+
+    with start("surg", *arguments, "--trials", 2) as driver:
+        try:
+            wait_for(lambda: len(checkpoints()) == 2)
+            nodes.replace_node(how)
+            wait_for(lambda: any(trial.state == "COMPLETE" for trial in trials_of(how)), 120)
+        finally:
+            driver.terminate()
+    assert len(checkpoints()) == 2, "no training started over"

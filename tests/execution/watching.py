@@ -3,6 +3,9 @@
 import signal
 import subprocess
 import time
+from typing import NamedTuple
+
+import yaml
 
 from surg.search.record import open_sweep, sweep_names
 from surg.tracking.runs import IDENTITY_TAG
@@ -58,3 +61,25 @@ def mlflow_differences(name):
     if logged != expected:
         problems.append(f"MLflow has {logged}, not {expected}")
     return problems
+
+
+class StageStart(NamedTuple):
+    """A line of the log that the stand-in pipeline writes."""
+
+    stage: str
+    setting: str  # `x` for train, `fault` for evaluate
+    pid: str
+    gpus: str
+
+
+def stage_starts(folder):
+    log = folder / "log"
+    lines = log.read_text().splitlines() if log.exists() else []
+    return [StageStart(*line.split()) for line in lines]
+
+
+def standin_arguments(folder, name="s", **space):
+    """Write a space for the stand-in pipeline, and return the arguments that sweep it."""
+    content = {"recipe": "standin", "objective": {"metric": "val/score"}} | space
+    (folder / "space.yaml").write_text(yaml.safe_dump(content))
+    return ["sweep", folder / "space.yaml", "--data", "tiny", "--name", name]

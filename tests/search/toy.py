@@ -1,5 +1,7 @@
 """A toy pipeline of three instant stages, and helpers that run a sweep without Ray."""
 
+from functools import partial
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
@@ -114,7 +116,7 @@ def drive(
     """Run a sweep's driver, with `work` in place of Ray's workers, and return the record.
 
     Running trials finish in a seeded, random order. After `crash_after` of them the driver stops,
-    and leaves the running ones unfinished.
+    and leaves the running ones unfinished. If a task validates, `work` also gets `should_stop`.
     """
     rng = np.random.default_rng(0)
     running = []
@@ -122,13 +124,14 @@ def drive(
     with open_as_driver(name, definition) as record:
         no_mlflow = SimpleNamespace(queue_trial=lambda trial: None)
         driver = Driver(record, Budget(trials=trials, **budget), no_mlflow, ignore_progress)
-        driver.concurrency = workers
-        while not (driver.is_done() or driver.should_stop()):
-            running += iter(driver.next_task, None)
+        while not (driver.is_done() or driver.failure):
+            running += islice(iter(driver.next_task, None), workers - len(running))
             if finished_count == crash_after:
                 break
             task = running.pop(rng.integers(len(running)))
-            driver.finish(task.number, work(task))
+            should_stop = partial(driver.is_behind, task.number)
+            outcome = work(task, should_stop) if task.validate_at else work(task)
+            driver.finish(task.number, outcome)
             finished_count += 1
     return record
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from surg.engine.dotted_keys import Values
-from surg.engine.pruner import Threshold
+from surg.execution.task import Validation
 from surg.search.definition import Definition
 from surg.search.trial import Trial
 
@@ -42,25 +42,23 @@ class PruningThresholds:
         for stage, seconds in trial.outcome.stage_seconds.items():
             self._longest_seconds[stage] = max(seconds, self._longest_seconds.get(stage, 0))
 
-    def for_trial(self, params: Values) -> dict[str, list[Threshold]]:
-        """Return a trial's thresholds, by stage.
-
-        The baseline and listed configurations are validated at the same points, but never pruned.
-        """
+    def validation_points(self) -> dict[str, list[float]]:
+        """Return, by stage, the shares of its training after which a new trial validates."""
         settings = self._settings
         if settings is None:
             return {}
-        can_be_pruned = self._definition.configuration_id(params) not in self._never_pruned
-
-        def lowest_allowed(scores: deque[float]) -> float | None:
-            if not can_be_pruned or len(scores) < settings.after_trials:
-                return None
-            return float(np.percentile(scores, settings.percentile))
-
         return {
-            stage: [
-                (share, lowest_allowed(self._scores[stage, share])) for share in settings.checks
-            ]
+            stage: list(settings.checks)
             for stage in self._stages
             if self._longest_seconds.get(stage, math.inf) >= settings.least_seconds
         }
+
+    def is_behind(self, params: Values, validation: Validation) -> bool:
+        """Return whether a score is below its threshold. No listed configuration's ever is."""
+        settings = self._settings
+        if settings is None or self._definition.configuration_id(params) in self._never_pruned:
+            return False
+        scores = self._scores[validation.stage, validation.share]
+        if len(scores) < settings.after_trials:
+            return False
+        return validation.score < float(np.percentile(scores, settings.percentile))
