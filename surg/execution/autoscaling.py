@@ -15,6 +15,7 @@ from ray.util.placement_group import PlacementGroup
 
 from surg.errors import UserError
 from surg.execution.local import LOCAL_LABEL, ray_program
+from surg.execution.nodes import live_nodes
 from surg.execution.resources import (
     ResourceRequest,
     Resources,
@@ -32,7 +33,7 @@ ONE_CORE = WorkerResources(cpus=1, gpus=0)
 
 def live_resources() -> list[Resources]:
     """Return the resources of each live node."""
-    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return [node.resources for node in live_nodes()]
 
 
 def has_label(name: str) -> bool:
@@ -98,5 +99,5 @@ def _is_launching_nodes() -> bool:
     """Return whether a node may be on its way. Of Ray's interfaces, only `ray status` tells."""
     address = ray.get_runtime_context().gcs_address
     command = [ray_program(), "status", f"--address={address}"]
-    status = subprocess.run(command, capture_output=True, text=True).stdout
-    return "(no pending nodes)" not in status
+    status = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    return status.returncode == 0 and "(no pending nodes)" not in status.stdout

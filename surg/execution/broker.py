@@ -25,12 +25,12 @@ class _Trial:
     validation: asyncio.Future[Validation] = field(default_factory=asyncio.Future)
     decision: asyncio.Future[bool] = field(default_factory=asyncio.Future)
     awaits_decision: bool = False
+    has_ended: bool = False  # in Tune
     transient_errors: int = 0
 
-    def decide(self, stop: bool) -> None:
-        if self.awaits_decision:
-            self.awaits_decision = False
-            self.decision.set_result(stop)
+    @property
+    def is_waiting(self) -> bool:
+        return self.reply.done() and self.outcome.waiting_for is not None
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Workload:
 
     single_tasks: int  # tasks that have a single worker, or wait for one
     group_sizes: list[int]  # of each worker group that is running or waited for
+    waiting_trials: int  # for a shared stage
     started_workers: set[int]
     progress: list[tuple[str, int, int]]  # (label, done, total), reported since the last call
     refusal: str | None  # why a worker cannot run on its node
@@ -73,6 +74,7 @@ class Broker:
         self._single_queue: deque[_Trial] = deque()
         self._group_queue: list[tuple[int, _Trial]] = []  # (group size, trial)
         self._group_sizes: dict[str, int] = {}  # by the key of the stage that needs the group
+        self._handed_over: set[str | None] = set()  # those keys, until their stages end
 
         # These are by worker id.
         self._assigned: dict[int, _Trial] = {}
@@ -92,7 +94,9 @@ class Broker:
         A trial outlives its Tune actor, so a restarted actor finds the same work.
         """
         trial = self._trials.setdefault(trial_id, _Trial(task))
-        trial.decide(stop=False)
+        if trial.awaits_decision:
+            trial.awaits_decision = False
+            trial.decision.set_result(False)
         attempt = trial.attempt = trial.attempt or asyncio.create_task(self._attempt(trial))
         events: list[asyncio.Future[Any]] = [attempt, trial.validation]
         await asyncio.wait(events, timeout=STEP_SECONDS, return_when=asyncio.FIRST_COMPLETED)
@@ -107,18 +111,22 @@ class Broker:
             trial.attempt = None
         return trial.outcome
 
-    async def end(self, trial_id: str) -> Outcome | None:
+    async def end(self, trial_id: str, failed: bool = False) -> Outcome | None:
         """Forget a trial that Tune has ended, and return its outcome if it has one.
 
-        If the trial was waiting at a validation, its training stops there.
+        If its training is still running, that stops at its current or its next validation.
         """
         trial = self._trials.pop(trial_id, None)
-        if trial and trial.attempt and trial.awaits_decision:
-            trial.decide(stop=True)
+        if trial is None:
+            return None
+        trial.has_ended = True
+        if not trial.decision.done():
+            trial.decision.set_result(True)
+        if trial.attempt and trial.awaits_decision and not failed:
             await trial.attempt
             return trial.outcome.model_copy(update={"pruned": True, "error": None})
-        is_running = trial and trial.attempt and not trial.attempt.done()
-        return trial.outcome if trial and not is_running else None
+        is_running = trial.attempt and not trial.attempt.done()
+        return None if is_running else trial.outcome
 
     async def _attempt(self, trial: _Trial) -> None:
         """Pass a trial from worker to worker until it ends. While it waits, it holds none."""
@@ -141,24 +149,26 @@ class Broker:
                 return
 
     def _is_computing(self, stage_key: str) -> bool:
-        return stage_key in self._stage_keys.values() or stage_key in self._group_sizes
+        return stage_key in self._stage_keys.values() or stage_key in self._handed_over
 
     async def _run_on_worker(self, trial: _Trial, handover: tuple[str, int] | None) -> Outcome:
         """Queue a trial for a single worker, or for the worker group that `handover` asks for."""
-        trial.reply = asyncio.Future()
         stage_key, size = handover or ("", 1)
+        if size > 1 and stage_key in self._group_sizes:  # another trial has a group for this stage
+            return Outcome(waiting_for=stage_key)
+        trial.reply = asyncio.Future()
         if size == 1:
             self._single_queue.append(trial)
             self._dispatch()
             return await trial.reply
-        if stage_key in self._group_sizes:  # another trial already has a group for this stage
-            return Outcome(waiting_for=stage_key)
         self._group_sizes[stage_key] = size
+        self._handed_over.add(stage_key)
         self._group_queue.append((size, trial))
         try:
             return await trial.reply
         finally:
             del self._group_sizes[stage_key]
+            self._handed_over.discard(stage_key)
 
     def _dispatch(self) -> None:
         """Give each queued trial to the idle worker most likely to hold its features."""
@@ -213,14 +223,18 @@ class Broker:
     async def should_stop(self, worker_id: int, validation: Validation) -> bool:
         """Pass a worker's validation to Tune, and return whether its scheduler stops the trial."""
         trial = self._assigned[worker_id]
+        if trial.has_ended:
+            return True
         trial.decision = asyncio.Future()
         trial.validation.set_result(validation)
         return await trial.decision
 
-    def set_stage(self, worker_id: int, stage_key: str) -> None:
-        """Record which heavy stage a worker is computing. An empty key means none."""
+    def start_stage(self, worker_id: int, stage_key: str) -> None:
         if worker_id in self._assigned:
             self._stage_keys[worker_id] = stage_key
+
+    def end_stage(self, worker_id: int) -> None:
+        self._handed_over.discard(self._stage_keys.pop(worker_id, None))
 
     def report_checkpoint(self, worker_id: int) -> None:
         if trial := self._assigned.get(worker_id):
@@ -234,15 +248,15 @@ class Broker:
 
     def finish(self, worker_id: int, outcome: Outcome) -> None:
         """Pass a worker's outcome to its trial. Of a group's ranks, only the first call counts."""
-        self._stage_keys.pop(worker_id, None)
+        self.end_stage(worker_id)
         if trial := self._assigned.pop(worker_id, None):
             trial.reply.set_result(outcome)
 
     def remove_worker(self, worker_id: int, cause: str) -> bool:
-        """Drop a worker whose trainer has ended, and return whether it had ever started."""
+        """Drop a worker whose trainer has ended, and return whether it or another works."""
         self._release(worker_id)
         self.finish(worker_id, Outcome(worker_lost=True, traceback=cause))
-        return worker_id in self._started
+        return worker_id in self._started or bool(self._last_recipe)
 
     def limit_single_workers(self, count: int) -> None:
         """Release the single workers beyond this number as they become idle."""
@@ -257,6 +271,7 @@ class Broker:
         return Workload(
             single_tasks=len(self._single_queue) + busy_single_workers,
             group_sizes=list(self._group_sizes.values()),
+            waiting_trials=sum(trial.is_waiting for trial in self._trials.values()),
             started_workers=self._started,
             progress=progress,
             refusal=self._refusal,

@@ -16,7 +16,7 @@ import psutil
 from surg.cores import allowed_cores
 from surg.digests import json_digest
 from surg.errors import UserError
-from surg.home import state_folder, surg_home
+from surg.home import surg_home
 from surg.quiet import REAL_HOME
 
 # Only for a head that we start: these would break training across nodes.
@@ -51,7 +51,9 @@ def quiet_environment(*options: str) -> dict[str, str]:
     config. So Ray gets a HOME of ours. Each of its workers and jobs imports surg first, which
     restores the user's, with its model caches and credentials.
     """
-    home = state_folder("ray-home")
+    home = surg_home() / "ray-home"  # `state_folder` would claim the home for this machine
+    home.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    home.mkdir(exist_ok=True)
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     environment = os.environ | {
         "HOME": str(home),
@@ -59,6 +61,7 @@ def quiet_environment(*options: str) -> dict[str, str]:
         "RAY_preload_python_modules": "surg.execution.preload",
         "PYTHONUSERBASE": sysconfig.get_config_var("userbase"),
     }
+    environment.setdefault("XDG_CONFIG_HOME", str(Path.home() / ".config"))  # for a job's pip
     if NO_DASHBOARD in options:
         # At its end, each trainer would spend twelve seconds on looking for the dashboard.
         environment["RAY_API_SERVER_ADDRESS"] = "http://127.0.0.1:0"

@@ -69,7 +69,7 @@ class Pool:
         os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = str(int(self._can_grow))
         self._demands = self._cleanup.enter_context(ExitStack())
         self._demanded = Counter[int]()  # like the other counters: trainers, by their size
-        self._last_busy_at = -BUSY_SECONDS
+        self._busy_until = 0.0
         self._last_had_room_at = time.monotonic()
 
         self._worker_ids = itertools.count()
@@ -135,21 +135,19 @@ class Pool:
         return sum(config.size for config in self._trainers.values())
 
     def _ask_for_nodes(self, workload: Workload, without_room: Counter[int]) -> None:
-        """Show an autoscaler the trainers without room, and as many again as are all busy.
+        """Show an autoscaler the trainers without room, and more while all workers are busy."""
+        if workload.waiting_trials:  # new trials would only wait too
+            self._busy_until = 0.0
+        elif workload.single_tasks >= self.slots:
+            self._busy_until = time.monotonic() + BUSY_SECONDS
 
-        Trials that wait for a shared stage keep no worker busy, so they add no node.
-        """
-        if workload.single_tasks >= self.slots:
-            self._last_busy_at = time.monotonic()
-        wanted = without_room
-        if time.monotonic() < self._last_busy_at + BUSY_SECONDS:
-            more_workers = min(self.slots, self._max_trials() - self.slots)
-            wanted = wanted | Counter({1: more_workers})
-        # A demand takes any room that is free, which a trainer that is starting needs.
-        has_free_slots = self._used_slots() < self.slots
-        wanted = Counter({size: n for size, n in wanted.items() if size > 1 or not has_free_slots})
-        started = workload.started_workers
-        if any(config.worker_id not in started for config in self._trainers.values()):
+        wanted = without_room.copy()
+        if time.monotonic() < self._busy_until:
+            wanted[1] = max(wanted[1], min(self.slots, self._max_trials() - self.slots))
+        # A demand would take a free slot, or the one that a starting trainer needs.
+        if self._used_slots() < self.slots:
+            del wanted[1]
+        if any(each.worker_id not in workload.started_workers for each in self._trainers.values()):
             wanted.clear()
 
         if wanted != self._demanded:
@@ -182,7 +180,7 @@ class Pool:
             cause = str(error)
         if self._closing.is_set():
             return
-        had_started = ray.get(self.broker.remove_worker.remote(config.worker_id, cause))
-        self._failed_starts = 0 if had_started else self._failed_starts + 1
+        workers_can_start = ray.get(self.broker.remove_worker.remote(config.worker_id, cause))
+        self._failed_starts = 0 if workers_can_start else self._failed_starts + 1
         if self._failed_starts >= MAX_FAILED_STARTS:
             self.error = self.error or StoppedError(f"No Ray Train worker could start: {cause}")

@@ -68,20 +68,23 @@ class _Searcher(_NotPickled, Searcher):
         number = self._trial_numbers.pop(trial_id)
         outcome = None
         with suppress(ray.exceptions.RayError):  # the pool reports a lost broker
-            outcome = ray.get(self.pool.broker.end.remote(trial_id))
+            outcome = ray.get(self.pool.broker.end.remote(trial_id, failed=error))
         self._lost_starts = 0 if outcome else self._lost_starts + 1
         if self._lost_starts >= MAX_ATTEMPTS:
             self.pool.error = StoppedError(f"Ray lost the actor of {MAX_ATTEMPTS} trials in a row.")
         # Tune does not retry a trial whose actor died between trials. And a training that saves
         # checkpoints between its losses, as on spot nodes, is not their cause.
-        if outcome is None or (outcome.worker_lost and outcome.has_checkpoint and error):
+        if outcome is None or (error and outcome.has_checkpoint):
             self._trials.requeue(number)
             return
         if error and outcome.worker_lost:
             outcome.error = f"Its worker died {MAX_ATTEMPTS} times; it may need more memory."
         elif error and outcome.transient:
             outcome.fatal = True  # a trial that was marked as failed would never run again
-        self._trials.finish(number, outcome)
+        try:
+            self._trials.finish(number, outcome)
+        except Exception as study_error:  # Tune would take it for the trial's, and hide it
+            self.pool.error = study_error
 
     def save(self, checkpoint_path: str) -> None:
         """Save nothing: the Optuna study holds all the state."""

@@ -56,7 +56,7 @@ class WorkerRunner(Runner):
 
     def run_stage(self, node: Node, job: BaseJob) -> None:
         if not node.stage.light:
-            self._broker.set_stage.remote(self._worker_id, node.key(job.parents))
+            self._broker.start_stage.remote(self._worker_id, node.key(job.parents))
         share_checkpoint = job.checkpoint_saved
 
         def share_and_report_checkpoint() -> None:
@@ -72,7 +72,7 @@ class WorkerRunner(Runner):
 
     def _end_stage(self, node: Node) -> None:
         if not node.stage.light:
-            self._broker.set_stage.remote(self._worker_id, "")
+            self._broker.end_stage.remote(self._worker_id)
 
     def _report(self, label: str, done: int, total: int) -> None:
         if done >= total or time.monotonic() > self._reported_at + REPORT_INTERVAL_SECONDS:

@@ -84,9 +84,11 @@ class Driver:
 
     def remaining_trials(self) -> float:
         """Return how many trials are running, or may yet run."""
+        started = len(self._running) + len(self._interrupted)
         if self._is_confirming:
-            return len(self._pending_reruns) + len(self._running) + len(self._interrupted)
-        return self._trial_limit - self._finished_count
+            return started + len(self._pending_reruns)
+        not_started = self._proposer.count_untried() + (self._next_params is not None)
+        return min(started + not_started, self._trial_limit - self._finished_count)
 
     def give_up(self, reason: str) -> None:
         """Make the sweep stop with an error. The first reason is the one reported."""

@@ -61,12 +61,12 @@ def test_a_trial_asks_for_no_worker_until_its_shared_stage_ends(monkeypatch):
         broker = Broker(None, idle_seconds=0.2)
         first, second = step(broker, make_task(0)), step(broker, make_task(1))
         await broker.exchange(0, "float32", None)
-        broker.set_stage(0, "base")
+        broker.start_stage(0, "base")
         await broker.exchange(1, "float32", None)
         waiting = Outcome(waiting_for="base", seconds=1)
         assert await broker.exchange(1, "float32", waiting) is None, "the idle worker is released"
-        assert broker.workload().single_tasks == 1
-        broker.set_stage(0, "")
+        assert (broker.workload().single_tasks, broker.workload().waiting_trials) == (1, 1)
+        broker.end_stage(0)
         await broker.exchange(2, "float32", None)
         broker.finish(2, Outcome(computed=["fuse"], seconds=2))
         first.cancel()
@@ -112,6 +112,40 @@ def test_a_further_step_continues_a_training_and_an_end_stops_it():
         return outcome, decisions
 
     assert asyncio.run(scenario()) == (Outcome(pruned=True, seconds=5), [False, True])
+
+
+def test_a_trial_waits_only_for_the_stage_that_it_shares_with_a_worker_group():
+    async def scenario():
+        broker = Broker("float32", idle_seconds=60)
+        trials = [step(broker, make_task(0)), step(broker, make_task(1))]
+        for _ in trials:
+            await broker.exchange(0, "float32", None)
+            broker.finish(0, Outcome(handover=("base", 2)))
+        await let_tasks_run()
+        assert broker.request_group_task(1, size=2).number == 0
+        assert broker.workload().waiting_trials == 1
+        broker.start_stage(1, "base")
+        broker.end_stage(1)
+        broker.start_stage(1, "incremental-1")
+        return await asyncio.wait_for(broker.exchange(0, "float32", None), 2)
+
+    assert asyncio.run(scenario()).number == 1
+
+
+@pytest.mark.parametrize("is_validating", [False, True])
+def test_a_trial_that_tune_gave_up_on_frees_its_worker_and_is_not_pruned(is_validating):
+    async def scenario():
+        broker = Broker("float32", idle_seconds=60)
+        actor = step(broker, make_task(0))
+        await broker.exchange(0, "float32", None)
+        decision = broker.should_stop(0, Validation("base", 0.5, 60))
+        if is_validating:
+            decision = asyncio.create_task(decision)
+            await actor
+        actor.cancel()
+        return await broker.end("0", failed=True), await asyncio.wait_for(decision, 2)
+
+    assert asyncio.run(scenario()) == (None, True)
 
 
 def test_a_lost_workers_trial_remembers_its_checkpoint_over_retries():

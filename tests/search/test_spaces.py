@@ -1,6 +1,7 @@
 import itertools
 import re
 import warnings
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -8,6 +9,9 @@ from hypothesis import strategies as st
 
 from surg.errors import UserError
 from surg.execution.task import Outcome
+from surg.progress import ignore_progress
+from surg.search.driver import Budget, Driver
+from surg.search.record import open_as_driver
 from surg.search.resource_request import prepare_resource_request
 from surg.search.space import BUILT_IN_SPACES, Parameter, combinations, extreme_configurations
 from surg.search.space_loading import define_sweep, read_space, space_file
@@ -218,3 +222,21 @@ def test_samples_of_a_stepped_range_are_exactly_values_of_its_grid(low, span, st
         draws = (sampler.ask({}, lambda _: True)["x"] for _ in itertools.count())
         assert set(itertools.islice(draws, 10)) <= set(grid)
     assert all(map(parameter.contains, grid))
+
+
+@pytest.mark.parametrize(
+    ("parameter", "remaining"),
+    [({"choices": [0.1, 0.2, 0.3]}, [3, 2, 1]), ({"low": 0, "high": 1}, [5, 4, 3])],
+)
+def test_the_remaining_trials_are_no_more_than_the_space_has(parameter, remaining):
+    """A sweep asks an autoscaler for no more workers than this."""
+    definition = define(params={"knobs.a": parameter}, baseline={"knobs.a": 0.1})
+    counts = []
+    with open_as_driver("s", definition) as record:
+        no_mlflow = SimpleNamespace(queue_trial=lambda trial: None)
+        driver = Driver(record, Budget(trials=5), no_mlflow, ignore_progress)
+        for _ in remaining:
+            task = driver.next_task()
+            counts.append(driver.remaining_trials())
+            driver.finish(task.number, fake_outcome(task))
+    assert counts == remaining

@@ -1,7 +1,9 @@
 """Proposes the configuration of each new trial. Its state is rebuilt from the stored trials."""
 
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from surg.digests import derive_seed
 from surg.engine.dotted_keys import Values
@@ -10,6 +12,18 @@ from surg.search.space import combinations
 from surg.search.strategy.cost_aware import CostAwareSearch
 from surg.search.strategy.sampling import Observation, SpaceSampler
 from surg.search.trial import Trial
+
+MAX_COUNTED_CONFIGURATIONS = 256
+
+
+def _configuration_ids_if_few(definition: Definition) -> set[str] | None:
+    space = definition.space
+    if not all(parameter.is_finite() for parameter in space.params.values()):
+        return None
+    grid = list(islice(combinations(space.params, definition.values), MAX_COUNTED_CONFIGURATIONS))
+    if len(grid) == MAX_COUNTED_CONFIGURATIONS:
+        return None
+    return {definition.configuration_id(params) for params in [*space.listed_configurations, *grid]}
 
 
 class Proposer:
@@ -32,6 +46,7 @@ class Proposer:
             self._sampler = SpaceSampler(
                 space.sampler, space.params, seed, objective_count=objective_count
             )
+        self._small_space_ids = _configuration_ids_if_few(definition)
         self._tried: set[str] = set()  # configuration ids
         for trial in trials:
             self._mark_tried(trial.params)
@@ -44,6 +59,12 @@ class Proposer:
                 self._mark_tried(params)
                 return params
         return None
+
+    def count_untried(self) -> float:
+        """Return how many configurations are left. In a large space, that is infinite."""
+        if self._small_space_ids is None:
+            return math.inf
+        return len(self._small_space_ids - self._tried)
 
     def tell(self, trial: Trial) -> None:
         """Pass a trial's result to the sampler. An unfinished trial is ignored."""
