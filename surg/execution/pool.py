@@ -24,7 +24,8 @@ from surg.execution.broker import Broker, Workload
 from surg.execution.local import LOCAL_LABEL
 from surg.execution.nodes import DriverSettings, node_selector
 from surg.execution.resources import WorkerResources
-from surg.execution.trainers import WorkerConfig, run_trainer, serve_trials
+from surg.execution.trainers import WorkerConfig, run_trainer
+from surg.execution.worker_start import serve_trials
 from surg.progress import ReportProgress
 
 IDLE_SECONDS = 60.0

@@ -1,6 +1,5 @@
 """Runs one `TorchTrainer`, which serves a sweep's trials and ends with the sweep."""
 
-import gc
 import threading
 import uuid
 from collections.abc import Callable
@@ -12,7 +11,6 @@ import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.backend import Backend, BackendConfig
 
-from surg.errors import UserError
 from surg.execution.autoscaling import demand
 from surg.execution.nodes import DriverSettings
 from surg.execution.resources import WorkerResources
@@ -48,27 +46,6 @@ class _NoProcessGroupConfig(BackendConfig):
     @property
     def backend_cls(self) -> type[Backend]:
         return _SharedGpusBackend
-
-
-def serve_trials(config: WorkerConfig) -> None:
-    """Check this worker's node, and then run the broker's tasks."""
-    # Only a worker should pay for these imports. They create a million long-lived objects, which
-    # the garbage collector need never visit.
-    gc.disable()
-    from surg.execution import worker, worker_group
-    from surg.execution.device import open_device
-
-    gc.freeze()
-    gc.enable()
-    try:
-        if config.settings.probe:
-            config.settings.probe.check()
-        device = open_device(config.resources)
-    except UserError as error:
-        ray.get(config.broker.report_refusal.remote(str(error)))
-        return
-    serve = worker_group.serve if config.size > 1 else worker.serve
-    serve(config, device)
 
 
 def run_trainer(
