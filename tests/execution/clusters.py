@@ -5,7 +5,6 @@ import os
 import shutil
 import time
 from contextlib import suppress
-from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import psutil
@@ -36,7 +35,6 @@ class TwoNodes:
         create_token_if_missing()
         self._folder = folder
         self._cluster = Cluster()
-        self._sockets = TemporaryDirectory()
         self.homes = []
         with patch.dict(os.environ, quiet_environment(NO_DASHBOARD)):
             self._add(include_dashboard=False)
@@ -46,10 +44,9 @@ class TwoNodes:
     def _add(self, **options):
         self.homes.append(self._folder / f"node-{len(self.homes)}")
         variables = {"SURG_HOME": str(self.homes[-1])}
-        # Ray numbers its sockets, and runs out of names after twenty nodes.
-        prefix = f"{self._sockets.name}/{len(self.homes)}"
-        options |= {"raylet_socket_name": f"{prefix}r", "plasma_store_socket_name": f"{prefix}p"}
-        return self._cluster.add_node(num_cpus=1, env_vars=variables, **options)
+        # Ray numbers its sockets and logs up to TMP_MAX, which is only 20.
+        with patch("tempfile.TMP_MAX", 10_000):
+            return self._cluster.add_node(num_cpus=1, env_vars=variables, **options)
 
     def _raylet(self, node):
         return psutil.Process(node.all_processes["raylet"][0].process.pid)
@@ -86,7 +83,6 @@ class TwoNodes:
 
     def close(self):
         self._cluster.shutdown()
-        self._sockets.cleanup()
 
 
 def autoscaling_head(folder, node_resources, max_nodes, idle_seconds):

@@ -3,7 +3,6 @@
 Where it can, a command runs in this process (`cli`), which saves its imports.
 """
 
-import json
 import signal
 import socket
 from collections import Counter
@@ -101,7 +100,8 @@ def test_failed_trials_are_recorded_and_the_sweep_continues(
     configurations = [{"evaluate.fault": fault} for fault in causes]
     configurations.append({"evaluate.x": 0.7, "evaluate.fault": "storage"})
     arguments = sweep_arguments(configurations=configurations)
-    trials = json.loads(cli(*arguments, "--trials", 2, "--json").out)["trials"]
+    cli(*arguments, "--trials", 2)
+    trials = surg_json("status", "s")["trials"]
 
     assert [trial["state"] for trial in trials] == ["COMPLETE", *["FAIL"] * 4, "COMPLETE"]
     assert trials[-1]["value"] == pytest.approx(90)
