@@ -100,7 +100,7 @@ def test_an_entry_of_a_newer_format_is_refused(cached):
 
 def test_a_pruned_stage_leaves_nothing_that_looks_finished(cached):
     changed = plan({"incremental.lr": 0.01})
-    pruner = Pruner([(0.25, None), (0.5, 101.0)])
+    pruner = Pruner([0.25, 0.5], should_stop=lambda share, score: share == 0.5)
     state = PlanState(pruners={"incremental-1": pruner})
     with pytest.raises(PrunedError):
         Runner().advance(changed, state)
@@ -110,7 +110,7 @@ def test_a_pruned_stage_leaves_nothing_that_looks_finished(cached):
 
 def test_checking_a_training_does_not_change_it(cached):
     StageCache().discard(cached["base"])
-    state = PlanState(pruners={"base": Pruner([(0.5, None)])})
+    state = PlanState(pruners={"base": Pruner([0.5], should_stop=lambda share, score: False)})
     Runner().advance(plan(), state)
     assert state.computed == ["base"]
     assert state.entries["base"].digest == cached["base"].digest
