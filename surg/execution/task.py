@@ -54,6 +54,7 @@ class Outcome(BaseModel):
     # The validations made for pruning, by stage: (share of the training, score).
     checks: dict[str, list[tuple[float, float]]] = {}
     pruned: bool = False
+    folds: list["Outcome"] = []  # of a cross-validated trial, whose other fields pool them
     # Set if the next stage needs another number of workers: (that stage's key, the number).
     handover: tuple[str, int] | None = None
     waiting_for: str | None = None  # the key of a stage that another worker is computing

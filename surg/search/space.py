@@ -207,6 +207,8 @@ class Space(Settings):
     """How Optuna proposes values. `grid` takes every combination in order."""
     cost_aware: bool = False
     """Change early, costly stages only when the likely gain justifies their measured cost."""
+    folds: int | None = Field(None, ge=2, le=20)
+    """Cross-validate on this many folds of the train and validation videos."""
     pruning: Pruning | None = None
     """Stop long trainings that lag behind earlier ones. `true` takes the defaults."""
     params: dict[str, Parameter] = {}  # noqa: RUF012

@@ -26,6 +26,7 @@ def promote_sweep(
     model: str | None = None,
     alias: str = CHAMPION,
     force: bool = False,
+    single: bool = False,
     report: ReportProgress = ignore_progress,
 ) -> Promoted:
     """Promote a trial: by default the winner, as `models:/<sweep>@champion`."""
