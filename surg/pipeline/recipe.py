@@ -4,9 +4,9 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, PrivateAttr
+from pydantic import Field, NonNegativeInt, PrivateAttr, field_validator
 
 from surg.data.store.dataset import Dataset
 from surg.engine.dotted_keys import Values
@@ -17,6 +17,7 @@ from surg.engine.user_code.files import code_roots
 from surg.engine.user_code.importer import UserFile
 from surg.errors import UserError
 from surg.metrics.counts import Tables
+from surg.pipeline.folds import with_fold
 from surg.pipeline.user_classes import UserSetting
 from surg.settings import Settings
 from surg.training.device import Precision
@@ -37,8 +38,17 @@ class Recipe(Settings):
     """For training; `auto` takes bfloat16 where the device has it. Scoring is always float32."""
     workers: int = Field(1, ge=1, le=1024)
     """Workers that share each long training of a sweep. `batch_size` stays the global batch."""
+    cv_fold: tuple[NonNegativeInt, Annotated[int, Field(ge=2)]] | None = None
+    """`[i, K]` validates on part i of K of the train and validation videos. `folds` sets it."""
 
     _user_settings: dict[str, UserSetting] = PrivateAttr(default_factory=dict)
+
+    @field_validator("cv_fold")
+    @classmethod
+    def _check_fold_exists(cls, fold: tuple[int, int] | None) -> tuple[int, int] | None:
+        if fold and fold[0] >= fold[1]:
+            raise ValueError(f"{fold[1]} folds are numbered from 0 to {fold[1] - 1}.")
+        return fold
 
     @property
     def user_settings(self) -> dict[str, UserSetting]:
@@ -113,6 +123,8 @@ class Recipe(Settings):
         plan = self.plan(dataset, precision)
         if diagnose:
             plan = plan + self.diagnosis(dataset, plan)
+        if self.cv_fold:
+            plan = with_fold(plan, dataset, *self.cv_fold)
         code = current_code()
         nodes = []
         for node in plan:

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from typing import Self
 
 from PIL import Image
 
@@ -46,3 +47,7 @@ class Stage(BaseStage):
     @abstractmethod
     def run(self, job: StageJob) -> None:
         """Write the outputs into `job.folder`, and any scores into `job.metrics`."""
+
+    def for_all_folds(self) -> Self | None:
+        """Return a stage that all folds of a cross-validation can share, if there is one."""
+        return None

@@ -1,14 +1,19 @@
 """The `data` stage, with which every pipeline starts."""
 
+import json
+from collections.abc import Mapping
 from functools import partial
 from typing import Annotated
 
+import numpy as np
 from pydantic import Field
 
 from surg.data.store.catalog import dataset_by_id
 from surg.data.store.dataset import Dataset
 from surg.data.store.frames import Frames, decode_dataset
+from surg.engine.entry import CacheEntry
 from surg.errors import UserError
+from surg.pipeline.folds import FOLD, SPLITS_FILE
 from surg.pipeline.stage import Node, Stage, StageJob
 from surg.settings import ExternalInput, Settings
 
@@ -57,7 +62,16 @@ def _file_size(frame_count: int, size: tuple[int, int]) -> int:
     return frame_count * height * width * BYTES_PER_PIXEL
 
 
+def open_frames(entries: Mapping[str, CacheEntry]) -> Frames:
+    """Return the frames of the stage `data`, with the splits of any stage `fold`."""
+    frames = Frames(entries["data"].path(FRAMES_FILE))
+    if FOLD in entries:
+        frames.split = np.array(json.loads(entries[FOLD].path(SPLITS_FILE).read_bytes()))
+    return frames
+
+
 def load_frames(job: StageJob) -> Frames:
-    """Return the frames of the parent `data`. Each worker opens them once."""
-    path = job.parents["data"].path(FRAMES_FILE)
-    return job.workspace.get_or_load(("frames", path), lambda: Frames(path))
+    """Return the frames of the job's parents. Each worker opens them once."""
+    fold = job.parents[FOLD].digest if FOLD in job.parents else None
+    key = ("frames", job.parents["data"].path(FRAMES_FILE), fold)
+    return job.workspace.get_or_load(key, lambda: open_frames(job.parents))

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import batched
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import torch
@@ -63,6 +64,9 @@ class Features(Stage):
     @abstractmethod
     def encoder_spec(self) -> EncoderSpec:
         """Return the encoder's spec, without loading its weights."""
+
+    def for_all_folds(self) -> Self:
+        return self.model_copy(update={"precision": "float32"})  # some fold scores each frame
 
     def run(self, job: StageJob) -> None:
         assert job.shared_files is not None

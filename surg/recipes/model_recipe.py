@@ -6,7 +6,6 @@ from typing import Any
 
 from surg.continual.scoring import score_split
 from surg.data.store.dataset import Dataset
-from surg.data.store.frames import Frames
 from surg.engine.entry import CacheEntry
 from surg.engine.stage import Plan
 from surg.engine.user_code.importer import is_class_id
@@ -16,7 +15,7 @@ from surg.models.build import BACKBONE_FILE, HEAD_FILE, check_weights_fit, compl
 from surg.models.settings import ModelSettings
 from surg.models.transformers_config import is_transformers_name
 from surg.pipeline.recipe import Recipe
-from surg.recipes.decode import FRAMES_FILE, DataSettings
+from surg.recipes.decode import DataSettings, open_frames
 from surg.recipes.evaluate import POSTPROCESS, Evaluate, load_postprocessor
 from surg.recipes.features import FEATURES
 from surg.recipes.user_code_checks import check_user_code
@@ -49,7 +48,7 @@ class ModelRecipe(Recipe):
         self, segmenter: Any, entries: Mapping[str, CacheEntry], dataset: Dataset, split: str
     ) -> tuple[dict[str, float], Tables]:
         stage, _parents = self._evaluation(dataset)
-        frames = Frames(entries["data"].path(FRAMES_FILE))
+        frames = open_frames(entries)
         scores = score_split(
             lambda rows: segmenter.coarse_logits(frames.images(rows)),
             frames,

@@ -26,7 +26,7 @@ from surg.pipeline.loading import recipe_values
 from surg.pipeline.recipe import Recipe
 from surg.pipeline.runner import Runner
 from surg.progress import ReportProgress, ignore_progress
-from surg.recipes.decode import FRAMES_FILE
+from surg.recipes.decode import open_frames
 from surg.registry.guard import reason_to_refuse
 from surg.registry.lineage import LINEAGE_FILE, Lineage
 from surg.registry.mlflow_model import save_mlflow_model
@@ -184,7 +184,7 @@ def _check_may_replace(
 
 
 def _load_frames(candidate: Candidate) -> Frames:
-    return Frames(candidate.entries["data"].path(FRAMES_FILE))
+    return open_frames(candidate.entries)
 
 
 def _validation_scores(

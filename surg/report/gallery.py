@@ -18,7 +18,7 @@ from surg.engine.entry import DamagedEntryError
 from surg.errors import UserError
 from surg.inference.bundle import open_bundle
 from surg.metrics.accumulator import MetricAccumulator
-from surg.recipes.decode import FRAMES_FILE
+from surg.recipes.decode import open_frames
 from surg.report.contents import Gallery, GalleryFrame
 from surg.search.definition import Definition
 from surg.search.trial import Trial
@@ -45,7 +45,7 @@ def build_gallery(definition: Definition, trial: Trial) -> Gallery:
         try:
             dataset = definition.dataset()
             definition.recipe(trial.params).package(entries, dataset, Path(folder))
-            frames = Frames(entries["data"].path(FRAMES_FILE))
+            frames = open_frames(entries)
         except (KeyError, DamagedEntryError, UserError):
             return Gallery(
                 note="The winner's model or data is no longer here. Rebuild it with the command "

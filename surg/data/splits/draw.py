@@ -56,7 +56,7 @@ def draw_splits(
         for index, video in enumerate(videos)
         if folds and video.source not in published_folds and video.split != "test"
     ]
-    drawn_folds = _draw_folds([videos[index] for index in needs_fold], fold_count, seed)
+    drawn_folds = draw_folds([videos[index] for index in needs_fold], fold_count, seed)
     fold_of_video = dict(zip(needs_fold, drawn_folds, strict=True))
 
     def given_split_in_fold(fold: int, index: int) -> str | None:
@@ -135,7 +135,7 @@ def _draw_missing_splits(
     return splits
 
 
-def _draw_folds(videos: Sequence[VideoSummary], fold_count: int, seed: int) -> list[int]:
+def draw_folds(videos: Sequence[VideoSummary], fold_count: int, seed: int) -> list[int]:
     """Return the fold in which each video is held out."""
     if not videos:
         return []

@@ -6,12 +6,11 @@ from typing import Any
 
 from surg.data.phantom import find_dataset
 from surg.data.store.dataset import Dataset
-from surg.data.store.frames import Frames
 from surg.engine.entry import CacheEntry
 from surg.engine.stage import Plan
 from surg.inference.bundle import write_bundle
 from surg.metrics.counts import Tables
-from surg.recipes.decode import FRAMES_FILE
+from surg.recipes.decode import open_frames
 from surg.recipes.rosis.planner import CROSS, CROSS_SHARED, RoSISPlanner
 from surg.recipes.rosis.presets import PRESETS
 from surg.recipes.rosis.settings import RoSISSettings
@@ -72,7 +71,7 @@ class RoSIS(RoSISSettings):
     def score_packaged(
         self, segmenter: Any, entries: Mapping[str, CacheEntry], dataset: Dataset, split: str
     ) -> tuple[dict[str, float], Tables]:
-        frames = Frames(entries["data"].path(FRAMES_FILE))
+        frames = open_frames(entries)
         scores = score_segmenter(segmenter, dataset, frames, split, self.evaluate.rules)
         return scores.metrics_under(split), scores.counts
 
