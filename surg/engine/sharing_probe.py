@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,6 +16,7 @@ from surg.home.claims import rely_on_drivers_claim
 from surg.home.file_locks import HOW_TO_SHARE_SAFELY, create_locked, is_locked, mount_id
 
 FOLDER = "probes"
+OUTAGE_SECONDS = 60.0  # a worker that starts while the storage is down waits this long
 
 
 @dataclass(frozen=True)
@@ -58,9 +60,13 @@ class SharingProbe:
             )
 
     def _is_in_storage(self) -> bool:
-        with suppress(OSError, UserError):
-            storage = shared_storage()
-            return storage is not None and storage.exists(self.name)
+        deadline = time.monotonic() + OUTAGE_SECONDS
+        while time.monotonic() < deadline:
+            try:
+                storage = shared_storage()
+                return storage is not None and storage.exists(self.name)
+            except (OSError, UserError):
+                time.sleep(1)
         return False
 
 

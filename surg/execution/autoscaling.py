@@ -31,6 +31,10 @@ ONE_GPU = WorkerResources(cpus=0, gpus=1)
 ONE_CORE = WorkerResources(cpus=1, gpus=0)
 
 
+class NodesLateError(UserError):
+    """The time for waiting ran out before the nodes had started."""
+
+
 def live_resources() -> list[Resources]:
     """Return the resources of each live node."""
     return [node.resources for node in live_nodes()]
@@ -86,7 +90,7 @@ def _grow_to_hold(resources: WorkerResources, size: int, deadline: float) -> boo
     with demand(resources, size) as group:
         while not group.wait(2) and resources.count_slots(live_resources()) < size:
             if time.monotonic() > deadline:
-                raise UserError(f"The nodes for {wanted} did not start in time. See `ray status`.")
+                raise NodesLateError(f"No nodes for {wanted} started in time. See `ray status`.")
             if _is_launching_nodes():
                 last_launch_seen = time.monotonic()
             elif time.monotonic() > last_launch_seen + LAUNCH_SECONDS:

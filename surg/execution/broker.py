@@ -74,7 +74,7 @@ class Broker:
         self._single_queue: deque[_Trial] = deque()
         self._group_queue: list[tuple[int, _Trial]] = []  # (group size, trial)
         self._group_sizes: dict[str, int] = {}  # by the key of the stage that needs the group
-        self._handed_over: set[str | None] = set()  # those keys, until their stages end
+        self._handed_over: set[str | None] = set()  # those keys, while their stages are unfinished
 
         # These are by worker id.
         self._assigned: dict[int, _Trial] = {}
@@ -253,7 +253,7 @@ class Broker:
             trial.reply.set_result(outcome)
 
     def remove_worker(self, worker_id: int, cause: str) -> bool:
-        """Drop a worker whose trainer has ended, and return whether it or another works."""
+        """Drop a worker whose trainer has ended. Return False if no worker has managed to start."""
         self._release(worker_id)
         self.finish(worker_id, Outcome(worker_lost=True, traceback=cause))
         return worker_id in self._started or bool(self._last_recipe)

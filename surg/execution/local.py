@@ -16,7 +16,7 @@ import psutil
 from surg.cores import allowed_cores
 from surg.digests import json_digest
 from surg.errors import UserError
-from surg.home import surg_home
+from surg.home import surg_home, unclaimed_folder
 from surg.quiet import REAL_HOME
 
 # Only for a head that we start: these would break training across nodes.
@@ -51,9 +51,7 @@ def quiet_environment(*options: str) -> dict[str, str]:
     config. So Ray gets a HOME of ours. Each of its workers and jobs imports surg first, which
     restores the user's, with its model caches and credentials.
     """
-    home = surg_home() / "ray-home"  # `state_folder` would claim the home for this machine
-    home.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    home.mkdir(exist_ok=True)
+    home = unclaimed_folder("ray-home")
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     environment = os.environ | {
         "HOME": str(home),
@@ -111,10 +109,12 @@ class LocalHead:
     It starts in the background. `options` go to `ray start`, and override those given here.
     """
 
-    def __init__(self, *options: str, variables: dict[str, str] | None = None) -> None:
+    def __init__(
+        self, *options: str, port: int = 0, variables: dict[str, str] | None = None
+    ) -> None:
         os.environ.update(LOCAL_HEAD)
         create_token_if_missing()
-        port = free_port(0)
+        port = port or free_port(0)
         self.address = f"127.0.0.1:{port}"
         defaults = [
             f"--port={port}",

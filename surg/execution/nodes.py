@@ -8,7 +8,6 @@ from typing import Any
 
 import ray
 
-from surg.engine.sharing_probe import SharingProbe
 from surg.engine.storage import VARIABLE, shared_storage
 from surg.execution.resources import Resources
 from surg.home import surg_home
@@ -62,7 +61,6 @@ class DriverSettings:
     home: str = field(default_factory=lambda: str(surg_home()))
     folder: Path = field(default_factory=Path.cwd)  # recipes may name files by relative paths
     variables: dict[str, str] = field(default_factory=_variables_for_workers, repr=False)
-    probe: SharingProbe | None = None  # with which a worker checks that it sees the same files
 
     def apply(self) -> None:
         """Adopt these settings in the current process.

@@ -59,7 +59,8 @@ class Pool:
         self._report = report
 
         self._cleanup = ExitStack()
-        self._settings = DriverSettings(probe=self._cleanup.enter_context(sharing_probe()))
+        self._settings = DriverSettings()
+        self._probe = self._cleanup.enter_context(sharing_probe())
         # On the driver's node, the broker lives as long as the driver does.
         on_this_node = node_selector(self._settings.node_id)
         broker_class = ray.remote(Broker).options(num_cpus=0, label_selector=on_this_node)
@@ -103,7 +104,8 @@ class Pool:
                     self._report(label, done, total)
                 if workload.refusal:
                     self.error = UserError(workload.refusal)
-                self.slots = self._resources.count_slots(live_resources())
+                if self._can_grow:
+                    self.slots = self._resources.count_slots(live_resources())
                 without_room = self._start_trainers(workload)
                 if self._can_grow:
                     self._ask_for_nodes(workload, without_room)
@@ -112,7 +114,7 @@ class Pool:
                 self.error = StoppedError(f"The Ray cluster stopped answering: {error}")
 
     def _start_trainers(self, workload: Workload) -> Counter[int]:
-        """Start the trainers that the workload needs, and return those that have no room."""
+        """Start the trainers that the workload needs. Count, by size, those without room."""
         self._trainers = {
             thread: config for thread, config in self._trainers.items() if thread.is_alive()
         }
@@ -167,7 +169,9 @@ class Pool:
 
     def _start_trainer(self, size: int) -> None:
         worker_id = next(self._worker_ids)
-        config = WorkerConfig(self.broker, worker_id, size, self._resources, self._settings)
+        config = WorkerConfig(
+            self.broker, worker_id, size, self._resources, self._settings, self._probe
+        )
         thread = threading.Thread(target=self._run_trainer, args=[config], daemon=True)
         self._trainers[thread] = config
         thread.start()

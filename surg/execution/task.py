@@ -68,7 +68,7 @@ class Outcome(BaseModel):
 
     @property
     def can_retry(self) -> bool:
-        """Whether it failed for a cause that another attempt may not meet."""
+        """Whether its worker was lost, or its error may go away."""
         return self.worker_lost or (self.transient and not self.fatal)
 
     def including(self, earlier: "Outcome") -> "Outcome":

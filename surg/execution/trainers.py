@@ -11,6 +11,7 @@ import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.backend import Backend, BackendConfig
 
+from surg.engine.sharing_probe import SharingProbe
 from surg.execution.autoscaling import demand
 from surg.execution.nodes import DriverSettings
 from surg.execution.resources import WorkerResources
@@ -28,6 +29,7 @@ class WorkerConfig:
     size: int
     resources: WorkerResources
     settings: DriverSettings
+    probe: SharingProbe | None = None  # with which a worker checks that it sees the same files
 
 
 class _SharedGpusBackend(Backend):

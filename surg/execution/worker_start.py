@@ -19,8 +19,8 @@ def serve_trials(config: WorkerConfig) -> None:
     gc.freeze()
     gc.enable()
     try:
-        if config.settings.probe:
-            config.settings.probe.check()
+        if config.probe:
+            config.probe.check()
         device = open_device(config.resources)
     except UserError as error:
         ray.get(config.broker.report_refusal.remote(str(error)))

@@ -25,6 +25,13 @@ def state_folder(name: str) -> Path:
     Raises:
         UserError: It cannot be created, or another machine uses the home without shared locks.
     """
+    folder = unclaimed_folder(name)
+    claim_home(folder.parent)
+    return folder
+
+
+def unclaimed_folder(name: str) -> Path:
+    """Return a folder of SURG_HOME, as `state_folder` does, without claiming the home."""
     folder = surg_home() / name
     try:
         # Only the owner may enter a home that we create: it holds patient frames.
@@ -34,7 +41,6 @@ def state_folder(name: str) -> Path:
         raise UserError(
             f"Cannot create {folder}: {error.strerror}. Point SURG_HOME at a writable folder."
         ) from error
-    claim_home(folder.parent)
     return folder
 
 

@@ -257,11 +257,16 @@ def _run_on_ray(
     request = prepare_resource_request(record.definition, budget.gpu_share, budget.concurrency)
     ray_cleanup.enter_context(connected())
     # These import Ray, which must see the environment that connecting has set.
-    from surg.execution.autoscaling import wait_for_nodes
+    from surg.execution.autoscaling import NodesLateError, wait_for_nodes
     from surg.execution.pool import Pool
     from surg.execution.tuning import tune_trials
 
-    resources = wait_for_nodes(request, deadline - time.monotonic())
+    try:
+        resources = wait_for_nodes(request, deadline - time.monotonic())
+    except NodesLateError:
+        if time.monotonic() < deadline:
+            raise
+        return  # the budget has ended, as it may at any other point
     seconds_left = deadline - time.monotonic()
     if seconds_left <= 0:
         return

@@ -2,6 +2,7 @@
 
 import pickle
 import socket
+from threading import Timer
 
 import pytest
 
@@ -29,3 +30,25 @@ def test_a_node_with_its_own_home_must_see_the_storage(tmp_path, monkeypatch):
         with pytest.raises(UserError, match=f"{socket.gethostname()} cannot read SURG_STORAGE"):
             probe.check()
     assert not list(tmp_path.glob("storage/probes/*"))
+
+
+def test_a_worker_waits_for_storage_that_is_down_for_a_moment(tmp_path, monkeypatch):
+    storage = tmp_path / "storage"
+    monkeypatch.setenv("SURG_STORAGE", str(storage))
+    with sharing_probe() as probe:
+        monkeypatch.setenv("SURG_HOME", str(tmp_path / "other"))
+        # A link to too long a name gives an input/output error, and not a missing file.
+        outage = tmp_path / "outage"
+        outage.symlink_to("x" * 300)
+        monkeypatch.setenv("SURG_STORAGE", f"file://{outage}")
+        monkeypatch.setattr("surg.engine.sharing_probe.OUTAGE_SECONDS", 0.1)
+        with pytest.raises(UserError, match="cannot read SURG_STORAGE"):
+            probe.check()
+
+        def end_outage():
+            (tmp_path / "link").symlink_to(storage)
+            (tmp_path / "link").replace(outage)
+
+        monkeypatch.setattr("surg.engine.sharing_probe.OUTAGE_SECONDS", 30)
+        Timer(0.5, end_outage).start()
+        probe.check()

@@ -4,12 +4,13 @@ import json
 import os
 import shutil
 import time
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from unittest.mock import patch
 
 import psutil
+import pytest
 
-from surg.execution.cluster import LEAN_TUNE_AND_TRAIN
+from surg.execution.cluster import LEAN_TUNE_AND_TRAIN, connected
 from surg.execution.local import (
     LOCAL_HEAD,
     NO_DASHBOARD,
@@ -19,6 +20,7 @@ from surg.execution.local import (
     free_port,
     quiet_environment,
 )
+from tests import standin
 from tests.support import command
 
 LOGICAL_GPUS = {"RAY_preload_python_modules": "surg.execution.preload,tests.execution.logical_gpus"}
@@ -128,9 +130,20 @@ def autoscaling_head(folder, node_resources, max_nodes, idle_seconds):
         "RAY_CLOUD_INSTANCE_ID": head_id,
         "RAY_NODE_TYPE_NAME": head_type,
     }
-    options = [f"--port={port}", f"--autoscaling-config={folder / 'autoscaler.json'}"]
+    options = [f"--autoscaling-config={folder / 'autoscaler.json'}"]
     options += ["--num-cpus=0", "--num-gpus=0", "--labels=test=true"]  # not the local head's label
-    head = LocalHead(NO_DASHBOARD, *options, variables=variables)
-    head.address = f"127.0.0.1:{port}"
-    head.wait_until_started()
-    return head
+    return LocalHead(NO_DASHBOARD, *options, port=port, variables=variables)
+
+
+@contextmanager
+def connected_head(folder, start_head):
+    """Start a head that knows the stand-in pipeline, and connect this process to it."""
+    with pytest.MonkeyPatch.context() as patcher:
+        patcher.setenv("SURG_HOME", str(folder / "home"))
+        patcher.setenv("PYTHONPATH", standin.install(folder))
+        patcher.syspath_prepend(folder)
+        with closing(start_head()) as head:
+            head.wait_until_started()
+            patcher.setenv("RAY_ADDRESS", head.address)
+            with connected():
+                yield head

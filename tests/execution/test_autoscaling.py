@@ -1,13 +1,12 @@
 """Sweeps on Ray's real autoscaler. As in cluster/aws.yaml, the head has no core and no GPU."""
 
-from contextlib import closing
+from functools import partial
 
 import pytest
 import ray
 
-from surg.execution.cluster import connected
 from tests import standin
-from tests.execution.clusters import autoscaling_head
+from tests.execution.clusters import autoscaling_head, connected_head
 from tests.execution.watching import stage_starts, standin_arguments, start, trials_of, wait_for
 from tests.support import make_tiny
 
@@ -17,14 +16,11 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def head(tmp_path_factory):
     folder = tmp_path_factory.mktemp("head")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SURG_HOME", str(folder / "home"))
-        patch.setenv("PYTHONPATH", standin.install(folder))
-        patch.syspath_prepend(folder)
-        started = autoscaling_head(folder, {"CPU": 1, "GPU": 1}, max_nodes=2, idle_seconds=8)
-        patch.setenv("RAY_ADDRESS", started.address)
-        with closing(started), connected():
-            yield started
+    start_head = partial(
+        autoscaling_head, folder, {"CPU": 1, "GPU": 1}, max_nodes=2, idle_seconds=8
+    )
+    with connected_head(folder, start_head) as head:
+        yield head
 
 
 @pytest.fixture(autouse=True)
@@ -68,3 +64,8 @@ def test_a_request_that_no_node_can_meet_is_refused(cli, monkeypatch):
     arguments = ["sweep", "dwf", "--data", "tiny", "--preset", "demo", "--workers", 4]
     assert "Lower --workers or add nodes" in cli(*arguments, status=2).err
     assert worker_nodes() == []
+
+
+def test_a_timeout_during_the_wait_for_nodes_is_no_refusal(cli):
+    arguments = ["sweep", "dwf", "--data", "tiny", "--preset", "demo", "--workers", 4]
+    assert "too short" in cli(*arguments, "--timeout", 3, status=1).err

@@ -6,7 +6,8 @@ Where it can, a command runs in this process (`cli`), which saves its imports.
 import signal
 import socket
 from collections import Counter
-from contextlib import closing, suppress
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -15,13 +16,15 @@ import pytest
 import ray
 import torch
 
-from surg.execution.cluster import connected
+from surg.errors import UserError
+from surg.execution.all_reduce import choose_worker_group
 from surg.execution.local import NO_DASHBOARD, LocalHead
+from surg.execution.resources import WorkerResources
 from surg.search.driver import Driver
 from surg.search.record import open_sweep
 from surg.tracking.store import connect
 from tests import standin
-from tests.execution.clusters import LOGICAL_GPUS
+from tests.execution.clusters import LOGICAL_GPUS, connected_head
 from tests.execution.watching import (
     mlflow_differences,
     stage_starts,
@@ -42,18 +45,10 @@ RAYS_OWN_PROCESSES = {
 
 @pytest.fixture(scope="module")
 def head(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("head")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SURG_HOME", str(folder / "home"))
-        patch.setenv("PYTHONPATH", standin.install(folder))
-        patch.syspath_prepend(folder)
-        with closing(
-            LocalHead(NO_DASHBOARD, "--num-cpus=4", "--num-gpus=2", variables=LOGICAL_GPUS)
-        ) as head:
-            head.wait_until_started()
-            patch.setenv("RAY_ADDRESS", head.address)
-            with connected():
-                yield head
+    options = (NO_DASHBOARD, "--num-cpus=4", "--num-gpus=2")
+    start_head = partial(LocalHead, *options, variables=LOGICAL_GPUS)
+    with connected_head(tmp_path_factory.mktemp("head"), start_head) as head:
+        yield head
 
 
 @pytest.fixture
@@ -244,3 +239,9 @@ def test_a_gpu_worker_without_cuda_stops_the_sweep_and_names_its_node(
     assert f"CUDA does not work on the node {socket.gethostname()}" in refusal
     assert stage_starts(tmp_path) == []
     assert {trial.state for trial in trials_of("s")} <= {"WAITING"}
+
+
+def test_the_smoke_jobs_worker_group_fills_the_cluster_or_is_refused(head):
+    assert choose_worker_group(None, 5) == (2, WorkerResources(cpus=2, gpus=1))
+    with pytest.raises(UserError, match="never hold more than 2"):
+        choose_worker_group(3, 5)
