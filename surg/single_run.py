@@ -97,7 +97,8 @@ def run_recipe(
     if promotion is None:
         return result
 
-    from surg.registry.promotion import Candidate, promote
+    from surg.registry.candidate import Candidate
+    from surg.registry.promotion import promote
     from surg.registry.trial_stages import TrialStages
 
     model_plan = recipe.full_plan(dataset, precision, diagnose=False)

@@ -30,13 +30,16 @@ def promote(
     ] = None,
     model: Annotated[str | None, Option(help="The model's name. Default: the sweep's.")] = None,
     alias: AliasOption = "champion",
+    single: Annotated[
+        bool, Option("--single", help="Of a cross-validated sweep: one model, not the ensemble.")
+    ] = False,
     force: ForceOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Check a trial's model, score it on the test split, and make it the champion."""
     from surg import api
 
-    promoted = api.promote(sweep, trial=trial, model=model, alias=alias, force=force)
+    promoted = api.promote(sweep, trial=trial, model=model, alias=alias, force=force, single=single)
     if as_json:
         print_json(asdict(promoted))
     else:
@@ -44,9 +47,11 @@ def promote(
 
 
 def print_promotion(promoted: "Promoted", model: str, alias: str) -> None:
-    from surg.registry.model_card import SCORE_COLUMNS, score_rows
+    from surg.registry.model_card import SCORE_COLUMNS, describe_members, forms_table, score_rows
 
     print_table(["%", *SCORE_COLUMNS], score_rows(promoted.metrics))
+    if promoted.forms:
+        print_table(*forms_table(promoted.forms))
     if promoted.verdict:
         print(f"Verdict on test: {promoted.verdict['text']}")
     for remark in promoted.remarks:
@@ -56,6 +61,8 @@ def print_promotion(promoted: "Promoted", model: str, alias: str) -> None:
         version += ", registered earlier"
     subject = "The run's model" if promoted.trial is None else f"Trial {promoted.trial}"
     print(f"{subject} is {promoted.uri} ({version}).")
+    if promoted.members:
+        print(describe_members(promoted.members))
     if promoted.replaced:
         option = "" if alias == "champion" else f" --alias {alias}"
         undo = f"surg models rollback {model}{option}"

@@ -49,6 +49,7 @@ class BaseStage(Settings):
     # A light stage is cheap and belongs to one trial, so it is logged in that trial's run.
     light: ClassVar[bool] = False
     data_parallel: ClassVar[bool] = False  # a long training, which several workers can share
+    prunable: ClassVar[bool] = False  # a training that passes its validation scores to `pruner`
     checkpoints: ClassVar[tuple[str, ...]] = ()  # the outputs that MLflow stores
 
     @abstractmethod

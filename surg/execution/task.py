@@ -1,13 +1,21 @@
 """The messages between a trial and a worker. Every actor loads this, so it imports little."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from surg.engine.user_code.importer import UserFile
 
 LATENCY = "latency_ms"
+
+
+class TimeLimit(BaseModel):
+    """The time in which a trial must finish, and what it has to do besides this task."""
+
+    seconds: float
+    rounds: int = 1  # how many of its folds must run one after another
+    fold_seconds: float = 0.0  # for all rounds, if they take as long as the baseline's
 
 
 class Task(BaseModel):
@@ -26,6 +34,7 @@ class Task(BaseModel):
     precision: str | None = None  # None: the broker fills in the sweep's
     # For pruning, by stage: the shares of its training after which to validate.
     validate_at: dict[str, list[float]] = {}
+    time_limit: TimeLimit | None = None  # if set, a trial that would miss it is pruned
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,8 @@ class Outcome(BaseModel):
     # The validations made for pruning, by stage: (share of the training, score).
     checks: dict[str, list[tuple[float, float]]] = {}
     pruned: bool = False
+    too_slow: bool = False  # it was pruned since it would have missed its time limit
+    only_background: bool = False  # its model predicts no other class
     folds: list["Outcome"] = []  # of a cross-validated trial, whose other fields pool them
     # Set if the next stage needs another number of workers: (that stage's key, the number).
     handover: tuple[str, int] | None = None
@@ -71,6 +82,10 @@ class Outcome(BaseModel):
         """Whether its worker was lost, or its error may go away."""
         return self.worker_lost or (self.transient and not self.fatal)
 
+    def parts(self) -> dict[str, "Outcome"]:
+        """Return each fold's outcome, or else this one, by the prefix of its names in MLflow."""
+        return {f"fold-{index}/": fold for index, fold in enumerate(self.folds)} or {"": self}
+
     def including(self, earlier: "Outcome") -> "Outcome":
         """Return this outcome, with the work of the same trial's earlier attempts added."""
         return self.model_copy(
@@ -81,3 +96,15 @@ class Outcome(BaseModel):
                 "has_checkpoint": earlier.has_checkpoint,
             }
         )
+
+
+class TrialSource(Protocol):
+    """What Tune needs from a sweep's driver."""
+
+    @property
+    def failure(self) -> str | None: ...
+    def next_task(self) -> Task | None: ...
+    def is_done(self) -> bool: ...
+    def is_behind(self, number: int, validation: Validation) -> bool: ...
+    def finish(self, number: int, outcome: Outcome) -> None: ...
+    def requeue(self, number: int) -> None: ...

@@ -6,7 +6,7 @@ finished trials when it is restored.
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import ray
 from ray import tune
@@ -17,21 +17,9 @@ from ray.tune.search import ConcurrencyLimiter, Searcher
 from surg.errors import StoppedError
 from surg.execution.nodes import current_node_id, node_selector
 from surg.execution.pool import Pool
-from surg.execution.task import Outcome, Task, Validation
+from surg.execution.task import Outcome, Task, TrialSource
 
 MAX_ATTEMPTS = 5  # per trial
-
-
-class TrialSource(Protocol):
-    """What Tune needs from a sweep's driver."""
-
-    failure: str | None
-
-    def next_task(self) -> Task | None: ...
-    def is_done(self) -> bool: ...
-    def is_behind(self, number: int, validation: Validation) -> bool: ...
-    def finish(self, number: int, outcome: Outcome) -> None: ...
-    def requeue(self, number: int) -> None: ...
 
 
 class _NotPickled:

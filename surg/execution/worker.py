@@ -11,6 +11,8 @@ import time
 import traceback
 from collections.abc import Callable
 from functools import lru_cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import cast
 
 import ray
@@ -24,11 +26,14 @@ from surg.engine.pruner import PrunedError, Pruner
 from surg.engine.runner import PlanState, WorkerCountError
 from surg.engine.stage import BaseJob, Node, Plan
 from surg.errors import FULL_DISK, BusyError, StoppedError, UserError, is_disk_full
-from surg.execution.latency import measure_latency
-from surg.execution.task import Outcome, Task, Validation
+from surg.execution.task import LATENCY, Outcome, Task, Validation
+from surg.execution.time_limit import SpeedCheck, TooSlowError
 from surg.execution.trainers import WorkerConfig
+from surg.inference.latency import latency_ms
+from surg.inference.loader import load_segmenter
 from surg.metrics.counts import COUNTS_FILE, VideoCounts
 from surg.pipeline.edits import changed_code
+from surg.pipeline.folds import FOLD
 from surg.pipeline.inputs import changed_input
 from surg.pipeline.loading import build_recipe
 from surg.pipeline.recipe import Recipe
@@ -53,10 +58,13 @@ class WorkerRunner(Runner):
         self._broker = config.broker
         self._worker_id = config.worker_id
         self._reported_at = 0.0
+        self.speed_check: SpeedCheck | None = None  # of the current task
 
     def run_stage(self, node: Node, job: BaseJob) -> None:
         if not node.stage.light:
             self._broker.start_stage.remote(self._worker_id, node.key(job.parents))
+        if self.speed_check:
+            self.speed_check.start_stage(is_shared=FOLD not in node.parents)
         share_checkpoint = job.checkpoint_saved
 
         def share_and_report_checkpoint() -> None:
@@ -75,6 +83,8 @@ class WorkerRunner(Runner):
             self._broker.end_stage.remote(self._worker_id)
 
     def _report(self, label: str, done: int, total: int) -> None:
+        if self.speed_check:
+            self.speed_check.check(label, done, total)
         if done >= total or time.monotonic() > self._reported_at + REPORT_INTERVAL_SECONDS:
             self._reported_at = time.monotonic()
             self._broker.report_progress.remote(label, done, total)
@@ -86,6 +96,7 @@ def serve(config: WorkerConfig, device: torch.device) -> None:
     precision = best_precision(device)
     outcome = None
     while task := ray.get(config.broker.exchange.remote(config.worker_id, precision, outcome)):
+        runner.speed_check = task.time_limit and SpeedCheck(task.time_limit)
         outcome = run_task(runner, task, runner.should_stop)
         if outcome.error and device.type == "cuda":
             ray.get(config.broker.finish.remote(config.worker_id, outcome))
@@ -113,8 +124,8 @@ def run_task(runner: Runner, task: Task, should_stop: ShouldStop = lambda _: Fal
         outcome = Outcome(waiting_for=error.args[0])
     except WorkerCountError as error:
         outcome = Outcome(handover=(error.key, error.workers))
-    except PrunedError:
-        outcome = Outcome(pruned=True)
+    except PrunedError as error:
+        outcome = Outcome(pruned=True, too_slow=isinstance(error, TooSlowError))
     except RankLostError:
         raise
     except Exception as error:
@@ -201,12 +212,15 @@ def _collect_results(
     all_metrics = recipe.metrics(state.entries)
     metrics = {name: value for name, value in all_metrics.items() if math.isfinite(value)}
     if task.latency:
-        metrics |= measure_latency(recipe, state.entries, dataset, runner.workspace.device)
-    if task.metric not in metrics:
+        with TemporaryDirectory() as folder:  # it depends on the machine, so it is never cached
+            recipe.package(state.entries, dataset, Path(folder))
+            segmenter = load_segmenter(Path(folder), runner.workspace.device)
+            metrics[LATENCY] = latency_ms(segmenter, dataset)
+    if task.metric not in metrics and not recipe.cv_fold:  # another fold may have the class
         raise ArithmeticError(
             f"The objective {task.metric} is not a number. Is its class in the validation split?"
         )
     # The study stores the counts, so that a verdict needs no cache entry.
     tables = load_file(state.entries["evaluate"].path(COUNTS_FILE))
     counts = VideoCounts.of(tables, dataset.classes, *recipe.old_and_new(dataset))
-    return Outcome(metrics=metrics, counts=counts.pack())
+    return Outcome(metrics=metrics, counts=counts.pack(), only_background=counts.only_background)

@@ -13,6 +13,7 @@ The code's modules use relative imports for one another, and import nothing from
 import json
 import shutil
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -20,6 +21,7 @@ from typing import Any
 from surg.data.store.overlay import PALETTE
 from surg.errors import UserError
 from surg.inference import loader
+from surg.models.postprocess import Postprocessor
 from surg.training.cpu_tuning import limit_threads
 
 FORMAT_VERSION = 2  # in version 1, the code had a class `Segmenter` instead of `SEGMENTER`
@@ -58,7 +60,10 @@ def write_bundle(
 
 
 def _copy_code(modules: Sequence[ModuleType], folder: Path) -> None:
-    """Copy surg's modules, in their subfolders so that their relative imports still work."""
+    """Copy surg's modules, in their subfolders so that their relative imports still work.
+
+    The last one that sets `SEGMENTER` is the bundle's.
+    """
     for module in modules:
         name = module.__name__.removeprefix("surg.")
         copy = folder / f"{name.replace('.', '/')}.py"
@@ -66,6 +71,12 @@ def _copy_code(modules: Sequence[ModuleType], folder: Path) -> None:
         shutil.copy(str(module.__file__), copy)
         if hasattr(module, "SEGMENTER"):
             (folder / "segmenter.py").write_text(f"from .{name} import SEGMENTER\n", "utf-8")
+
+
+def set_postprocessor(folder: Path, postprocessor: Postprocessor) -> None:
+    """Replace the post-processing of a bundle that is being written."""
+    metadata = read_bundle_metadata(folder) | {"postprocess": asdict(postprocessor)}
+    (folder / METADATA_FILE).write_text(json.dumps(metadata, indent=2), "utf-8")
 
 
 def read_bundle_metadata(folder: Path) -> dict[str, Any]:

@@ -1,12 +1,13 @@
 """Scores a split at its annotations' resolution, so that any two models can be compared."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
 from surg.data.store.dataset import Dataset
-from surg.data.store.frames import Frames
+from surg.data.store.frames import Frames, Pixels, Rows
 from surg.data.store.run_length import RunLengthMask
 from surg.digests import json_digest
 from surg.metrics.accumulator import MetricAccumulator
@@ -20,13 +21,28 @@ def native_metrics(
     segmenter: Any, dataset: Dataset, frames: Frames, split: str, report: ReportProgress
 ) -> dict[str, float]:
     """Return the per-frame and pooled metrics that `surg score` would give the model's labels."""
+
+    def label(rows: Rows) -> list[Pixels]:
+        images = [np.asarray(dataset.image(row)) for row in rows.tolist()]
+        return list(segmenter.segment(images))
+
+    return native_metrics_of_labels(label, dataset, frames, split, report)
+
+
+def native_metrics_of_labels(
+    label: Callable[[Rows], list[Pixels]],
+    dataset: Dataset,
+    frames: Frames,
+    split: str,
+    report: ReportProgress,
+) -> dict[str, float]:
+    """Return those metrics for a function that gives the label maps of a batch of rows."""
     rows = frames.rows(split)
     accumulator = MetricAccumulator(dataset.classes, frames.video[rows])
     surface_scores = []
     for start in range(0, len(rows), BATCH_SIZE):
-        batch = rows[start : start + BATCH_SIZE].tolist()
-        predicted = segmenter.segment([np.asarray(dataset.image(row)) for row in batch])
-        for row, labels in zip(batch, predicted, strict=True):
+        batch = rows[start : start + BATCH_SIZE]
+        for row, labels in zip(batch.tolist(), label(batch), strict=True):
             video = frames.video[row]
             truth = np.asarray(dataset.mask(row))
             unlabelled = frames.unlabelled[video]

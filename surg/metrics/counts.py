@@ -56,6 +56,23 @@ class VideoCounts:
         tables["overlaps"] = overlaps(tables.pop("confusion"))
         return cls(names=names, old=old, new=new, videos=videos, tables=tables)
 
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        """Pool the counts of evaluations on different videos."""
+        videos = np.concatenate([part.videos for part in parts])
+        order = videos.argsort()
+        tables = {
+            name: np.concatenate([part.tables[name] for part in parts])[order]
+            for name in parts[0].tables
+        }
+        return replace(parts[0], videos=videos[order].tolist(), tables=tables)
+
+    @property
+    def only_background(self) -> bool:
+        """Whether the model predicted no other class, though the frames show one."""
+        _intersection, true, predicted = self.tables["overlaps"].sum(0)
+        return bool(true[1:].any() and not predicted[1:].any())
+
     def ratios(self, metric: str) -> Ratios | None:
         """Return the videos × ratios × 3 array behind a metric such as `miou` or `iou/hook`.
 

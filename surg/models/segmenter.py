@@ -5,20 +5,34 @@ nothing else of surg.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
 from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..engine.user_code.importer import known_classes, read_bundled_classes
 from .lookup import build_decoder, encoder_class
-from .network import DecoderSpec, EncoderSpec, SegmentationModel, upsampled_argmax
+from .network import Decoder, DecoderSpec, Encoder, EncoderSpec, SegmentationModel, upsampled_argmax
 from .postprocess import Postprocessor
+
+
+def read_encoder(stored_spec: Any, weights: Path) -> Encoder:
+    spec = EncoderSpec.from_json(stored_spec)
+    encoder = encoder_class(spec)(spec)
+    encoder.load_state_dict(load_file(weights))
+    return encoder
+
+
+def read_decoder(stored_spec: Any, weights: Path) -> Decoder:
+    decoder = build_decoder(DecoderSpec.from_json(stored_spec))
+    decoder.load_state_dict(load_file(weights))
+    return decoder
 
 
 class SemanticSegmenter:
@@ -33,12 +47,12 @@ class SemanticSegmenter:
         self.device = device
         self.postprocess = Postprocessor(**metadata["postprocess"])
         known_classes.update(read_bundled_classes(folder))
-        encoder_spec = EncoderSpec.from_json(metadata["backbone"])
-        backbone = encoder_class(encoder_spec)(encoder_spec)
-        head = build_decoder(DecoderSpec.from_json(metadata["head"]))
-        backbone.load_state_dict(load_file(folder / "backbone.safetensors"))
-        head.load_state_dict(load_file(folder / "head.safetensors"))
-        self.model = SegmentationModel(backbone, head).to(device).eval()
+        self.model = self.read_model(folder, metadata).to(device).eval()
+
+    def read_model(self, folder: Path, metadata: Mapping[str, Any]) -> nn.Module:
+        backbone = read_encoder(metadata["backbone"], folder / "backbone.safetensors")
+        head = read_decoder(metadata["head"], folder / "head.safetensors")
+        return SegmentationModel(backbone, head)
 
     def coarse_logits(self, images: Sequence[NDArray[np.uint8]] | NDArray[np.uint8]) -> Tensor:
         """Resize the frames to the network's input size, and return their post-processed logits."""
@@ -60,11 +74,11 @@ class SemanticSegmenter:
     def segment(self, images: Sequence[NDArray[np.uint8]]) -> list[NDArray[np.uint8]]:
         """Return a map of class ids for each frame, at that frame's size."""
         return [
-            self._label_map(logits, image.shape[:2])
+            self.label_map(logits, image.shape[:2])
             for image, logits in zip(images, self.coarse_logits(images), strict=True)
         ]
 
-    def _label_map(self, logits: Tensor, size: tuple[int, int]) -> NDArray[np.uint8]:
+    def label_map(self, logits: Tensor, size: tuple[int, int]) -> NDArray[np.uint8]:
         """Upsample one frame's logits (channels × height × width), and return its class ids."""
         # A channel that never exceeds background cannot do so after bilinear upsampling either.
         exceeds_background = (logits > logits[0]).flatten(1).any(1)

@@ -1,6 +1,6 @@
 """Retrains the head on the blended set, from the cached features of a frozen backbone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import numpy as np
@@ -111,8 +111,10 @@ class RebalanceLearner(Learner):
         sample_count: int,
         channels: Sequence[int],
         schedule: RebalanceSchedule,
+        validate: Callable[[], float | None] = lambda: None,
     ) -> None:
         super().__init__()
+        self._validate = validate
         speed_up_depthwise(head)
         self.head = head
         self.sample_count = sample_count
@@ -121,6 +123,9 @@ class RebalanceLearner(Learner):
         channel_of_class = torch.full((IGNORE + 1,), IGNORE)
         channel_of_class[list(channels)] = torch.arange(len(channels))
         self.register_buffer("channel_of_class", channel_of_class, persistent=False)
+
+    def validate(self) -> float | None:
+        return self._validate()
 
     def batch(self, indices: NDArray[np.int64], rng: np.random.Generator) -> Batch:
         locations = [divmod(index, CHUNK_SIZE) for index in indices.tolist()]

@@ -8,10 +8,12 @@ import torch
 
 from surg.engine.entry import CacheEntry
 from surg.engine.stage import Plan
+from surg.inference.out_of_fold import PREDICTIONS_FILE, PredictionRecorder
 from surg.inference.postprocess_search import PostprocessChoices, choose_postprocessor
 from surg.metrics.counts import COUNTS_FILE
 from surg.models.postprocess import Postprocessor
 from surg.models.weights import save_weights
+from surg.pipeline.folds import FOLD
 from surg.pipeline.stage import Node, Stage, StageJob
 from surg.recipes.decode import load_frames
 from surg.recipes.parents import cached_feature_predictor, load_parent_head, score_and_log
@@ -60,12 +62,16 @@ class Evaluate(Stage):
 
     def run(self, job: StageJob) -> None:
         predict = cached_feature_predictor(job, load_parent_head(job, "head"))
+        if FOLD in job.parents:
+            predict = PredictionRecorder(predict)
         postprocess = load_postprocessor(job.parents.get(POSTPROCESS))
         scores = score_and_log(
             job, lambda rows: postprocess(predict(rows)), self.split, self.channels, self.base_count
         )
         counts = {name: torch.from_numpy(values) for name, values in scores.counts.items()}
         save_weights(job.folder / COUNTS_FILE, counts)
+        if isinstance(predict, PredictionRecorder):
+            predict.save(job.folder / PREDICTIONS_FILE)
 
 
 def evaluation_plan(

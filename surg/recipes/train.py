@@ -35,6 +35,7 @@ class TrainStep(Stage):
     """The settings and the training that the base step and the incremental steps share."""
 
     data_parallel = True
+    prunable = True
     checkpoints = (BACKBONE_FILE, HEAD_FILE)
 
     step: Step

@@ -13,6 +13,17 @@ FORMAT_VERSION = 2  # in version 1, every model came from a sweep
 LINEAGE_FILE = "lineage.json"
 
 
+class ModelForm(BaseModel):
+    """What a cross-validated trial gives as an ensemble, or as a single model."""
+
+    models: int
+    metric: str  # without its split
+    validation: float  # out of fold
+    test: float | None
+    latency_ms: float  # for one frame
+    device: str
+
+
 class Lineage(BaseModel):
     """The trial or run that a model comes from, with its data, settings and scores."""
 
@@ -37,6 +48,8 @@ class Lineage(BaseModel):
     metrics: dict[str, float]
     remarks: list[str] = []  # what a reader of the scores should know
     memory: dict[str, str] = {}  # part → digest; the files are in the memory store
+    members: list[int] = []  # of an ensemble: the trial of each model
+    forms: list[ModelForm] = []  # of a cross-validated trial: as promoted, and the alternative
 
     @property
     def origin(self) -> str:

@@ -33,6 +33,25 @@ def score_rows(metrics: Mapping[str, float]) -> list[list[object]]:
     ]
 
 
+def forms_table(forms: Sequence[Mapping[str, Any]]) -> tuple[list[str], list[list[object]]]:
+    """Return the header and the rows that compare an ensemble with its single model."""
+    metric, device = forms[0]["metric"], forms[0]["device"].upper()
+    header = ["model", f"out-of-fold {metric}", f"test {metric}", f"ms per frame ({device})"]
+    rows: list[list[object]] = []
+    for form in forms:
+        name = f"ensemble of {form['models']}" if form["models"] > 1 else "single (--single)"
+        test = "-" if form["test"] is None else form["test"]
+        rows.append([name, form["validation"], test, round(form["latency_ms"])])
+    rows[0][0] = f"{rows[0][0]}, promoted"
+    return header, rows
+
+
+def describe_members(members: Sequence[int]) -> str:
+    trials = [str(trial) for trial in dict.fromkeys(members)]
+    noun = "trials" if len(trials) > 1 else "trial"
+    return f"It averages {len(members)} models: the folds of {noun} {', '.join(trials)}."
+
+
 def model_card(lineage: Lineage, metadata: Mapping[str, Any], class_ids: Sequence[int]) -> str:
     """Return the card of a model, given its bundle's metadata and the classes that it predicts."""
     classes = []
@@ -72,11 +91,25 @@ def model_card(lineage: Lineage, metadata: Mapping[str, Any], class_ids: Sequenc
         "## Scores",
         score_notes,
         _table(["metric", *SCORE_COLUMNS], score_rows(lineage.metrics)),
+        *_forms_section(lineage),
         "## Lineage",
         _table(["what", "value"], origin.items()),
         "The files `recipe.yaml` and `lineage.json` hold every setting, and each stage's key.",
     ]
     return "\n\n".join(blocks) + "\n"
+
+
+def _forms_section(lineage: Lineage) -> list[str]:
+    if not lineage.forms:
+        return []
+    return [
+        "## Ensemble and single model",
+        *([describe_members(lineage.members)] if lineage.members else []),
+        "Validation is out of fold: each train and validation frame is predicted only by the "
+        "models that were not trained on its video. So it cannot show the gain from averaging "
+        "a trial's folds.",
+        _table(*forms_table([form.model_dump() for form in lineage.forms])),
+    ]
 
 
 def _postprocessing_notes(metadata: Mapping[str, Any]) -> list[str]:

@@ -2,38 +2,31 @@
 
 import math
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from torch import Tensor
-from xxhash import xxh3_128_hexdigest
-
 from surg import __version__
 from surg.data.phantom import PHANTOM_WARNING, is_phantom
-from surg.data.store.dataset import Dataset
-from surg.data.store.frames import Frames, Pixels
 from surg.digests import json_digest
 from surg.engine.dotted_keys import recipe_yaml
-from surg.engine.entry import CacheEntry
-from surg.errors import StoppedError, UserError
+from surg.errors import UserError
 from surg.inference.bundle import open_bundle, read_bundle_metadata
+from surg.inference.latency import latency_ms
 from surg.inference.native_scores import native_metrics, split_digest
 from surg.pipeline.loading import recipe_values
-from surg.pipeline.recipe import Recipe
 from surg.pipeline.runner import Runner
 from surg.progress import ReportProgress, ignore_progress
-from surg.recipes.decode import open_frames
+from surg.recipes.surgcss.base_recipe import ClassIncrementalRecipe
+from surg.registry.candidate import Candidate
 from surg.registry.guard import reason_to_refuse
-from surg.registry.lineage import LINEAGE_FILE, Lineage
+from surg.registry.lineage import LINEAGE_FILE, Lineage, ModelForm
 from surg.registry.mlflow_model import save_mlflow_model
 from surg.registry.model_card import CARD_FILE, model_card
 from surg.registry.teaching import store_memory
 from surg.registry.versions import (
-    BUNDLE_PATH,
     CHAMPION,
     TRIAL_TAG,
     Registry,
@@ -41,33 +34,9 @@ from surg.registry.versions import (
     locked_registry,
 )
 from surg.tracking.runs import Experiment, Run
-from surg.training.device import Precision
 
 # An experiment of its own, so that deleting a sweep's experiment deletes no model.
 MODELS_EXPERIMENT = "surg models"
-# In points of the metric. Other devices round differently, which flips a few border pixels.
-SCORE_TOLERANCE = 0.05
-MAX_KEPT_LOGITS_BYTES = 2**30
-
-
-@dataclass(frozen=True, kw_only=True)
-class Candidate:
-    """A finished trial or run, with all that promotion needs to know about it."""
-
-    identity: str  # unique, even if a sweep is deleted and its name is used again
-    sweep: str | None  # None for the result of `surg run`, as is `trial`
-    trial: int | None
-    trial_run_id: str | None
-    params: dict[str, Any]
-    recipe: Recipe
-    precision: Precision
-    data: str  # the dataset's name
-    dataset: Dataset
-    stages: dict[str, str]  # name → key
-    entries: Mapping[str, CacheEntry]
-    metric: str  # the sweep's objective
-    higher_is_better: bool
-    recorded: dict[str, float]  # the trial's metrics, as the sweep has them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +50,8 @@ class Promoted:
     new_version: bool  # false if the trial had been registered before
     replaced: int | None  # the version that lost the alias
     remarks: list[str]
+    members: list[int]  # of an ensemble: the trial of each model
+    forms: list[dict[str, Any]]  # of a cross-validated trial: as promoted, and the alternative
     verdict: dict[str, Any] | None = None  # against the baseline, on the test split
 
 
@@ -90,11 +61,13 @@ def promote(
     alias: str = CHAMPION,
     *,
     force: bool = False,
+    alternative: Candidate | None = None,
     report: ReportProgress = ignore_progress,
 ) -> Promoted:
     """Register a trial's model as a new version of `model`, and give it the alias.
 
-    If the trial has a version already, only the alias moves.
+    If the trial has a version already, only the alias moves. The card compares it with
+    `alternative`: an ensemble with its single model, or the other way round.
 
     Raises:
         UserError: It is worse than the version with the alias, or the two cannot be compared.
@@ -109,12 +82,14 @@ def promote(
             if current != version:
                 _check_may_replace(registry, lineage, current, alias)
         else:
-            with package_candidate(candidate) as (bundle, segmenter):
-                metrics, objective_scores_model = _validation_scores(candidate, segmenter, report)
+            with candidate.packaged() as (bundle, segmenter):
+                metrics, objective_scores_model = candidate.validate(segmenter, report)
                 lineage = _build_lineage(candidate, bundle, metrics, objective_scores_model)
                 # Before the test split is scored, so that a refused model reveals no test score.
                 _check_may_replace(registry, lineage, current, alias)
                 lineage.metrics |= _test_scores(candidate, segmenter, report)
+                if alternative:
+                    lineage.forms = [_describe_form(candidate), _describe_form(alternative)]
                 _add_memory(lineage, candidate, report)
                 version = _register(registry, model, candidate, lineage, bundle, segmenter)
         replaced = registry.move_alias(alias, version)
@@ -126,37 +101,9 @@ def promote(
         new_version=existing is None,
         replaced=replaced.number if replaced else None,
         remarks=lineage.remarks,
+        members=lineage.members,
+        forms=[form.model_dump() for form in lineage.forms],
     )
-
-
-@contextmanager
-def package_candidate(candidate: Candidate) -> Iterator[tuple[Path, Any]]:
-    """Package a candidate in a temporary folder. Yield it, and the segmenter loaded from it."""
-    with TemporaryDirectory() as temp:
-        bundle = Path(temp, Path(BUNDLE_PATH).name)  # MLflow stores it under this name
-        bundle.mkdir()
-        candidate.recipe.package(candidate.entries, candidate.dataset, bundle)
-        segmenter = open_bundle(bundle)
-        if hasattr(segmenter, "run_network"):
-            _reuse_logits(segmenter)
-        yield bundle, segmenter
-
-
-def _reuse_logits(segmenter: Any) -> None:
-    """Keep each batch's logits for one more use, since a split is scored at two resolutions."""
-    run_network = segmenter.run_network
-    kept: dict[str, Tensor] = {}
-
-    def run_once(images: Pixels) -> Tensor:
-        digest = xxh3_128_hexdigest(images)
-        if digest in kept:
-            return kept.pop(digest)
-        logits: Tensor = run_network(images)
-        if len(kept) * logits.nbytes < MAX_KEPT_LOGITS_BYTES:
-            kept[digest] = logits
-        return logits
-
-    segmenter.run_network = run_once
 
 
 def _find_existing_version(
@@ -183,41 +130,6 @@ def _check_may_replace(
         )
 
 
-def _load_frames(candidate: Candidate) -> Frames:
-    return open_frames(candidate.entries)
-
-
-def _validation_scores(
-    candidate: Candidate, segmenter: Any, report: ReportProgress
-) -> tuple[dict[str, float], bool]:
-    """Return the packaged model's validation metrics, and whether the objective is one of them."""
-    dataset = candidate.dataset
-    scores, _counts = candidate.recipe.score_packaged(segmenter, candidate.entries, dataset, "val")
-    _check_scores_reproduced(candidate, scores)
-    metrics = scores | native_metrics(segmenter, dataset, _load_frames(candidate), "val", report)
-    # Versions are compared by the recorded objective, so the device that promotes does not matter.
-    metrics[candidate.metric] = candidate.recorded[candidate.metric]
-    return _only_finite(metrics), candidate.metric in scores
-
-
-def _check_scores_reproduced(candidate: Candidate, scores: Mapping[str, float]) -> None:
-    """Raise StoppedError if the packaged model's scores differ from the trial's."""
-    if candidate.metric in scores:
-        names = [candidate.metric]
-    else:  # the objective scores an earlier stage, so compare the means, such as val/miou
-        names = [name for name in scores if name.count("/") == 1 and name in candidate.recorded]
-    for name in names:
-        difference = abs(scores[name] - candidate.recorded[name])
-        if math.isnan(difference) or difference > SCORE_TOLERANCE:
-            subject = f"Trial {candidate.trial}" if candidate.sweep else "The run"
-            fix = "run the sweep under a new name" if candidate.sweep else "run with another --seed"
-            raise StoppedError(
-                f"{subject} was recorded with {name} {candidate.recorded[name]:.2f}, "
-                f"but its model scores {scores[name]:.2f}. Nothing was registered. If its weights "
-                f"were lost and trained again on another device, {fix}."
-            )
-
-
 def _build_lineage(
     candidate: Candidate, bundle: Path, metrics: dict[str, float], objective_scores_model: bool
 ) -> Lineage:
@@ -237,12 +149,13 @@ def _build_lineage(
         stages=candidate.stages,
         data=candidate.data,
         data_digest=dataset.digest,
-        validation_digest=split_digest(dataset, _load_frames(candidate), "val"),
+        validation_digest=split_digest(dataset, candidate.frames(), "val"),
         scoring_digest=json_digest([size, evaluate_stage.model_dump(mode="json")]),
         objective=candidate.metric,
         higher_is_better=candidate.higher_is_better,
         objective_scores_model=objective_scores_model,
-        metrics=metrics,
+        metrics=_only_finite(metrics),
+        members=candidate.members,
         remarks=phantom_remarks + recipe.remarks(dataset),
     )
 
@@ -250,11 +163,29 @@ def _build_lineage(
 def _test_scores(candidate: Candidate, segmenter: Any, report: ReportProgress) -> dict[str, float]:
     """Return the packaged model's test metrics. There are none without a test split."""
     dataset = candidate.dataset
-    frames = _load_frames(candidate)
+    frames = candidate.frames()
     if not len(frames.rows("test")):
         return {}
-    scores, _counts = candidate.recipe.score_packaged(segmenter, candidate.entries, dataset, "test")
+    scores, _counts = candidate.score(segmenter, "test")
     return _only_finite(scores | native_metrics(segmenter, dataset, frames, "test", report))
+
+
+def _describe_form(candidate: Candidate) -> ModelForm:
+    """Return the scores and the latency of an ensemble or a single model."""
+    has_test = len(candidate.frames().rows("test")) > 0
+    with candidate.packaged() as (bundle, segmenter):
+        scores = candidate.score(segmenter, "val")[0]
+        name = candidate.metric if candidate.metric in scores else "val/miou"
+        name = name.removeprefix("val/")
+        test_scores = _only_finite(candidate.score(segmenter, "test")[0]) if has_test else {}
+        return ModelForm(
+            models=len(candidate.members) or 1,
+            metric=name,
+            validation=scores[f"val/{name}"],
+            test=test_scores.get(f"test/{name}"),
+            latency_ms=latency_ms(open_bundle(bundle), candidate.dataset),  # which reuses nothing
+            device=segmenter.device.type,
+        )
 
 
 def _only_finite(metrics: Mapping[str, float]) -> dict[str, float]:
@@ -263,6 +194,10 @@ def _only_finite(metrics: Mapping[str, float]) -> dict[str, float]:
 
 def _add_memory(lineage: Lineage, candidate: Candidate, report: ReportProgress) -> None:
     """Store the model's memory and record it in the lineage, or record why it has none."""
+    if candidate.members:
+        if isinstance(candidate.recipe, ClassIncrementalRecipe):
+            lineage.remarks.append("An ensemble cannot be taught. To teach, promote with --single.")
+        return
     try:
         lineage.memory = store_memory(
             candidate.recipe, candidate.dataset, candidate.precision, Runner(report=report)

@@ -31,8 +31,14 @@ class TrialStages(Mapping[str, CacheEntry]):
     """
 
     def __init__(
-        self, plan: Plan, keys: Mapping[str, str], trial_run_id: str | None, runner: Runner
+        self,
+        plan: Plan,
+        keys: Mapping[str, str],
+        trial_run_id: str | None,
+        runner: Runner,
+        prefix: str = "",
     ) -> None:
+        self._prefix = prefix  # of a fold's tags and files in the trial's MLflow run
         self._nodes = {node.name: node for node in plan}
         self._run_id = trial_run_id
         self._runner = runner
@@ -99,9 +105,10 @@ class TrialStages(Mapping[str, CacheEntry]):
                 "'surg stages'.",
             ):
                 tags = client.get_run(self._run_id).data.tags
-                run_id = self._run_id if stage.light else tags[f"stage.{name}"]
+                run_id = self._run_id if stage.light else tags[f"stage.{self._prefix}{name}"]
+                path = f"{self._prefix if stage.light else ''}checkpoint"
                 files = {
-                    file: Path(client.download_artifacts(run_id, f"checkpoint/{file}", str(folder)))
+                    file: Path(client.download_artifacts(run_id, f"{path}/{file}", str(folder)))
                     for file in stage.checkpoints
                 }
         except PermissionDeniedError as error:  # a missing run gives this too, so it is not fatal

@@ -44,7 +44,8 @@ def build_gallery(definition: Definition, trial: Trial) -> Gallery:
     with TemporaryDirectory() as folder:
         try:
             dataset = definition.dataset()
-            definition.recipe(trial.params).package(entries, dataset, Path(folder))
+            recipe = definition.recipe(definition.fold_params(trial.params)[0])
+            recipe.package(entries, dataset, Path(folder))
             frames = open_frames(entries)
         except (KeyError, DamagedEntryError, UserError):
             return Gallery(

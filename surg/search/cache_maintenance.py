@@ -10,6 +10,7 @@ from surg.engine.dotted_keys import Values
 from surg.engine.shared_files import SHARED_FOLDER
 from surg.engine.storage import VARIABLE
 from surg.errors import UserError
+from surg.search.cross_validation import MAX_ENSEMBLE_TRIALS
 from surg.search.record import Record, open_sweep, sweep_names
 from surg.training.device import Precision
 
@@ -42,10 +43,14 @@ def _keys_needed_by_sweep(record: Record, cache: StageCache) -> Iterator[str]:
         needed = [*trials[:1], *record.pareto_front(trials)]
         if winner := record.winner(trials):
             needed.append(winner)
+        if record.definition.space.folds:
+            needed += record.ranked(trials)[:MAX_ENSEMBLE_TRIALS]
     for trial in needed:
-        yield from trial.outcome.stages.values()
+        for part in trial.outcome.parts().values():
+            yield from part.stages.values()
     for params in [record.definition.space.baseline, *(trial.params for trial in unfinished)]:
-        yield from _planned_keys(record, params, cache)
+        for fold_params in record.definition.fold_params(params):
+            yield from _planned_keys(record, fold_params, cache)
 
 
 def _planned_keys(record: Record, params: Values, cache: StageCache) -> Iterator[str]:

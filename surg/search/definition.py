@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 from surg.engine.dotted_keys import Values
 from surg.engine.user_code.importer import UserFile
 from surg.redact import redacted
+from surg.search.cross_validation import fold_values
 from surg.search.space import Parameter, Space, canonical_json
 from surg.search.trial import Trial
 from surg.settings import Settings
@@ -16,7 +17,7 @@ if TYPE_CHECKING:  # `surg status` reads a definition, and must not wait for tor
     from surg.pipeline.recipe import Recipe
     from surg.training.device import Precision
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 class Definition(Settings):
@@ -73,11 +74,19 @@ class Definition(Settings):
         resolved = recipe.resolve_precision(cast("Precision", precision or "float32"))
         return recipe.full_plan(dataset, resolved, diagnose=self.space.diagnose)
 
+    def fold_params(self, params: Mapping[str, Any]) -> list[Values]:
+        """Return the params of each of a trial's folds. Without folds, it is the only one."""
+        values = self.trial_values(params)
+        count = self.space.folds or 0
+        folds = [dict(params) | fold_values(values, index, count) for index in range(count)]
+        return folds or [dict(params)]
+
     def unseeded_stages(self) -> list[str]:
         """Return the baseline's stages that draw no random numbers, such as a fusion."""
         dataset = self.dataset()
-        plan = self.plan(self.space.baseline | {"seed": 0}, dataset, None)
-        reseeded_plan = self.plan(self.space.baseline | {"seed": 1}, dataset, None)
+        baseline = self.fold_params(self.space.baseline)[0]
+        plan = self.plan(baseline | {"seed": 0}, dataset, None)
+        reseeded_plan = self.plan(baseline | {"seed": 1}, dataset, None)
         reseeded = {node.name: node.settings() for node in reseeded_plan}
         return [node.name for node in plan if node.settings() == reseeded.get(node.name)]
 
@@ -140,6 +149,7 @@ class Definition(Settings):
             "pipeline": self.pipeline,
             "objective": ", ".join(f"{each.direction} {each.metric}" for each in objectives),
             "baseline": self.space.baseline,
+            "folds": self.space.folds,
             **self.values,
             **{f"content of {name}": digest[:12] for name, digest in self.inputs.items()},
         }

@@ -6,25 +6,31 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from surg.engine.dotted_keys import Values
 from surg.errors import StoppedError
 from surg.execution.resources import MAX_WORKERS
-from surg.execution.task import LATENCY, Outcome, Task, Validation
+from surg.execution.task import LATENCY, Outcome, Task, TimeLimit, TrialSource, Validation
 from surg.progress import Progress, ReportProgress, console
+from surg.search.cross_validation import CrossValidation
 from surg.search.definition import Definition
 from surg.search.mlflow_sync import BackgroundSync
 from surg.search.record import Record, open_as_driver
 from surg.search.strategy.confirm import ConfirmationRequest, plan_confirmation
+from surg.search.strategy.cost_aware import BudgetLeft
+from surg.search.strategy.fold_pruning import is_behind_leader
 from surg.search.strategy.proposals import Proposer
 from surg.search.strategy.pruning import PruningThresholds
 from surg.search.trial import Rerun, Trial
 
 MAX_FAILURES_WITHOUT_SUCCESS = 5
 MIN_FAILURE_LIMIT = 10  # a sweep stops after this many failures, or `--trials` if that is more
+# Of the time budget, this share is kept for ending Ray and writing to MLflow, up to a limit.
+CLOSING_SHARE = 0.02
+MAX_CLOSING_SECONDS = 15.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +42,14 @@ class Budget:
     gpu_share: float | None = None  # per worker; by default it depends on whether trials train
     concurrency: int | None = None  # by default, as many trials as there can be workers
     confirm: ConfirmationRequest | None = None  # runs after the search
+    started: float = field(default_factory=time.monotonic, compare=False)
+
+    def seconds_left(self) -> float:
+        """Return how much longer trials may run."""
+        if self.seconds is None:
+            return math.inf
+        closing = min(CLOSING_SHARE * self.seconds, MAX_CLOSING_SECONDS)
+        return self.started + self.seconds - closing - time.monotonic()
 
 
 class Driver:
@@ -48,10 +62,12 @@ class Driver:
         self, record: Record, budget: Budget, mlflow_sync: BackgroundSync, report: ReportProgress
     ) -> None:
         self._record = record
+        self._budget = budget
         self._mlflow_sync = mlflow_sync
         self._report = report
         self.precision: str | None = record.note("precision")
         self.failure: str | None = None
+        self.count_workers: Callable[[], int] = lambda: 1
 
         earlier = record.trials()
         self._trial_limit = budget.trials or math.inf
@@ -60,6 +76,7 @@ class Driver:
         self._running: dict[int, Trial] = {}
         self._interrupted = deque(trial for trial in earlier if not trial.is_finished)
         self._best = record.best(earlier)
+        self._baseline = next(iter(earlier), None)
 
         self._proposer = Proposer(record.definition, earlier)
         self._pruning = PruningThresholds(record.definition, earlier)
@@ -72,6 +89,11 @@ class Driver:
         self._pending_reruns = deque[tuple[Trial, Values]]()
         self._rerun_count = 0
         self._start_confirmation_if_due()
+
+    def task_source(self) -> TrialSource:
+        """Return what Tune takes its tasks from: this driver, or its trials' folds."""
+        folds = self._record.definition.space.folds
+        return CrossValidation(self, folds, self._should_skip_folds) if folds else self
 
     def is_done(self) -> bool:
         """Return whether nothing is running, and nothing is left to run."""
@@ -116,7 +138,33 @@ class Driver:
             diagnose=definition.space.diagnose,
             latency=any(objective.metric == LATENCY for objective in definition.space.against),
             validate_at={} if self._is_confirming else self._pruning.validation_points(),
+            time_limit=self._time_limit(trial),
         )
+
+    def _time_limit(self, trial: Trial) -> TimeLimit | None:
+        """Return the time left if a cost-aware search would rather drop the trial than overrun."""
+        space = self._record.definition.space
+        is_needed = trial.number == 0 or self._is_confirming
+        if is_needed or not space.cost_aware or self._budget.seconds is None:
+            return None
+        rounds = math.ceil((space.folds or 1) / self._workers_per_trial())
+        # The first fold may have computed the shared stages too.
+        baseline_folds = self._baseline.outcome.folds if self._baseline else []
+        fold_seconds = min((fold.seconds for fold in baseline_folds), default=0.0)
+        return TimeLimit(
+            seconds=self._budget.seconds_left(), rounds=rounds, fold_seconds=rounds * fold_seconds
+        )
+
+    def _workers_per_trial(self) -> int:
+        return max(min(self.count_workers(), self._record.definition.space.folds or 1), 1)
+
+    def _should_skip_folds(self, number: int, so_far: Outcome) -> bool:
+        """Return whether a trial stops after these folds. In a grid or a plain list, none does."""
+        space = self._record.definition.space
+        is_search = bool(space.params) and space.sampler != "grid" and not space.against
+        if not is_search or number == 0 or self._is_confirming or self._best is None:
+            return False
+        return is_behind_leader(space.objective, so_far, self._best.outcome)
 
     def is_behind(self, number: int, validation: Validation) -> bool:
         """Return whether a running trial should stop at this validation."""
@@ -158,19 +206,28 @@ class Driver:
 
     def _propose_ahead(self) -> None:
         if self._next_params is None and self._finished_count < self._trial_limit:
-            self._next_params = self._proposer.propose()
+            left = BudgetLeft(
+                trials=self._trial_limit - self._finished_count - len(self._running),
+                seconds=self._budget.seconds_left() * self._workers_per_trial(),
+            )
+            self._next_params = self._proposer.propose(left)
 
     def _update_search(self, trial: Trial) -> None:
+        if trial.number == 0:
+            self._baseline = trial
         self._proposer.tell(trial)
         self._pruning.tell(trial)
         self._finished_count += trial.uses_budget
         if trial.outcome.error:
             self._count_failure(trial)
+        elif trial.outcome.too_slow:
+            console.print(f"Trial {trial.number} is dropped: it would not finish in the time left.")
         else:
             self._report_if_best(trial)
         self._propose_ahead()
-        if math.isfinite(self._trial_limit):
-            self._report("trials", self._finished_count, int(self._trial_limit))
+        total = self._finished_count + self.remaining_trials()
+        if math.isfinite(total):
+            self._report("trials", self._finished_count, int(total))
 
     def _count_failure(self, trial: Trial) -> None:
         """Report a failed trial, and give up if too many have failed."""
@@ -236,6 +293,12 @@ def run_sweep(
         errors = [trial.outcome.error for trial in record.trials() if trial.outcome.error]
         if errors:
             raise StoppedError(f"Every trial failed, the last with: {errors[-1]}")
+        if budget.seconds is not None:
+            console.print(
+                f"--timeout {budget.seconds:g} is too short for one trial. Its work so far is "
+                "kept, and the same command continues it. To see how long a trial takes, run it "
+                "with --dry-run --trials 1, and without --timeout."
+            )
     return record
 
 
@@ -251,7 +314,6 @@ def _run_on_ray(
     from surg.execution.cluster import connected
     from surg.search.resource_request import prepare_resource_request
 
-    deadline = time.monotonic() + (math.inf if budget.seconds is None else budget.seconds)
     scratch = record.folder / "ray"
     cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
     request = prepare_resource_request(record.definition, budget.gpu_share, budget.concurrency)
@@ -262,22 +324,25 @@ def _run_on_ray(
     from surg.execution.tuning import tune_trials
 
     try:
-        resources = wait_for_nodes(request, deadline - time.monotonic())
+        resources = wait_for_nodes(request, budget.seconds_left())
     except NodesLateError:
-        if time.monotonic() < deadline:
+        if budget.seconds_left() > 0:
             raise
         return  # the budget has ended, as it may at any other point
-    seconds_left = deadline - time.monotonic()
+    seconds_left = budget.seconds_left()
     if seconds_left <= 0:
         return
     concurrency = budget.concurrency or MAX_WORKERS
 
     def max_trials() -> int:
-        return int(min(concurrency, driver.remaining_trials()))
+        return int(
+            min(concurrency, driver.remaining_trials() * (record.definition.space.folds or 1))
+        )
 
     pool = Pool(resources, max_trials, driver.precision, scratch, report)
     cleanup.callback(pool.close)
-    tune_trials(driver, pool, concurrency, seconds_left, scratch)
+    driver.count_workers = lambda: min(pool.slots, concurrency)
+    tune_trials(driver.task_source(), pool, concurrency, seconds_left, scratch)
 
 
 @contextmanager

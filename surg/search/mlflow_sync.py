@@ -162,9 +162,14 @@ class MlflowSync:
             run.tags |= {"state": trial.state, "computed": ", ".join(outcome.computed)}
             values = definition.shown_values(trial)
             run.files["recipe.yaml"] = recipe_yaml(definition.pipeline, values)
-            found = {name: self._cache.find(key) for name, key in outcome.stages.items()}
-            entries = {name: entry for name, entry in found.items() if entry}
-            self._stage_runs.attach(run, entries)
+            for prefix, part in outcome.parts().items():
+                found = {name: self._cache.find(key) for name, key in part.stages.items()}
+                entries = {name: entry for name, entry in found.items() if entry}
+                self._stage_runs.attach(run, entries, prefix)
+            for index, fold in enumerate(outcome.folds):
+                metric = definition.space.objective.metric
+                if metric in fold.metrics:
+                    run.metrics[f"fold-{index}/{metric}"] = fold.metrics[metric]
         if outcome.error:
             run.tags["error"] = outcome.error
             run.files["traceback.txt"] = outcome.traceback or ""

@@ -160,10 +160,15 @@ class Record:
         ]
 
     def ranked(self, trials: list[Trial] | None = None) -> list[Trial]:
-        """Return the complete trials, best first by the first objective. The earlier wins a tie."""
+        """Return the complete trials, best first by the first objective. The earlier wins a tie.
+
+        Those that predict only background come last. With a rare class, they can score best.
+        """
         sign = self.definition.space.objective.sign
         complete = [trial for trial in trials or self.trials() if trial.state == "COMPLETE"]
-        return sorted(complete, key=lambda trial: -sign * (trial.value or 0))
+        return sorted(
+            complete, key=lambda trial: (trial.outcome.only_background, -sign * (trial.value or 0))
+        )
 
     def best(self, trials: list[Trial] | None = None) -> Trial | None:
         """Return the trial with the best score. Unlike `winner`, it ignores any confirmation."""

@@ -294,16 +294,16 @@ def combinations(params: Parameters, fixed: Values) -> Iterator[Values]:
 
 def extreme_configurations(key: str, params: Parameters) -> list[Values]:
     """Return a configuration for each extreme of one key, with the values that make it active."""
-    conditions = _activating_values(key, params)
+    conditions = activating_values(key, params)
     return [conditions | {key: value} for value in params[key].extremes()]
 
 
-def _activating_values(key: str, params: Parameters) -> Values:
+def activating_values(key: str, params: Parameters) -> Values:
     """Return values that meet a key's conditions, and in turn the conditions of those keys."""
     values: Values = {}
     for condition_key, allowed in params[key].when.items():
         if condition_key in params:
-            values |= _activating_values(condition_key, params)
+            values |= activating_values(condition_key, params)
         if allowed:
             values[condition_key] = allowed[0]
     return values

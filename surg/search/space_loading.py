@@ -15,6 +15,7 @@ from surg.execution.task import LATENCY
 from surg.pipeline.edits import edits_within_reach
 from surg.pipeline.inputs import external_input_digests
 from surg.pipeline.loading import build_recipe, is_file_name, recipe_values, resolve_recipe
+from surg.progress import console
 from surg.search.definition import Definition
 from surg.search.space import (
     BUILT_IN_SPACES,
@@ -87,11 +88,15 @@ def define_sweep(
     space = checker.check_space()
     definition = definition.model_copy(update={"space": space, "user_files": checker.user_files})
     _check_objectives(definition, dataset)
+    _check_folds(definition, dataset)
+    reach = find_affected_stages(definition, dataset)
+    if space.pruning and not space.folds:
+        _say_if_nothing_can_be_pruned(checker.plans, reach)
     return definition.model_copy(
         update={
             "inputs": checker.input_digests,
             "edits": edits_within_reach(type(recipe), checker.plans),
-            "reach": find_affected_stages(definition, dataset),
+            "reach": reach,
         }
     )
 
@@ -235,3 +240,15 @@ def _check_objectives(definition: Definition, dataset: Dataset) -> None:
         if metric not in known:
             where = "objective.metric" if objective is space.objective else "against"
             raise UserError(f"{where}: there is no '{metric}'. {suggest(metric, known)}")
+
+
+def _check_folds(definition: Definition, dataset: Dataset) -> None:
+    """Raise UserError if the sweep cannot be cross-validated, as with too few videos."""
+    if definition.space.folds:
+        definition.plan(definition.fold_params(definition.space.baseline)[0], dataset, None)
+
+
+def _say_if_nothing_can_be_pruned(plans: list[Plan], reach: dict[str, list[str]]) -> None:
+    searched = {stage for stages in reach.values() for stage in stages}
+    if not any(node.stage.prunable and node.name in searched for plan in plans for node in plan):
+        console.print("`pruning` has no effect here: no searched key changes a training.")

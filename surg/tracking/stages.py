@@ -16,6 +16,7 @@ from surg.home import state_folder
 from surg.tracking.runs import Experiment, Run
 
 STAGES_EXPERIMENT = "surg stages"
+NOTE_TAG = "mlflow.note.content"
 
 
 class StageRuns:
@@ -24,20 +25,22 @@ class StageRuns:
     def __init__(self) -> None:
         self._experiment = Experiment.named(STAGES_EXPERIMENT)
 
-    def attach(self, run: Run, entries: Mapping[str, CacheEntry]) -> None:
-        """Add the light stages' files to the run, and links to the runs of the shared stages."""
+    def attach(self, run: Run, entries: Mapping[str, CacheEntry], prefix: str = "") -> None:
+        """Add the light stages' files to the run, and links to the runs of the shared stages.
+
+        `prefix` tells a trial's folds apart.
+        """
         links = []
         for name, entry in entries.items():
             if entry.manifest.light:
-                run.files |= _artifacts(entry)
+                run.files |= {prefix + path: file for path, file in _artifacts(entry).items()}
             else:
                 run_id = self._write_once(entry)
-                run.tags[f"stage.{name}"] = run_id
-                links.append(f"[{name}]({self._experiment.link(run_id)})")
+                run.tags[f"stage.{prefix}{name}"] = run_id
+                links.append(f"[{prefix}{name}]({self._experiment.link(run_id)})")
         if links:
-            run.tags["mlflow.note.content"] = (
-                f"Shared stages, with their weights: {' → '.join(links)}"
-            )
+            note = run.tags.get(NOTE_TAG, "Shared stages, with their weights:")
+            run.tags[NOTE_TAG] = f"{note}\n\n{' → '.join(links)}"
 
     def _write_once(self, entry: CacheEntry) -> str:
         """Write the stage's run unless it exists, and return its id."""

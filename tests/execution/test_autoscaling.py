@@ -68,4 +68,4 @@ def test_a_request_that_no_node_can_meet_is_refused(cli, monkeypatch):
 
 def test_a_timeout_during_the_wait_for_nodes_is_no_refusal(cli):
     arguments = ["sweep", "dwf", "--data", "tiny", "--preset", "demo", "--workers", 4]
-    assert "too short" in cli(*arguments, "--timeout", 3, status=1).err
+    assert "too short" in cli(*arguments, "--timeout", 8).err

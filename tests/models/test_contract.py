@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from surg.inference.bundle import open_bundle, read_bundle_metadata
 from surg.inference.onnx_export import export_onnx
-from surg.inference.packaging import package_model
+from surg.inference.packaging import SavedModel, package_model
 from surg.models.build import (
     BACKBONE_FILE,
     HEAD_FILE,
@@ -73,11 +73,9 @@ def package(model, folder):
     class_count = model.head.classifier.out_channels
     package_model(
         bundle,
-        backbone=folder / BACKBONE_FILE,
-        head=folder / HEAD_FILE,
+        SavedModel(backbone=folder / BACKBONE_FILE, head=folder / HEAD_FILE, size=SIZE),
         classes=[f"class {index}" for index in range(class_count)],
         channels=list(range(class_count)),
-        size=SIZE,
         postprocessor=Postprocessor(),
     )
     return bundle

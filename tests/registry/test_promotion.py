@@ -18,7 +18,7 @@ from surg.registry.lineage import Lineage
 from surg.registry.model_card import model_card
 from surg.registry.versions import Registry
 from surg.search.record import open_as_driver, open_sweep
-from surg.search.trial_promotion import build_candidate, promote_sweep
+from surg.search.trial_promotion import build_candidates, promote_sweep
 from surg.single_run import RUNS_EXPERIMENT
 from tests.registry.sweeps import (
     FUSIONS,
@@ -208,13 +208,15 @@ def test_weights_that_a_second_training_left_in_the_cache_are_not_packaged(
     promoted_home, without_cache, monkeypatch
 ):
     record = run_sweep_in_process("twice", [{}], values=BARELY_TRAINED | {"seed": 6})
-    first = build_candidate(record, record.best()).entries["base"].path(HEAD_FILE).read_bytes()
+    first = (
+        build_candidates(record, record.best(), {})[0].entries["base"].path(HEAD_FILE).read_bytes()
+    )
     shutil.rmtree(promoted_home / "cache")
     with monkeypatch.context() as patch:  # as on a GPU, a second training differs
         patch.setattr("surg.training.loop.derive_seed", lambda seed, update: update)
         again = Runner().run(record.definition.plan({}, open_dataset("tiny"), "float32"))
     assert again.entries["base"].path(HEAD_FILE).read_bytes() != first
-    entries = build_candidate(record, record.best()).entries
+    entries = build_candidates(record, record.best(), {})[0].entries
     assert entries["base"].path(HEAD_FILE).read_bytes() == first
 
 

@@ -41,10 +41,11 @@ def test_the_number_of_prefixes_follows_their_measured_cost():
                 metrics=scores(task.values), stage_seconds=STAGE_SECONDS | {"slow": seconds}
             )
 
-        record = drive(define(params=PARAMS, cost_aware=True), 40, work=work, name=str(seconds))
+        definition = define(params=PARAMS, cost_aware=True)
+        record = drive(definition, 40, work=work, name=str(seconds), seconds=1e9)
         return len(distinct(record.trials(), "knobs.a"))
 
-    assert count_prefixes(1e6) == 1 < count_prefixes(10) < count_prefixes(0.01)
+    assert count_prefixes(1e6) == 2 < count_prefixes(10) < count_prefixes(0.01)
 
 
 def test_trials_go_to_the_level_that_improves_the_score():
@@ -68,7 +69,9 @@ def test_the_cost_aware_search_beats_plain_tpe_at_equal_compute():
             score = 90 - 5 * abs(a - 0.3) - 50 * abs(b - 0.7)
             return Outcome(metrics={"val/miou": score}, stage_seconds={"slow": 5, "evaluate": 0.1})
 
-        done = drive(definition, trials, work=work, name=f"{seed}-{cost_aware}").trials()
+        done = drive(
+            definition, trials, work=work, name=f"{seed}-{cost_aware}", seconds=1e9
+        ).trials()
         spent = [5 * len(distinct(done[:n], "knobs.a")) + n / 10 for n in range(1, trials + 1)]
         assert spent[-1] > seconds
         return max(
@@ -106,8 +109,9 @@ def test_more_workers_than_prefixes_wait_instead_of_ending_the_sweep():
 
 def test_a_resumed_search_continues_from_its_best_prefix():
     definition = define(params=PARAMS, cost_aware=True, baseline={"knobs.a": 0.123})
-    drive(definition, 3)
-    assert distinct(drive(definition, 6).trials(), "knobs.a") == {("0.123",)}
+    best = drive(definition, 3, seconds=1e9).best()
+    resumed = drive(definition, 6, seconds=1e9).trials()[3:]
+    assert distinct(resumed, "knobs.a") == distinct([best], "knobs.a")
 
 
 def test_a_samplers_study_is_bounded_and_keeps_the_best_trial():
@@ -117,3 +121,40 @@ def test_a_samplers_study_is_bounded_and_keeps_the_best_trial():
         sampler.tell(Observation({"x": number / 1000}, [number % 7] if number % 5 else None))
     assert len(sampler._study.trials) <= MAX_STUDY_SIZE
     assert sampler._study.best_params == {"x": 0.5}
+
+
+@pytest.mark.parametrize("trials", [6, 20])
+def test_every_key_of_the_joint_space_is_tried_however_costly(trials):
+    definition = define_sweep(read_space(space_file("joint")), "tiny", "demo", {})
+
+    def work(task):
+        seconds = {"incremental-1": 1e4, "rebalance": 100, "fuse": 0.01}
+        return Outcome(metrics={"val/miou": 50 + task.values["fuse.top_k"]}, stage_seconds=seconds)
+
+    done = drive(definition, trials, work=work).trials()
+    for key, parameter in definition.space.params.items():
+        tried = distinct([trial for trial in done if key in trial.params], key)
+        assert len(tried) >= len(parameter.choices or "ab"), key
+
+
+def test_only_trials_that_fit_in_the_time_left_are_proposed():
+    definition = define(params=PARAMS, cost_aware=True)
+    assert distinct(drive(definition, 10, seconds=60).trials(), "knobs.a") == {("0.5",)}
+
+    def work(task):
+        return Outcome(metrics=scores(task.values), stage_seconds={"evaluate": 100})
+
+    assert len(drive(definition, work=work, name="none-fits", seconds=60).trials()) == 1
+
+
+def test_a_trial_that_was_too_slow_runs_again_with_more_time():
+    definition = define(params=PARAMS, cost_aware=True, configurations=[{"knobs.a": 0.3}])
+
+    def work(task):
+        is_too_slow = task.time_limit and task.time_limit.seconds < 1000
+        return Outcome(pruned=True, too_slow=True) if is_too_slow else fake_outcome(task)
+
+    drive(definition, 2, work=work, seconds=900)
+    trials = drive(definition, 3, work=work, seconds=3600).trials()
+    assert [trial.state for trial in trials] == ["COMPLETE", "PRUNED", "COMPLETE"]
+    assert trials[1].params == trials[2].params

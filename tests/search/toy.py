@@ -124,14 +124,15 @@ def drive(
     with open_as_driver(name, definition) as record:
         no_mlflow = SimpleNamespace(queue_trial=lambda trial: None)
         driver = Driver(record, Budget(trials=trials, **budget), no_mlflow, ignore_progress)
+        tasks = driver.task_source()
         while not (driver.is_done() or driver.failure):
-            running += islice(iter(driver.next_task, None), workers - len(running))
+            running += islice(iter(tasks.next_task, None), workers - len(running))
             if finished_count == crash_after:
                 break
             task = running.pop(rng.integers(len(running)))
             should_stop = partial(driver.is_behind, task.number)
             outcome = work(task, should_stop) if task.validate_at else work(task)
-            driver.finish(task.number, outcome)
+            tasks.finish(task.number, outcome)
             finished_count += 1
     return record
 

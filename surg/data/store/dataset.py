@@ -123,7 +123,10 @@ class Dataset:
         left, top = self._index_values(row, "left", "top")
         return self._read_bytes(row, "image"), (left, top)
 
-    def mask(self, row: int) -> Image.Image:
+    def frame_size(self, row: int) -> tuple[int, int]:
         height, width = self._index_values(row, "height", "width")
-        runs = RunLengthMask.from_bytes((height, width), self._read_bytes(row, "mask"))
+        return height, width
+
+    def mask(self, row: int) -> Image.Image:
+        runs = RunLengthMask.from_bytes(self.frame_size(row), self._read_bytes(row, "mask"))
         return Image.fromarray(runs.to_array())

@@ -36,6 +36,7 @@ class Train(Stage):
 
     version = 1
     data_parallel = True
+    prunable = True
     checkpoints = (NETWORK_FILE, TOKENIZER_FILE)
 
     blueprint: NetworkConfig  # the name is in the keys of cached stages

@@ -66,7 +66,7 @@ class ClassIncrementalRecipe(ModelRecipe):
     def package(self, entries: Mapping[str, CacheEntry], dataset: Dataset, folder: Path) -> None:
         super().package(entries, dataset, folder)
         if self.incremental.is_ridge:
-            _stage, parents = self._evaluation(dataset)
+            _stage, parents = self.evaluation(dataset)
             shutil.copyfile(entries[parents["model"]].path(SUMS_FILE), folder / SUMS_FILE)
 
     def old_and_new(self, dataset: Dataset) -> tuple[Sequence[int], Sequence[int]]:

@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from surg.continual.scoring import score_split
 from surg.data.store.overlay import overlay, sheet
 from surg.models.build import HEAD_FILE, save_head
 from surg.models.network import Decoder
@@ -16,6 +17,7 @@ from surg.rebalance.calibration import add_offsets_to_bias, fit_offsets
 from surg.rebalance.compose import CHUNK_SIZE, Placements
 from surg.rebalance.leftovers import find_leftovers, ignore_leftovers
 from surg.rebalance.trainer import RebalanceLearner, RebalanceSchedule, encode_composites
+from surg.recipes.decode import load_frames
 from surg.recipes.parents import (
     backbone_digest,
     cached_feature_predictor,
@@ -84,6 +86,7 @@ class Rebalance(Stage):
     """Trains the head of the parent `model` on the composites, with the backbone frozen."""
 
     version = 2
+    prunable = True
     checkpoints = (HEAD_FILE,)
 
     schedule: RebalanceSchedule
@@ -106,7 +109,15 @@ class Rebalance(Stage):
             features.append((labels, *others))
             job.report("features", len(features), len(placement_chunks))
 
-        learner = RebalanceLearner(head, features, sample_count, self.channels, self.schedule)
+        predict = cached_feature_predictor(job, head)
+
+        def validate() -> float:
+            scores = score_split(predict, load_frames(job), "val", self.channels, self.base_count)
+            return scores.metrics["val/miou"]
+
+        learner = RebalanceLearner(
+            head, features, sample_count, self.channels, self.schedule, validate
+        )
         context = job.training_context(self.seed, self.precision)
         job.curves = fit(learner, self.schedule, context)
 
@@ -118,7 +129,6 @@ class Rebalance(Stage):
             add_offsets_to_bias(head.classifier, offsets)
 
         save_head(job.folder / HEAD_FILE, head)
-        predict = cached_feature_predictor(job, head)
         score_and_log(job, predict, "val", self.channels, self.base_count)
 
     @torch.no_grad()

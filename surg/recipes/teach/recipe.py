@@ -147,6 +147,11 @@ class Teach(ClassIncrementalRecipe):
         return [Step(old=(), new=known), Step(old=known, new=new)]
 
     def plan(self, dataset: Dataset, precision: Precision) -> Plan:
+        if self.cv_fold:
+            raise UserError(
+                "--from cannot be cross-validated, since folds would train on the frames that "
+                "measure forgetting. Add --folds 0."
+            )
         steps = self.steps(dataset)
         self._check_method_can_teach(steps)
         if self.parent.code:

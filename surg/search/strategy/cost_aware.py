@@ -9,6 +9,8 @@ stages before it.
 The chosen branch has the highest expected gain per second. If it has n children, the next one
 beats them all with a probability of 1 / (n + 1). That child's lead is assumed to be exponentially
 distributed. Its scale is estimated, for each level, from the gaps between the best siblings.
+
+Those estimates need evidence, so first each searched key is changed once in the best trial.
 """
 
 import heapq
@@ -24,6 +26,7 @@ from surg.engine.dotted_keys import Values
 from surg.search.definition import Definition
 from surg.search.space import Parameters, canonical_json, combinations
 from surg.search.strategy.sampling import Observation, SpaceSampler
+from surg.search.strategy.untried import UntriedValues
 
 PRIOR_GAIN = 0.05  # a level's scale until its gaps are seen, as a share of the best score
 MAX_GAPS = 3  # between a branch's best children
@@ -34,6 +37,15 @@ CHILDREN_OF_OTHER_BRANCHES = 8
 STARTUP_TRIALS = 4
 MAX_TIMINGS = 15  # the latest ones, for each stage
 SECONDS_PER_TRIAL = 0.05  # the overhead, beyond its stages
+# If trials are counted and time is not, a cheap trial still uses up the budget. So it is charged at
+# least this share of the costliest level's time.
+MIN_SHARE_OF_COUNTED_TRIAL = 0.25
+
+
+@dataclass(frozen=True)
+class BudgetLeft:
+    trials: float = math.inf
+    seconds: float = math.inf  # of workers' time, for one trial
 
 
 @dataclass(eq=False)
@@ -118,6 +130,7 @@ class CostAwareSearch:
                 space.sampler, params, derive_seed(seed, keys), startup_trials=STARTUP_TRIALS
             )
             self._levels.append(_Level(params, definition.reach[keys[0]], sampler))
+        self._untried = UntriedValues(space.params, self._fixed, seed)
         self._root = _Branch(level_params={}, prefix={})
         self._levels[0].parents.append(self._root)
         self._timings: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=MAX_TIMINGS))
@@ -127,6 +140,7 @@ class CostAwareSearch:
 
         Running trials are added too, so that parallel workers get different branches.
         """
+        self._untried.add(params)
         values = self._fixed | params
         path = [self._root]
         for next_depth, level in enumerate(self._levels, start=1):
@@ -156,9 +170,15 @@ class CostAwareSearch:
         for stage, seconds in stage_seconds.items():
             self._timings[stage].append(seconds)
 
-    def ask(self) -> Values | None:
-        """Return the next trial's params, or None if no scored branch has an untried child."""
-        while choice := self._most_promising_branch():
+    def has_time(self, left: BudgetLeft) -> bool:
+        """Return whether the cheapest kind of trial would finish."""
+        return min(map(self._expected_seconds, self._levels)) <= left.seconds
+
+    def ask(self, left: BudgetLeft) -> Values | None:
+        """Return the next trial's params, or None if no untried child of a scored branch fits."""
+        if params := self._try_untried_values(left):
+            return params
+        while choice := self._most_promising_branch(left):
             depth, branch = choice
             level_params = self._sample_child(self._levels[depth], branch)
             if level_params is not None:
@@ -168,16 +188,38 @@ class CostAwareSearch:
             branch.is_exhausted = True
         return None
 
-    def _most_promising_branch(self) -> tuple[int, _Branch] | None:
+    def _try_untried_values(self, left: BudgetLeft) -> Values | None:
+        """Return the best trial's params with an untried value, or several if trials are few."""
+        level_of = {key: level for level in self._levels for key in level.params}
+        untried = [
+            (key, change)
+            for key, change in self._untried.changes()
+            if self._expected_seconds(level_of[key]) <= left.seconds
+        ]
+        if not untried:
+            return None
+        count = math.ceil(len(untried) / max(left.trials, 1)) or 1
+        template = self._root.best_params or self._baseline
+        first_of_each_key = dict(reversed(untried))
+        for key in list(dict(untried))[:count]:
+            template = template | first_of_each_key[key]
+        return self._fill_later_levels({}, self._levels, template)
+
+    def _most_promising_branch(self, left: BudgetLeft) -> tuple[int, _Branch] | None:
         """Return the depth and the branch with the highest expected gain per second."""
         if not self._root.best_params:  # no score is known yet, but another worker is free
             return None if self._root.is_exhausted else (0, self._root)
         best_score = self._root.best_score
         prior = PRIOR_GAIN * abs(best_score) or PRIOR_GAIN
         log_gain_per_second: dict[tuple[int, _Branch], float] = {}
+        min_seconds = 0.0
+        if math.isinf(left.seconds):
+            min_seconds = MIN_SHARE_OF_COUNTED_TRIAL * self._expected_seconds(self._levels[0])
         for depth, level in enumerate(self._levels):
             scale = level.gain_scale(prior)
-            seconds = self._expected_seconds(level)
+            seconds = max(self._expected_seconds(level), min_seconds)
+            if seconds > left.seconds:
+                continue
             for branch in level.best_parents(include_exhausted=False):
                 gain_within_branch = scale / (len(branch.children) + 1)
                 # A lead closes the gap to the best trial with a probability of exp(-lag).
@@ -214,7 +256,7 @@ class CostAwareSearch:
     def _fill_later_levels(self, prefix: Values, levels: list[_Level], template: Values) -> Values:
         """Return the prefix with values for these levels, copied from `template`.
 
-        A level is sampled instead if one of its keys has become active, and `template` lacks it.
+        A key is sampled instead if it has become active, and `template` lacks it.
         """
         params = prefix
         for level in levels:
@@ -223,9 +265,6 @@ class CostAwareSearch:
             for key, parameter in level.params.items():
                 if not parameter.is_active(fixed | level_params):
                     continue
-                if key not in template:
-                    level_params = level.sampler.ask(fixed, is_new=lambda _: True) or {}
-                    break
-                level_params[key] = template[key]
+                level_params[key] = template[key] if key in template else self._untried.sample(key)
             params = params | level_params
         return params

@@ -9,11 +9,12 @@ from surg.digests import derive_seed
 from surg.engine.dotted_keys import Values
 from surg.search.definition import Definition
 from surg.search.space import combinations
-from surg.search.strategy.cost_aware import CostAwareSearch
+from surg.search.strategy.cost_aware import BudgetLeft, CostAwareSearch
 from surg.search.strategy.sampling import Observation, SpaceSampler
 from surg.search.trial import Trial
 
 MAX_COUNTED_CONFIGURATIONS = 256
+UNLIMITED = BudgetLeft()
 
 
 def _configuration_ids_if_few(definition: Definition) -> set[str] | None:
@@ -49,12 +50,13 @@ class Proposer:
         self._small_space_ids = _configuration_ids_if_few(definition)
         self._tried: set[str] = set()  # configuration ids
         for trial in trials:
-            self._mark_tried(trial.params)
-            self.tell(trial)
+            if not trial.outcome.too_slow:  # this run may have the time for it
+                self._mark_tried(trial.params)
+                self.tell(trial)
 
-    def propose(self) -> Values | None:
+    def propose(self, left: BudgetLeft = UNLIMITED) -> Values | None:
         """Return a configuration that no trial has had, or None if there is none."""
-        for params in self._candidates():
+        for params in self._candidates(left):
             if self._is_new(params):
                 self._mark_tried(params)
                 return params
@@ -88,13 +90,15 @@ class Proposer:
         if self._cost_aware:
             self._cost_aware.add(params)
 
-    def _candidates(self) -> Iterator[Values]:
+    def _candidates(self, left: BudgetLeft) -> Iterator[Values]:
         while self._listed:
             yield self._listed.popleft()
         if self._sampler and (sample := self._sampler.ask(self._definition.values, self._is_new)):
             yield sample
-        while self._cost_aware and (sample := self._cost_aware.ask()):
+        while self._cost_aware and (sample := self._cost_aware.ask(left)):
             self._cost_aware.add(sample)  # even if it is a repeat, so that it is not drawn again
             yield sample
+        if self._cost_aware and not self._cost_aware.has_time(left):
+            return
         for params in self._grid:  # noqa: UP028 (`yield from` would close the grid with the caller)
             yield params

@@ -7,7 +7,7 @@ import numpy as np
 from surg.errors import StoppedError, UserError
 from surg.metrics.counts import VideoCounts, ratio_score
 from surg.metrics.verdict import paired_verdict
-from surg.registry.promotion import Candidate, package_candidate
+from surg.registry.candidate import Candidate
 from surg.search.record import Record
 from surg.search.trial import FOLD, Trial
 from surg.search.verdicts.comparison import Comparison
@@ -24,11 +24,12 @@ from surg.search.verdicts.on_validation import (
 
 
 def compare_on_test(
-    record: Record, trial: Trial, build_candidate: Callable[[Trial], Candidate]
+    record: Record, trial: Trial, build_candidates: Callable[[Trial], list[Candidate]]
 ) -> Comparison:
     """Score the trial and the baseline on the test split, unless the record has the result.
 
-    If both were confirmed on several seeds, their reruns are compared.
+    If both were confirmed on several seeds, their reruns are compared. So are the models of
+    their folds, one by one.
     """
     objective = record.definition.space.objective
     trials = record.trials()
@@ -42,7 +43,7 @@ def compare_on_test(
     if metric_ratios(video_counts(trial), objective.metric) is None:
         return comparison.without_verdict(f"There are no counts per video that give {metric}.")
     fold = record.definition.trial_values(trial.params).get(FOLD)
-    if "test" not in build_candidate(trial).dataset.splits(fold):
+    if "test" not in record.definition.dataset().splits(fold):
         return comparison.without_verdict("The dataset has no test split.")
 
     reruns = confirmation_reruns(record, trials)
@@ -56,9 +57,12 @@ def compare_on_test(
     if note and note["runs"] == labels:
         return Comparison.model_validate(note[TEST_NOTE_FIELD])
 
+    def test_counts(runs: list[Trial]) -> list[VideoCounts]:
+        return [_test_counts(candidate) for run in runs for candidate in build_candidates(run)]
+
     try:
-        trial_counts = [_test_counts(build_candidate(run)) for run in trial_runs]
-        baseline_counts = [_test_counts(build_candidate(run)) for run in baseline_runs]
+        trial_counts = test_counts(trial_runs)
+        baseline_counts = test_counts(baseline_runs)
     except (UserError, StoppedError) as error:  # the promotion itself has succeeded
         return comparison.without_verdict(str(error))
     if trial_counts[0].videos != baseline_counts[0].videos:
@@ -77,6 +81,7 @@ def compare_on_test(
         trial=trial.number,
         scored_gain=gain,
         verdict=paired_verdict(trial_ratios, baseline_ratios, objective.sign),
+        reruns="folds" if record.definition.space.folds and not use_reruns else "seeds",
         retrained=first_retrained_stage(trial, baseline, record.note("unseeded") or ()),
         confirm=advised_confirm_count(record.ranked(trials), trial.number),
     )
@@ -88,6 +93,6 @@ def _test_counts(candidate: Candidate) -> VideoCounts:
     """Run the candidate's model on the test split, and return its counts per video."""
     recipe = candidate.recipe
     dataset = candidate.dataset
-    with package_candidate(candidate) as (_, segmenter):
-        _, tables = recipe.score_packaged(segmenter, candidate.entries, dataset, "test")
+    with candidate.packaged() as (_, segmenter):
+        _, tables = candidate.score(segmenter, "test")
     return VideoCounts.of(tables, dataset.classes, *recipe.old_and_new(dataset))
