@@ -58,11 +58,13 @@ def run(
 
 
 def sweep(
-    space: NameOrPath,
+    space: NameOrPath | Mapping[str, Any],
     *,
     data: str = "phantom",
     name: str | None = None,
-    trials: int = 20,
+    trials: int | None = None,
+    param: Mapping[str, Any] | None = None,
+    folds: int | None = None,
     preset: str | None = None,
     set: Mapping[str, Any] | None = None,
     seed: int | None = None,
@@ -76,6 +78,8 @@ def sweep(
 ) -> dict[str, Any]:
     """Run or continue a sweep, as `surg sweep` does, and return its `status`.
 
+    `space` is a built-in space, a YAML file, a dict with such a file's fields, or a recipe whose
+    keys `param` lists. `trials` is 20 by default, and unlimited if there is a `timeout`.
     With `dry_run`, return an estimate of its time and disk space instead.
     """
     from surg.search.driver import run_sweep
@@ -83,12 +87,14 @@ def sweep(
     from surg.search.summary import summarise
 
     request = request_sweep(
-        os.fspath(space),
+        space if isinstance(space, Mapping) else os.fspath(space),
         data,
         name,
         preset,
         merge_overrides(set, seed),
+        param=param,
         trials=trials,
+        folds=folds,
         timeout=timeout,
         gpu_share=gpu_share,
         concurrency=concurrency,
@@ -141,16 +147,24 @@ def promote(
     model: str | None = None,
     alias: str = "champion",
     force: bool = False,
+    single: bool = False,
 ) -> "Promoted":
     """Register a trial's model under an alias, as `surg promote` does. By default, the best trial.
 
     The result has the model's `uri`, its `metrics`, and the `verdict` on the test split.
+    With `single`, a cross-validated sweep gives one model instead of an ensemble.
     """
     from surg.search.trial_promotion import promote_sweep
 
     with Progress() as progress:
         return promote_sweep(
-            sweep, trial=trial, model=model, alias=alias, force=force, report=progress
+            sweep,
+            trial=trial,
+            model=model,
+            alias=alias,
+            force=force,
+            single=single,
+            report=progress,
         )
 
 

@@ -39,6 +39,21 @@ def resolve_from_option(
         return prepare_teaching(parent, data, eval_data, progress)
 
 
+def split_assignments(assignments: list[str] | None, option: str) -> dict[str, str]:
+    """Return the text after the `=` of each `--param` or `--vary`, by key."""
+    texts: dict[str, str] = {}
+    for assignment in assignments or []:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not (key and equals):
+            raise UserError(
+                f"{option} takes KEY=VALUES, such as fuse.top_k=0.1,0.2, not '{assignment}'."
+            )
+        if key in texts:
+            raise UserError(f"{option} {key} is given twice. List all its values in one.")
+        texts[key] = text
+    return texts
+
+
 def parse_overrides(assignments: list[str] | None, seed: int | None) -> dict[str, Any]:
     """Return the values of `--set` and `--seed`, by dotted key."""
     from surg.api import merge_overrides

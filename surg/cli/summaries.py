@@ -15,7 +15,13 @@ def print_dry_run(estimate: dict[str, Any]) -> None:
     from surg.progress import duration
 
     reruns = f" and {estimate['reruns']} reruns" if estimate["reruns"] else ""
-    print(f"Sweep {estimate['name']} would run {estimate['trials']} trials{reruns}.")
+    if time_limit := estimate["time_limit"]:
+        print(
+            f"Sweep {estimate['name']} would run until its {duration(time_limit)} are up. "
+            f"One worker would finish about {estimate['trials']} trials{reruns}."
+        )
+    else:
+        print(f"Sweep {estimate['name']} would run {estimate['trials']} trials{reruns}.")
     if not estimate["stages"]:
         return
 
@@ -31,6 +37,8 @@ def print_dry_run(estimate: dict[str, Any]) -> None:
     about = "At most about" if estimate["is_upper_bound"] else "About"
     total_time = duration(estimate["seconds"])
     print(f"{about} {total_time} for one worker, and {decimal(estimate['bytes'])} of disk.")
+    if time_limit and not estimate["trials"]:
+        print("That is the cost of the next trial alone. Give at least as long with --timeout.")
     if unknown := estimate["unknown"]:
         print(f"That leaves out {', '.join(unknown)}. Give the estimate longer with --timeout.")
 
@@ -56,6 +64,15 @@ def print_sweep(summary: dict[str, Any]) -> None:
     for verdict in (summary["verdict"], *summary["test_verdicts"]):
         print(f"Verdict on {verdict['split']}: {verdict['text']}")
     _print_failures(summary["trials"])
+
+
+def print_next_steps(summary: dict[str, Any]) -> None:
+    """Print the commands that can follow a sweep."""
+    name = summary["name"]
+    if summary["best"]:
+        print(f"Browse: surg ui\nReport: surg report {name}\nPromote: surg promote {name}")
+    else:
+        print("No trial is complete yet. To continue, run it again with a longer --timeout.")
 
 
 def _describe_progress(summary: dict[str, Any]) -> str:

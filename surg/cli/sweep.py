@@ -16,20 +16,42 @@ from surg.cli.options import (
     SetOption,
     parse_overrides,
     resolve_from_option,
+    split_assignments,
 )
 from surg.cli.output import JsonOption, print_json, run_with_error_handling
-from surg.cli.summaries import print_dry_run, print_sweep, print_sweeps
+from surg.cli.summaries import print_dry_run, print_next_steps, print_sweep, print_sweeps
 
 
 def sweep(
-    space: Annotated[str, Argument(help="A built-in space, such as dwf, or a YAML file.")],
+    space: Annotated[
+        str,
+        Argument(
+            help="A built-in space, such as dwf, or a YAML file. With --param, also a recipe."
+        ),
+    ],
     data: DataOption = "phantom",
     name: Annotated[
         str | None, Option(help="The same name continues a sweep. Default: SPACE-DATA.")
     ] = None,
     trials: Annotated[
-        int, Option(min=1, max=100_000, help="Stop once the sweep has this many finished trials.")
-    ] = 20,
+        int | None,
+        Option(
+            min=1,
+            max=100_000,
+            help="Stop at this many finished trials. Default: 20, or no limit with --timeout.",
+        ),
+    ] = None,
+    param: Annotated[
+        list[str] | None,
+        Option(
+            metavar="KEY=VALUES",
+            help="Search this key too, over A,B,C or LOW:HIGH, LOW:HIGH:log or LOW:HIGH:STEP.",
+        ),
+    ] = None,
+    folds: Annotated[
+        int | None,
+        Option(metavar="K", help="Cross-validate on K folds; 0 for none. Default: the space's."),
+    ] = None,
     preset: PresetOption = None,
     assignments: SetOption = None,
     seed: SeedOption = None,
@@ -79,6 +101,8 @@ def sweep(
         data=data,
         name=name,
         trials=trials,
+        param=split_assignments(param, "--param"),
+        folds=folds,
         preset=preset,
         set=overrides,
         timeout=timeout,
@@ -95,8 +119,7 @@ def sweep(
         print_dry_run(result)
     else:
         print_sweep(result)
-        name = result["name"]
-        print(f"Browse: surg ui\nReport: surg report {name}\nPromote: surg promote {name}")
+        print_next_steps(result)
 
 
 def sweep_script(space: str) -> None:

@@ -1,6 +1,7 @@
 """`--dry-run`: estimates which stages a sweep would compute, and their cost. It changes nothing."""
 
 from collections import Counter
+from collections.abc import Mapping
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,7 +11,7 @@ from surg.engine.cache import StageCache
 from surg.engine.dotted_keys import Values
 from surg.engine.entry import CacheEntry
 from surg.engine.stage import Plan
-from surg.search.cost_estimate import CostEstimator
+from surg.search.cost_estimate import CostEstimator, StageCost
 from surg.search.definition import Definition
 from surg.search.driver import Budget
 from surg.search.record import Record, sweep_names
@@ -54,6 +55,10 @@ class _StageCounter:
             counter = self.cached if entry else self.to_compute
             counter[node.name] += 1
 
+    def seconds(self, costs: Mapping[str, StageCost]) -> float:
+        """Return the time of the stages to compute, without those whose cost is unknown."""
+        return sum(self.to_compute[stage] * cost.seconds for stage, cost in costs.items())
+
     def add_and_extrapolate(self, plans: list[Plan], trial_count: int) -> None:
         """Add the plans, and assume that further trials add stages as their second half did."""
         half = len(plans) // 2
@@ -69,14 +74,14 @@ def estimate_sweep(name: str, definition: Definition, budget: Budget) -> dict[st
     """Return what `surg sweep --dry-run --json` prints.
 
     Times are those of one worker on a machine like this one. `budget.seconds` limits how long
-    stages are timed.
+    stages are timed. Without a trial limit, it also decides how many trials there would be.
     """
     record = Record(name) if name in sweep_names() else None
     if record:
         record.check_continues(definition)
     earlier = record.trials() if record else []
     used = sum(trial.uses_budget for trial in earlier)
-    remaining = max((budget.trials or MAX_PLANNED_TRIALS) - used, 0)
+    remaining = max(budget.trials - used, 0) if budget.trials else MAX_PLANNED_TRIALS
     trials = _likely_trials(definition, earlier, min(remaining, MAX_PLANNED_TRIALS))
     # With fewer than the limit, either the budget or the space has run out.
     trial_count = remaining if len(trials) == MAX_PLANNED_TRIALS else len(trials)
@@ -90,9 +95,6 @@ def estimate_sweep(name: str, definition: Definition, budget: Budget) -> dict[st
         precision = precision or best_precision(estimator.runner.workspace.device)
         trial_plans = [definition.plan(params, dataset, precision) for params in trials]
         rerun_plans = [definition.plan(params, dataset, precision) for params in reruns]
-        counter = _StageCounter(cache)
-        counter.add_and_extrapolate(trial_plans, trial_count)
-        counter.add(rerun_plans)
         stage_names: list[str] = []
         for plan in trial_plans + rerun_plans:
             if new_names := [node.name for node in plan if node.name not in stage_names]:
@@ -100,6 +102,16 @@ def estimate_sweep(name: str, definition: Definition, budget: Budget) -> dict[st
                 stage_names += new_names
 
     costs = estimator.costs
+    time_limit = None  # set if the time would run out before the trials do
+    if budget.trials is None and budget.seconds:
+        affordable = _count_affordable_trials(trial_plans, budget.seconds, costs, cache)
+        if affordable is not None:
+            time_limit, trial_count = budget.seconds, affordable
+            trial_plans = trial_plans[: max(affordable, 1)]
+    counter = _StageCounter(cache)
+    counter.add_and_extrapolate(trial_plans, max(trial_count, len(trial_plans)))
+    counter.add(rerun_plans)
+
     stages = []
     for stage in stage_names:
         cost = costs.get(stage)
@@ -116,13 +128,33 @@ def estimate_sweep(name: str, definition: Definition, budget: Budget) -> dict[st
     return {
         "name": name,
         "trials": trial_count,
+        "time_limit": time_limit,
         "reruns": len(reruns),
         "stages": stages,
-        "seconds": sum(counter.to_compute[stage] * cost.seconds for stage, cost in costs.items()),
+        "seconds": counter.seconds(costs),
         "bytes": sum(counter.to_compute[stage] * cost.bytes for stage, cost in costs.items()),
         "unknown": [stage for stage in counter.to_compute if stage not in costs],
         "is_upper_bound": definition.space.cost_aware or definition.space.pruning is not None,
     }
+
+
+def _count_affordable_trials(
+    plans: list[Plan], seconds: float, costs: Mapping[str, StageCost], cache: StageCache
+) -> int | None:
+    """Return how many trials one worker finishes in this time, or None if the space ends first."""
+    counter = _StageCounter(cache)
+    elapsed = []  # after each trial
+    for plan in plans:
+        counter.add([plan])
+        elapsed.append(counter.seconds(costs))
+        if elapsed[-1] > seconds:
+            return len(elapsed) - 1
+    if len(plans) < MAX_PLANNED_TRIALS:
+        return None
+    half = len(plans) // 2
+    seconds_each = (elapsed[-1] - elapsed[-1 - half]) / half
+    further = int((seconds - elapsed[-1]) / seconds_each) if seconds_each else 0
+    return len(plans) + further
 
 
 def _likely_trials(definition: Definition, earlier: list[Trial], count: int) -> list[Values]:

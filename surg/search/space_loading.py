@@ -39,9 +39,10 @@ def space_file(source: str, folder: Path = BUILT_IN_SPACES, kind: str = "space")
     return built_in[source]
 
 
-def read_space(path: Path) -> Space:
+def read_space(path: Path, *, allow_empty: bool = False) -> Space:
+    """Read a space's file. Unless `allow_empty`, it must have something to search."""
     space = validate(Space, read_yaml(path), f"{path}: ")
-    if not (space.params or space.configurations):
+    if not (space.params or space.configurations or allow_empty):
         raise UserError(f"{path} has nothing to search. List recipe keys under 'params'.")
     recipe = str(path.parent / space.recipe) if is_file_name(space.recipe) else space.recipe
     return space.model_copy(update={"recipe": recipe})
