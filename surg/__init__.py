@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 from surg.quiet import silence_libraries
 
 if TYPE_CHECKING:
-    from surg.api import load_model, promote, run, status, sweep, trials, write_report
+    from surg.api import compare, load_model, promote, run, status, sweep, trials, write_report
 
 __version__ = "0.1.0"
-__all__ = ["load_model", "promote", "run", "status", "sweep", "trials", "write_report"]
+__all__ = ["compare", "load_model", "promote", "run", "status", "sweep", "trials", "write_report"]
 
 IMPORTED_AT_NS = time.time_ns()  # a source file that is newer may differ from the imported code
 

@@ -8,7 +8,8 @@ Example:
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from surg.engine.dotted_keys import Values, flatten
@@ -107,6 +108,60 @@ def sweep(
 
         return estimate_sweep(*request)
     return summarise(run_sweep(*request))
+
+
+def compare(
+    recipe: NameOrPath,
+    *,
+    data: str = "phantom",
+    vary: Mapping[str, Any] | None = None,
+    variants: Mapping[str, Mapping[str, Any] | None] | NameOrPath | None = None,
+    seeds: int | None = None,
+    folds: int | None = None,
+    metric: str | Sequence[str] | None = None,
+    split: Literal["val", "test"] = "val",
+    per_class: bool = True,
+    out: NameOrPath | None = None,
+    name: str | None = None,
+    preset: str | None = None,
+    set: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+    gpu_share: float | None = None,
+    concurrency: int | None = None,
+) -> dict[str, Any]:
+    """Run each variant on each seed or fold, and return what `surg compare --json` prints.
+
+    `vary` has a list of values for each key. `variants` has settings for each row's name, or is a
+    YAML file of them. The suffix of `out` chooses the table's format: .tex, .md or .csv.
+    """
+    from surg.engine.validation import validate
+    from surg.report.comparison import exporter_for
+    from surg.report.exports import write_file
+    from surg.search.compare import run_comparison
+    from surg.search.compare_plan import CompareOptions, plan_comparison
+
+    path = None if out is None else Path(out).expanduser()
+    export = exporter_for(path) if path else None  # a wrong suffix fails before any training
+    options = {
+        "data": data,
+        "vary": vary,
+        "variants": variants,
+        "seeds": seeds,
+        "folds": folds,
+        "metric": metric,
+        "split": split,
+        "per_class": per_class,
+        "name": name,
+        "preset": preset,
+        "gpu_share": gpu_share,
+        "concurrency": concurrency,
+    }
+    overrides = merge_overrides(set, seed)
+    plan = plan_comparison(os.fspath(recipe), overrides, validate(CompareOptions, options))
+    result = run_comparison(plan)
+    if path and export:
+        write_file(path, export(result))
+    return result
 
 
 def status(sweep: str) -> dict[str, Any]:

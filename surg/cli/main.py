@@ -5,6 +5,7 @@ import typer
 from surg.cli import (
     cache,
     cluster,
+    compare,
     data,
     demo,
     doctor,
@@ -33,6 +34,7 @@ app.add_typer(cache.app, name="cache")
 app.command()(demo.demo)
 app.command()(run.run)
 app.command()(sweep.sweep)
+app.command()(compare.compare)
 app.command()(reproduce.reproduce)
 app.command()(sweep.status)
 app.command()(report.report)

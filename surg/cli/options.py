@@ -22,6 +22,17 @@ EvalDataOption = Annotated[
     str | None,
     Option(help="With --from: a dataset whose val and test frames label the old instruments."),
 ]
+GpuShareOption = Annotated[
+    float | None,
+    Option(
+        min=0,
+        max=1,
+        help="Each worker's share of a GPU. Default: 1, or 0.25 if trials train nothing.",
+    ),
+]
+ConcurrencyOption = Annotated[
+    int | None, Option(min=1, help="Trials at once. Default: as many as the cluster holds.")
+]
 
 
 def resolve_from_option(

@@ -29,11 +29,12 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: 
     from rich import box
     from rich.console import Console
     from rich.table import Column, Table
+    from rich.text import Text
 
     columns = [Column(name, overflow="fold") for name in header]
     table = Table(*columns, title=title or None, box=box.SIMPLE_HEAD, title_justify="left")
     for row in rows:
-        table.add_row(*map(_format_cell, row))
+        table.add_row(*(cell if isinstance(cell, Text) else _format_cell(cell) for cell in row))
     # Without markup, a name such as "[red]" is printed as it is.
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:

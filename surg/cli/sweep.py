@@ -8,9 +8,11 @@ import typer
 from typer import Argument, Option
 
 from surg.cli.options import (
+    ConcurrencyOption,
     DataOption,
     EvalDataOption,
     FromOption,
+    GpuShareOption,
     PresetOption,
     SeedOption,
     SetOption,
@@ -63,17 +65,8 @@ def sweep(
     workers: Annotated[
         int | None, Option(min=1, help="Data-parallel workers for each long training.")
     ] = None,
-    gpu_share: Annotated[
-        float | None,
-        Option(
-            min=0,
-            max=1,
-            help="Each worker's share of a GPU. Default: 1, or 0.25 if trials train nothing.",
-        ),
-    ] = None,
-    concurrency: Annotated[
-        int | None, Option(min=1, help="Trials at once. Default: as many as the cluster holds.")
-    ] = None,
+    gpu_share: GpuShareOption = None,
+    concurrency: ConcurrencyOption = None,
     confirm: Annotated[
         int | None,
         Option(min=1, metavar="K", help="Then rerun the top K and the baseline; rank by the mean."),

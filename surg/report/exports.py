@@ -1,22 +1,24 @@
-"""Exports a sweep's trials as an Arrow, CSV or Parquet table, and the best ones as LaTeX."""
+"""Exports a sweep's trials as Arrow, CSV, Parquet or LaTeX. Other tables share the writers."""
 
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import pyarrow as pa
 
 from surg.data.readers.tables import escape_formula
+from surg.errors import UserError
 from surg.report.contents import TrialRow, TrialTable
 from surg.report.formatting import format_exact, format_short, is_number
 
 LATEX_TOP_TRIALS = 10
 LATEX_ESCAPES = str.maketrans(
     {character: f"\\{character}" for character in "#$%&_{}"}
-    | {character: f"{{{character}}}" for character in "[]"}  # or it is an optional argument
+    | {character: f"{{{character}}}" for character in "[]*"}  # or it is an argument of `\\`
     | dict.fromkeys([*map(chr, range(32)), "\x7f"], " ")
     | {
         "\\": r"\textbackslash{}",
@@ -29,6 +31,8 @@ LATEX_ESCAPES = str.maketrans(
         '"': r"\texttt{\char34}",
     }
 )
+# An underscore within a word is no markup.
+MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def trial_table(trials: TrialTable) -> pa.Table:
@@ -75,13 +79,21 @@ def as_parquet(trials: TrialTable) -> bytes:
 
 
 def as_csv(trials: TrialTable) -> bytes:
-    table = trial_table(trials)
-    rows = zip(*table.to_pydict().values(), strict=True)
+    return csv_table(trial_table(trials).to_pydict())
+
+
+def csv_table(columns: Mapping[str, Sequence[object]]) -> bytes:
+    """Return the columns as CSV, in which no text is a spreadsheet formula."""
     buffer = io.StringIO()
     writer = csv.writer(buffer)
-    for row in [table.column_names, *rows]:
+    for row in [columns, *zip(*columns.values(), strict=True)]:
         writer.writerow(map(escape_formula, row))
     return buffer.getvalue().encode("utf-8")
+
+
+def escape_markdown(text: str) -> str:
+    """Return text that shows as it is within a line, or in a table's cell."""
+    return MARKDOWN_SYNTAX.sub(r"\\\g<0>", " ".join(text.split()))
 
 
 def escape_latex(text: str) -> str:
@@ -89,7 +101,7 @@ def escape_latex(text: str) -> str:
     return re.sub(r"([-',])(?=\1)", r"\1{}", escaped)  # or doubled marks become ligatures
 
 
-def _latex_row(trials: TrialTable, row: TrialRow) -> str:
+def _latex_row(trials: TrialTable, row: TrialRow) -> list[str]:
     cells = [str(row.number) if row.number else "0 (baseline)"]
     cells += [f"{row.metrics[metric]:.2f}" for metric in trials.objectives]
     if trials.rerun_scores:
@@ -99,7 +111,7 @@ def _latex_row(trials: TrialTable, row: TrialRow) -> str:
     cells = [escape_latex(cell) for cell in cells]
     if row.number == trials.winner:
         cells = [rf"\textbf{{{cell}}}" for cell in cells]
-    return " & ".join(cells) + r" \\"
+    return cells
 
 
 def as_latex(trials: TrialTable) -> bytes:
@@ -117,18 +129,53 @@ def as_latex(trials: TrialTable) -> bytes:
     verdicts = [comparison.text for comparison in trials.comparisons]
     data = "the phantom's generated frames" if trials.is_phantom else trials.dataset
     caption = " ".join([f"The best trials of the sweep {trials.sweep}, on {data}.", *verdicts])
+    return latex_table(header, body, caption)
+
+
+def latex_table(
+    header: Sequence[str],
+    body: Sequence[Sequence[str]],
+    caption: str,
+    *,
+    label_count: int = 1,
+    shrink: bool = False,
+) -> bytes:
+    """Return a booktabs table. The header and caption are plain text; the body's cells are LaTeX.
+
+    The first `label_count` columns are aligned left. With `shrink`, a wide table is scaled to fit.
+    """
+    alignment = "l" * label_count + "r" * (len(header) - label_count)
+    tabular = [
+        rf"\begin{{tabular}}{{{alignment}}}",
+        r"\toprule",
+        " & ".join(map(escape_latex, header)) + r" \\",
+        r"\midrule",
+        *(" & ".join(cells) + r" \\" for cells in body),
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
+    if shrink:
+        tabular = [
+            r"\providecommand{\resizebox}[3]{#3}% With graphicx, a wide table shrinks to fit.",
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+            *tabular[:-1],
+            tabular[-1] + "}",
+        ]
     lines = [
         r"% Needs \usepackage{booktabs}.",
         r"\begin{table}",
         r"\centering",
         rf"\caption{{{escape_latex(caption)}}}",
-        rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}",
-        r"\toprule",
-        " & ".join(map(escape_latex, header)) + r" \\",
-        r"\midrule",
-        *body,
-        r"\bottomrule",
-        r"\end{tabular}",
+        *tabular,
         r"\end{table}",
     ]
     return "\n".join([*lines, ""]).encode("utf-8")
+
+
+def write_file(path: Path, content: bytes) -> None:
+    """Write the file that `--out` names, and create its folder if needed."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from error

@@ -4,33 +4,29 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any
 
 from surg.data.phantom import default_preset
-from surg.data.store.catalog import dataset_by_id
 from surg.data.store.dataset import Dataset
 from surg.engine.dotted_keys import Values
-from surg.engine.stage import Node
 from surg.errors import UnsuitableModelError, UserError, suggest
 from surg.pipeline.loading import recipe_class
 from surg.pipeline.runner import Runner
 from surg.progress import Progress, console
-from surg.recipes.decode import Decode
-from surg.recipes.evaluate import POSTPROCESS
 from surg.search.definition import Definition
 from surg.search.driver import Budget, run_sweep
 from surg.search.paper_tables import Paper, PaperTable, paper_file, read_paper
 from surg.search.record import Record
+from surg.search.rescoring import Split, check_has_test_frames, score_trial
 from surg.search.space import Space
 from surg.search.space_loading import define_sweep
-from surg.search.trial import FOLD, Trial
+from surg.search.trial import FOLD
 
 DEFAULT_PRESET = "small"  # the papers' kind of model, which all their methods can train
 
-Split = Literal["val", "test"]
 Cell = tuple[str, str, int]  # row, column, and index into the table's folds
 
 
@@ -74,7 +70,7 @@ def reproduce(
     }
     for plan in plans.values():
         if plan.split(split) == "test":
-            _check_has_test_frames(plan)
+            check_has_test_frames(plan.definition, plan.cells.values())
 
     name = name or f"{path.stem}-{data}"
     records: dict[str, Record] = {}
@@ -197,21 +193,6 @@ def _reports_any_column(
     )
 
 
-def _check_has_test_frames(plan: TablePlan) -> None:
-    """Raise UserError if a dataset has no test frames, which would only show after training."""
-    definition = plan.definition
-    dataset = definition.dataset()
-    for params in plan.cells.values():
-        for node in definition.plan(params, dataset, None):
-            stage = node.stage
-            if not isinstance(stage, Decode):
-                continue
-            if "test" not in dataset_by_id(stage.dataset.location).splits(stage.fold):
-                cross_data = definition.trial_values(params).get("evaluate.cross_data")
-                name = definition.dataset_name if node.name == "data" else cross_data
-                raise UserError(f"'{name}' has no test frames. Give --split val.")
-
-
 def fill_table(
     plan: TablePlan, record: Record | None, split: Split | None, runner: Runner
 ) -> dict[str, Any]:
@@ -224,10 +205,7 @@ def fill_table(
 
     @cache
     def metrics_of(configuration_id: str, after: str | None) -> dict[str, float]:
-        trial = trials[configuration_id]
-        if trial.state != "COMPLETE" or (scored_split == "val" and after is None):
-            return trial.outcome.metrics
-        return _rescore(definition, trial, scored_split, after, runner)
+        return score_trial(definition, trials[configuration_id], scored_split, runner, after)
 
     rows: dict[str, dict[str, Any]] = {
         name: {"ours": {}, "published": row.published if show_published else {}, "trials": []}
@@ -289,22 +267,3 @@ def _column_scores(
         if match and math.isfinite(value):
             scores[column.replace("*", "".join(match.groups()))] = value
     return scores
-
-
-def _rescore(
-    definition: Definition, trial: Trial, split: Split, after: str | None, runner: Runner
-) -> dict[str, float]:
-    """Return a trial's metrics on a split. With `after`, they are those of that stage's model."""
-
-    def redirect(node: Node) -> Node:
-        if "split" in type(node.stage).model_fields:
-            node = replace(node, stage=node.stage.model_copy(update={"split": split}))
-        if after and node.name == "evaluate":
-            # The post-processing was chosen for the final model, and for its classes.
-            parents = {role: name for role, name in node.parents.items() if role != POSTPROCESS}
-            node = replace(node, parents=parents | {"model": after, "head": after})
-        return node
-
-    plan = definition.plan(trial.params, definition.dataset(), trial.outcome.precision)
-    entries = runner.run([redirect(node) for node in plan]).entries
-    return definition.recipe(trial.params).metrics(entries)

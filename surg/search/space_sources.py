@@ -7,8 +7,8 @@ from typing import Any
 from surg.engine.validation import validate
 from surg.engine.yaml_files import read_yaml
 from surg.errors import UserError
-from surg.pipeline.loading import is_file_name, recipe_class
-from surg.search.space import BUILT_IN_SPACES, Parameters, Space
+from surg.pipeline.loading import DEFAULT_PIPELINE, is_file_name, recipe_class
+from surg.search.space import BUILT_IN_SPACES, Objective, Parameters, Space
 from surg.search.space_loading import read_space, space_file
 
 
@@ -26,7 +26,14 @@ def load_space(source: str | Mapping[str, Any], *, has_param_option: bool) -> Sp
             f"'{source}' is a recipe, not a space. Say what to search, with --param KEY=A,B,C or "
             "--param KEY=LOW:HIGH."
         )
-    return Space(recipe=source)
+    return recipe_space(source)
+
+
+def recipe_space(source: str) -> Space:
+    """Return a space that searches nothing of a pipeline or recipe file, and has its main score."""
+    pipeline = read_yaml(Path(source)).get("pipeline") if is_file_name(source) else source
+    metric = recipe_class(str(pipeline or DEFAULT_PIPELINE)).main_metric
+    return Space(recipe=source, objective=Objective(metric=metric))
 
 
 def _is_recipe(source: str) -> bool:
