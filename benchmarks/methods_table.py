@@ -12,6 +12,8 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
+import torch
+
 import surg
 from surg.continual.methods import method_names
 from surg.data.phantom import default_preset
@@ -23,6 +25,7 @@ from surg.report.comparison import as_markdown
 from surg.report.formatting import format_exact
 from surg.search.record import open_sweep
 
+DEFAULT_METHODS = [name for name in method_names() if name != "ridge"]  # it needs a frozen encoder
 MULTI_SEED_METHODS = ("ft", "mib", "plop", "ewf", "offline")  # the others get one seed
 ABLATED_METHOD = "mib"
 
@@ -107,7 +110,7 @@ def measure(options: argparse.Namespace) -> None:
         preset=options.preset or default_preset(options.data) or "small",
         set=parse_assignments(options.set),
         concurrency=options.jobs,
-        gpu_share=1 / options.jobs,
+        gpu_share=1 / options.jobs if torch.cuda.is_available() else None,
     )
     multi_seed = [method for method in MULTI_SEED_METHODS if method in options.methods]
     others = [method for method in options.methods if method not in multi_seed]
@@ -128,7 +131,7 @@ def main() -> None:
     parser.add_argument("--data", default="endoscapes")
     parser.add_argument("--preset")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
-    parser.add_argument("--methods", nargs="+", default=method_names(), choices=method_names())
+    parser.add_argument("--methods", nargs="+", default=DEFAULT_METHODS, choices=method_names())
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--jobs", type=int, default=1, help="trials that share a GPU")
     parser.add_argument("--test", action="store_true", help="also score the test split")
