@@ -8,7 +8,8 @@ Example:
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from surg.engine.dotted_keys import Values, flatten
@@ -58,11 +59,13 @@ def run(
 
 
 def sweep(
-    space: NameOrPath,
+    space: NameOrPath | Mapping[str, Any],
     *,
     data: str = "phantom",
     name: str | None = None,
-    trials: int = 20,
+    trials: int | None = None,
+    param: Mapping[str, Any] | None = None,
+    folds: int | None = None,
     preset: str | None = None,
     set: Mapping[str, Any] | None = None,
     seed: int | None = None,
@@ -76,6 +79,8 @@ def sweep(
 ) -> dict[str, Any]:
     """Run or continue a sweep, as `surg sweep` does, and return its `status`.
 
+    `space` is a built-in space, a YAML file, a dict with such a file's fields, or a recipe whose
+    keys `param` lists. `trials` is 20 by default, and unlimited if there is a `timeout`.
     With `dry_run`, return an estimate of its time and disk space instead.
     """
     from surg.search.driver import run_sweep
@@ -83,12 +88,14 @@ def sweep(
     from surg.search.summary import summarise
 
     request = request_sweep(
-        os.fspath(space),
+        space if isinstance(space, Mapping) else os.fspath(space),
         data,
         name,
         preset,
         merge_overrides(set, seed),
+        param=param,
         trials=trials,
+        folds=folds,
         timeout=timeout,
         gpu_share=gpu_share,
         concurrency=concurrency,
@@ -101,6 +108,60 @@ def sweep(
 
         return estimate_sweep(*request)
     return summarise(run_sweep(*request))
+
+
+def compare(
+    recipe: NameOrPath,
+    *,
+    data: str = "phantom",
+    vary: Mapping[str, Any] | None = None,
+    variants: Mapping[str, Mapping[str, Any] | None] | NameOrPath | None = None,
+    seeds: int | None = None,
+    folds: int | None = None,
+    metric: str | Sequence[str] | None = None,
+    split: Literal["val", "test"] = "val",
+    per_class: bool = True,
+    out: NameOrPath | None = None,
+    name: str | None = None,
+    preset: str | None = None,
+    set: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+    gpu_share: float | None = None,
+    concurrency: int | None = None,
+) -> dict[str, Any]:
+    """Run each variant on each seed or fold, and return what `surg compare --json` prints.
+
+    `vary` has a list of values for each key. `variants` has settings for each row's name, or is a
+    YAML file of them. The suffix of `out` chooses the table's format: .tex, .md or .csv.
+    """
+    from surg.engine.validation import validate
+    from surg.report.comparison import exporter_for
+    from surg.report.exports import write_file
+    from surg.search.compare import run_comparison
+    from surg.search.compare_plan import CompareOptions, plan_comparison
+
+    path = None if out is None else Path(out).expanduser()
+    export = exporter_for(path) if path else None  # a wrong suffix fails before any training
+    options = {
+        "data": data,
+        "vary": vary,
+        "variants": variants,
+        "seeds": seeds,
+        "folds": folds,
+        "metric": metric,
+        "split": split,
+        "per_class": per_class,
+        "name": name,
+        "preset": preset,
+        "gpu_share": gpu_share,
+        "concurrency": concurrency,
+    }
+    overrides = merge_overrides(set, seed)
+    plan = plan_comparison(os.fspath(recipe), overrides, validate(CompareOptions, options))
+    result = run_comparison(plan)
+    if path and export:
+        write_file(path, export(result))
+    return result
 
 
 def status(sweep: str) -> dict[str, Any]:
@@ -141,16 +202,24 @@ def promote(
     model: str | None = None,
     alias: str = "champion",
     force: bool = False,
+    single: bool = False,
 ) -> "Promoted":
     """Register a trial's model under an alias, as `surg promote` does. By default, the best trial.
 
     The result has the model's `uri`, its `metrics`, and the `verdict` on the test split.
+    With `single`, a cross-validated sweep gives one model instead of an ensemble.
     """
     from surg.search.trial_promotion import promote_sweep
 
     with Progress() as progress:
         return promote_sweep(
-            sweep, trial=trial, model=model, alias=alias, force=force, report=progress
+            sweep,
+            trial=trial,
+            model=model,
+            alias=alias,
+            force=force,
+            single=single,
+            report=progress,
         )
 
 

@@ -22,6 +22,17 @@ EvalDataOption = Annotated[
     str | None,
     Option(help="With --from: a dataset whose val and test frames label the old instruments."),
 ]
+GpuShareOption = Annotated[
+    float | None,
+    Option(
+        min=0,
+        max=1,
+        help="Each worker's share of a GPU. Default: 1, or 0.25 if trials train nothing.",
+    ),
+]
+ConcurrencyOption = Annotated[
+    int | None, Option(min=1, help="Trials at once. Default: as many as the cluster holds.")
+]
 
 
 def resolve_from_option(
@@ -37,6 +48,21 @@ def resolve_from_option(
 
     with Progress() as progress:
         return prepare_teaching(parent, data, eval_data, progress)
+
+
+def split_assignments(assignments: list[str] | None, option: str) -> dict[str, str]:
+    """Return the text after the `=` of each `--param` or `--vary`, by key."""
+    texts: dict[str, str] = {}
+    for assignment in assignments or []:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not (key and equals):
+            raise UserError(
+                f"{option} takes KEY=VALUES, such as fuse.top_k=0.1,0.2, not '{assignment}'."
+            )
+        if key in texts:
+            raise UserError(f"{option} {key} is given twice. List all its values in one.")
+        texts[key] = text
+    return texts
 
 
 def parse_overrides(assignments: list[str] | None, seed: int | None) -> dict[str, Any]:
