@@ -8,6 +8,7 @@ Example:
 """
 
 import os
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -83,6 +84,7 @@ def sweep(
     keys `param` lists. `trials` is 20 by default, and unlimited if there is a `timeout`.
     With `dry_run`, return an estimate of its time and disk space instead.
     """
+    started = time.monotonic()  # the imports take seconds, which count towards `timeout`
     from surg.search.driver import run_sweep
     from surg.search.request import request_sweep
     from surg.search.summary import summarise
@@ -93,6 +95,7 @@ def sweep(
         name,
         preset,
         merge_overrides(set, seed),
+        started,
         param=param,
         trials=trials,
         folds=folds,

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from surg.data.store.dataset import Dataset
 from surg.engine.cache import StageCache
 from surg.engine.dotted_keys import Values
 from surg.engine.entry import CacheEntry
@@ -24,6 +25,8 @@ from surg.training.device import best_precision
 MAX_PLANNED_TRIALS = 200  # the stages of further trials are extrapolated
 DEFAULT_TIMING_SECONDS = 240.0  # on a CPU, `foundation` takes a minute to encode its backgrounds
 
+TrialPlans = list[Plan]  # one for each fold
+
 
 class _StageCounter:
     """Counts the distinct stages of many plans, by node name."""
@@ -34,8 +37,8 @@ class _StageCounter:
         self.cached = Counter[str]()
         self.to_compute = Counter[str]()
 
-    def add(self, plans: list[Plan]) -> None:
-        for plan in plans:
+    def add(self, plans: list[TrialPlans]) -> None:
+        for plan in chain.from_iterable(plans):
             self._add_plan(plan)
 
     def _add_plan(self, plan: Plan) -> None:
@@ -59,7 +62,7 @@ class _StageCounter:
         """Return the time of the stages to compute, without those whose cost is unknown."""
         return sum(self.to_compute[stage] * cost.seconds for stage, cost in costs.items())
 
-    def add_and_extrapolate(self, plans: list[Plan], trial_count: int) -> None:
+    def add_and_extrapolate(self, plans: list[TrialPlans], trial_count: int) -> None:
         """Add the plans, and assume that further trials add stages as their second half did."""
         half = len(plans) // 2
         self.add(plans[:half])
@@ -93,14 +96,15 @@ def estimate_sweep(name: str, definition: Definition, budget: Budget) -> dict[st
         estimator = CostEstimator(cache, Path(scratch), budget.seconds or DEFAULT_TIMING_SECONDS)
         precision = record.note("precision") if record else None
         precision = precision or best_precision(estimator.runner.workspace.device)
-        trial_plans = [definition.plan(params, dataset, precision) for params in trials]
-        rerun_plans = [definition.plan(params, dataset, precision) for params in reruns]
+        trial_plans = [_plan_folds(definition, params, dataset, precision) for params in trials]
+        rerun_plans = [_plan_folds(definition, params, dataset, precision) for params in reruns]
         stage_names: list[str] = []
-        for plan in trial_plans + rerun_plans:
+        for plan, *_other_folds in trial_plans + rerun_plans:
             if new_names := [node.name for node in plan if node.name not in stage_names]:
                 estimator.measure(plan)
                 stage_names += new_names
 
+    space = definition.space
     costs = estimator.costs
     time_limit = None  # set if the time would run out before the trials do
     if budget.trials is None and budget.seconds:
@@ -134,12 +138,18 @@ def estimate_sweep(name: str, definition: Definition, budget: Budget) -> dict[st
         "seconds": counter.seconds(costs),
         "bytes": sum(counter.to_compute[stage] * cost.bytes for stage, cost in costs.items()),
         "unknown": [stage for stage in counter.to_compute if stage not in costs],
-        "is_upper_bound": definition.space.cost_aware or definition.space.pruning is not None,
+        "is_upper_bound": bool(space.cost_aware or space.pruning or space.folds),
     }
 
 
+def _plan_folds(
+    definition: Definition, params: Values, dataset: Dataset, precision: str
+) -> TrialPlans:
+    return [definition.plan(fold, dataset, precision) for fold in definition.fold_params(params)]
+
+
 def _count_affordable_trials(
-    plans: list[Plan], seconds: float, costs: Mapping[str, StageCost], cache: StageCache
+    plans: list[TrialPlans], seconds: float, costs: Mapping[str, StageCost], cache: StageCache
 ) -> int | None:
     """Return how many trials one worker finishes in this time, or None if the space ends first."""
     counter = _StageCounter(cache)

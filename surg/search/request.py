@@ -54,9 +54,13 @@ def request_sweep(
     name: str | None,
     preset: str | None,
     values: Values,
+    started: float,
     **options: object,
 ) -> tuple[str, Definition, Budget]:
-    """Return a sweep's name, definition and budget. A mistake raises before any cluster starts."""
+    """Return a sweep's name, definition and budget. A mistake raises before any cluster starts.
+
+    `started` is the `time.monotonic()` from which the time budget counts.
+    """
     checked = validate(_SweepOptions, options)
     added = parse_parameters(checked.param or {}, "--param")
     if pinned := added.keys() & values.keys():
@@ -67,10 +71,13 @@ def request_sweep(
 
     stem = Path(source if isinstance(source, str) else space.recipe).stem
     name = name or f"{stem}-{data}"
+    if checked.trials is None and checked.timeout is None and checked.confirm is None:
+        checked = checked.model_copy(update={"timeout": space.timeout})
     definition = define_sweep(space, data, preset, values, continued_definition(name))
     budget = Budget(
         trials=checked.trial_limit,
         seconds=checked.timeout,
+        started=started,
         gpu_share=checked.gpu_share,
         concurrency=checked.concurrency,
         confirm=request_confirmation(

@@ -209,6 +209,8 @@ class Space(Settings):
     """Change early, costly stages only when the likely gain justifies their measured cost."""
     folds: int | None = Field(None, ge=2, le=20)
     """Cross-validate on this many folds of the train and validation videos."""
+    timeout: float | None = Field(None, gt=0)
+    """The time budget in seconds, if the command gives neither `--trials` nor `--timeout`."""
     pruning: Pruning | None = None
     """Stop long trainings that lag behind earlier ones. `true` takes the defaults."""
     params: dict[str, Parameter] = {}  # noqa: RUF012

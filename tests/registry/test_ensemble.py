@@ -191,7 +191,7 @@ def test_a_folds_weights_come_from_mlflow_once_the_cache_is_gone(record, tmp_pat
 
 
 def test_a_model_that_predicts_only_background_neither_wins_nor_is_promoted(record):
-    nothing = {"postprocess.enabled": True, "postprocess.min_area": 1.0}
+    nothing = {"postprocess.enabled": True, "postprocess.threshold": 1.0}
     swept = run_folds("blank", [nothing], **{"train.max_updates": 1, "train.lr": 1e-9})
     guessing, blank = swept.trials()
     assert blank.value > guessing.value

@@ -10,7 +10,7 @@ from tests.search.toy import define, drive
 
 FOLDS = 3
 VIDEOS_PER_FOLD = 8
-PARAMS = {"knobs.a": {"choices": [0.5, 0.1, 0.49, 0.9]}}
+PARAMS = {"knobs.a": {"choices": [0.5, 0.1, 0.52, 0.9]}}
 
 
 def fold_outcome(task):
@@ -63,7 +63,7 @@ def test_a_trials_folds_run_at_the_same_time():
 
 def test_a_weak_trial_stops_after_its_first_fold_and_a_close_one_does_not():
     tasks = []
-    listed = [{"knobs.a": 0.1}, {"knobs.a": 0.49}, {"knobs.a": 0.9}]
+    listed = [{"knobs.a": 0.1}, {"knobs.a": 0.52}, {"knobs.a": 0.9}]
     definition = define(params=PARAMS, configurations=listed, folds=FOLDS)
     trials = drive(definition, work=recording(tasks)).trials()
     assert [trial.state for trial in trials] == ["COMPLETE", "PRUNED", "COMPLETE", "COMPLETE"]
@@ -92,5 +92,5 @@ def test_a_killed_sweep_continues_with_the_same_trials():
 
 
 def test_too_few_videos_are_refused_with_the_number_of_folds_that_would_work():
-    with pytest.raises(UserError, match="has 12 videos. Use --folds 12, or import more"):
+    with pytest.raises(UserError, match=r"has 12 videos\. Use --folds 12, or import more"):
         define(params=PARAMS, folds=13)

@@ -1,6 +1,7 @@
 """Tests of the options of `surg sweep` and `surg.sweep`, without Ray."""
 
 import re
+import time
 
 import pytest
 import yaml
@@ -21,7 +22,9 @@ SPACE = {"recipe": "toy", "params": {"knobs.a": {"low": 0, "high": 1}}}
 
 def request(source=SPACE, values=None, **options):
     defaults = dict.fromkeys(OPTIONS) | {"confirm_on": "seeds"}
-    return request_sweep(source, "tiny", None, "demo", values or {}, **defaults | options)
+    return request_sweep(
+        source, "tiny", None, "demo", values or {}, time.monotonic(), **defaults | options
+    )
 
 
 @pytest.mark.parametrize(
