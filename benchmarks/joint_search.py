@@ -35,7 +35,7 @@ from surg.pipeline.workspace import Workspace
 from surg.search.definition import Definition
 from surg.search.space import Parameter, combinations
 from surg.search.space_loading import define_sweep, read_space, space_file
-from surg.search.strategy.cost_aware import SECONDS_PER_TRIAL, group_into_levels
+from surg.search.strategy.cost_aware import SECONDS_PER_TRIAL, BudgetLeft, group_into_levels
 from surg.search.strategy.proposals import Proposer
 from surg.search.trial import Trial
 
@@ -155,7 +155,8 @@ def our_proposer(table: TrialCosts, seed: int, *, cost_aware: bool) -> Iterator[
     space = definition.space.model_copy(update={"cost_aware": cost_aware})
     values = definition.values | {"seed": seed}  # in a simulation, only the sampler reads it
     proposer = Proposer(definition.model_copy(update={"space": space, "values": values}), [])
-    for number, params in enumerate(iter(proposer.propose, None)):
+    propose = partial(proposer.propose, BudgetLeft(seconds=1e9))  # as with a long `--timeout`
+    for number, params in enumerate(iter(propose, None)):
         yield params, True
         seconds = {stage: cost for (stage, _), cost in table.stages(params).items()}
         outcome = Outcome(stage_seconds=seconds)
