@@ -1,15 +1,12 @@
-from unittest.mock import patch
-
+import numpy as np
 import pytest
 
 from surg.cli.summaries import print_sweep
-from surg.data.store.catalog import open_dataset
-from surg.data.store.dataset import Dataset
+from surg.data.splits.cross_validation import splits_in_fold
 from surg.errors import UserError
 from surg.execution.task import Outcome
-from surg.search.definition import Definition
 from surg.search.mlflow_sync import sync_to_mlflow
-from surg.search.strategy.confirm import request_confirmation
+from surg.search.strategy.confirm import confirmation_failure, request_confirmation
 from surg.search.summary import summarise
 from surg.search.trial_promotion import choose_trial
 from surg.tracking.store import connect
@@ -74,7 +71,9 @@ def test_a_trial_with_a_failed_rerun_ranks_last(depths):
         failing = (task.values["knobs.depth"], task.values["seed"]) == (2, 1)
         return Outcome(error="injected") if failing else fake_outcome(task)
 
-    *_, last = drive_and_confirm(depths, 2, work=work).confirmation_ranking()
+    record = drive_and_confirm(depths, 2, work=work)
+    assert confirmation_failure(record) is None
+    *_, last = record.confirmation_ranking()
     assert (last.trial.number, last.mean, last.scores[0]) == (1, None, None)
 
 
@@ -96,31 +95,55 @@ def test_mlflow_names_the_confirmed_winner_and_not_the_luckiest_trial(depths):
     assert (record.best().number, tags["best.trial"]) == (2, "1")
 
 
-def test_a_fresh_fold_validates_on_other_videos_and_on_no_test_video(depths):
-    dataset = open_dataset("tiny")
-    dataset.fold_count = 4
-    by_fold = {
-        None: ["train", "train", "val", "test"],
-        0: ["train", "train", "val", "test"],
-        1: ["val", "train", "train", "test"],
-        2: ["train", "train", "test", "val"],
-        3: ["train", "val", "train", "test"],
-    }
-    with (
-        patch.object(Definition, "dataset", return_value=dataset),
-        patch.object(Dataset, "splits", lambda self, fold: by_fold[fold]),
-    ):
-        request = request_confirmation(depths, 1, "folds")
-        with pytest.raises(UserError, match="only 2 fresh folds"):
-            request_confirmation(depths, 1, "folds", 3)
-    assert request.fresh == [{"data.fold": 1}, {"data.fold": 3}]
-    winner = drive(depths, confirm=request, work=real_worker()).confirmation_ranking()[0]
-    assert winner.reseeded == ["shared", "slow"]  # `slow` has the same output on any fold
+@pytest.mark.parametrize(("repeats", "count"), [(None, 5), (2, 2), (12, 12)])
+def test_fold_reruns_use_no_test_video_and_validate_on_all_others(depths, repeats, count):
+    request = request_confirmation(depths, 1, "folds", repeats)
+    assert [fresh["seed"] for fresh in request.fresh] == list(range(1, count + 1))
+    dataset = depths.dataset()
+    stored = np.array(dataset.splits())
+    folds = [depths.recipe(fresh).cv_fold for fresh in request.fresh]
+    splits = np.array([splits_in_fold(dataset, list(stored), *fold) for fold in folds])
+    assert ((splits == "test") == (stored == "test")).all()
+    assert ((splits == "val").sum(0) == (stored != "test")).all()
+
+
+def test_fold_reruns_run_and_resume(depths):
+    request = request_confirmation(depths, 1, "folds", 2)
+    drive(depths, 2, confirm=request, work=real_worker(), crash_after=3)
+    record = drive(depths, 2, confirm=request, work=real_worker())
+    assert [rerun.state for rerun in record.reruns()] == ["COMPLETE"] * 4
+    assert "fold" in record.confirmation_ranking()[0].reseeded
+
+
+@pytest.mark.parametrize(
+    ("failing_seeds", "message"),
+    [
+        ((), None),
+        ((1, 2), "Every rerun failed, the last with: injected"),
+        (
+            (2,),
+            "Every confirmed trial has a failed rerun, the last with: injected",
+        ),
+    ],
+)
+def test_a_confirmation_that_ranks_no_trial_is_a_failure(depths, failing_seeds, message):
+    def work(task):
+        failing = task.values["seed"] in failing_seeds
+        return Outcome(error="injected") if failing else fake_outcome(task)
+
+    assert confirmation_failure(drive(depths)) is None
+    assert confirmation_failure(drive_and_confirm(depths, 1, 2, work=work, crash_after=1)) is None
+    assert confirmation_failure(drive_and_confirm(depths, 1, 2, work=work)) == message
 
 
 def test_an_impossible_confirmation_is_refused(depths):
-    with pytest.raises(UserError, match="Import it with --folds K"):
-        request_confirmation(depths, 1, "folds")
+    for repeats in (1, 13):
+        with pytest.raises(UserError, match="can make 2 to 12 folds"):
+            request_confirmation(depths, 1, "folds", repeats)
+    with pytest.raises(UserError, match="cross-validated already"):
+        request_confirmation(
+            define(params={"knobs.depth": {"low": 1, "high": 5}}, folds=3), 1, "folds"
+        )
     with pytest.raises(UserError, match="Add --confirm K"):
         request_confirmation(depths, None, repeats=2)
     with pytest.raises(UserError, match="--confirm changes seed"):

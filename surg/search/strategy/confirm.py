@@ -10,6 +10,8 @@ from surg.search.record import Record
 from surg.search.trial import FOLD, Confirmation, Trial
 
 DEFAULT_REPEATS = 3
+DEFAULT_FOLDS = 5
+CV_FOLD = "cv_fold"  # the recipe's key for a fold of the train and validation videos
 
 ConfirmOn = Literal["seeds", "folds"]
 
@@ -34,43 +36,46 @@ def request_confirmation(
 
 
 def _fresh_values(definition: Definition, on: ConfirmOn, repeats: int | None) -> list[Values]:
-    """Return each repeat's seed or fold. A longer list starts with a shorter one's values."""
+    """Return each repeat's seed, and its fold if there is one."""
     space = definition.space
-    key = "seed" if on == "seeds" else FOLD
-    if key in space.params or any(key in listed for listed in space.listed_configurations):
-        raise UserError(
-            f"--confirm changes {key}, so the space must not. Take it out of the space."
-        )
+    for key in ["seed"] if on == "seeds" else ["seed", FOLD, CV_FOLD]:
+        if key in space.params or any(key in listed for listed in space.listed_configurations):
+            change = "the folds" if key == FOLD else key
+            raise UserError(
+                f"--confirm changes {change}, so the space must not. Take {key} out of the space."
+            )
+    first_seed = definition.values["seed"] + 1
     if on == "seeds":
-        first_seed = definition.values["seed"] + 1
-        return [{key: first_seed + repeat} for repeat in range(repeats or DEFAULT_REPEATS)]
-    folds = _fresh_folds(definition)
-    if repeats and repeats > len(folds):
-        raise UserError(f"--repeats {repeats}: the data has only {len(folds)} fresh folds.")
-    return [{key: fold} for fold in folds[:repeats]]
+        return [{"seed": first_seed + repeat} for repeat in range(repeats or DEFAULT_REPEATS)]
+    count = _fold_count(definition, repeats)
+    return [{CV_FOLD: [index, count], "seed": first_seed + index} for index in range(count)]
 
 
-def _fresh_folds(definition: Definition) -> list[int]:
-    """Return the folds whose validation frames differ from the sweep's, and are not test frames."""
-    dataset = definition.dataset()
+def _fold_count(definition: Definition, repeats: int | None) -> int:
+    """Return into how many folds to divide the train and validation videos.
 
-    def rows(fold: int | None, split: str) -> set[int]:
-        return {row for row, name in enumerate(dataset.splits(fold)) if name == split}
+    A dataset's stored folds are not used, since they may train on the sweep's test videos.
+    """
+    from surg.data.splits.cross_validation import rows_by_video  # `surg status` does without it
 
-    sweep_fold = definition.values.get(FOLD)
-    sweep_val, sweep_test = rows(sweep_fold, "val"), rows(sweep_fold, "test")
-    folds = []
-    for fold in range(dataset.fold_count):
-        val = rows(fold, "val")
-        if val != sweep_val and val.isdisjoint(sweep_test):
-            folds.append(fold)
-    if not folds:
+    if definition.space.folds:
         raise UserError(
-            f"--confirm-on folds: '{definition.dataset_name}' has no fold with other validation "
-            "videos that leaves the test split unseen. Import it with --folds K, or confirm on "
-            "seeds."
+            "--confirm-on folds: this sweep is cross-validated already. Confirm it on seeds."
         )
-    return folds
+    dataset = definition.dataset()
+    videos = len(rows_by_video(dataset, dataset.splits(definition.values.get(FOLD))))
+    if videos < 2:
+        raise UserError(
+            f"--confirm-on folds needs 2 train and validation videos, and "
+            f"'{definition.dataset_name}' has {videos}. Import more videos, or confirm on seeds."
+        )
+    count = repeats or min(DEFAULT_FOLDS, videos)
+    if not 2 <= count <= videos:
+        raise UserError(
+            f"--repeats {repeats}: the {videos} train and validation videos of "
+            f"'{definition.dataset_name}' can make 2 to {videos} folds."
+        )
+    return count
 
 
 def plan_confirmation(record: Record, confirm: ConfirmationRequest) -> list[tuple[Trial, Values]]:
@@ -93,3 +98,21 @@ def plan_confirmation(record: Record, confirm: ConfirmationRequest) -> list[tupl
             if rerun is None or not rerun.is_finished:
                 missing.append((confirmed.trial, fresh))
     return missing
+
+
+def confirmation_failure(record: Record) -> str | None:
+    """Return an error message if the latest confirmation has finished without ranking any trial.
+
+    A trial is ranked only if all its reruns are complete.
+    """
+    ranking = record.confirmation_ranking()
+    if not all(confirmed.is_finished and confirmed.mean is None for confirmed in ranking):
+        return None
+    reruns = [rerun for confirmed in ranking for rerun in confirmed.reruns if rerun]
+    failed = [rerun for rerun in reruns if rerun.outcome.error]
+    if not failed:
+        return None
+    error = max(failed, key=lambda rerun: rerun.number).outcome.error
+    if len(failed) == len(reruns):
+        return f"Every rerun failed, the last with: {error}"
+    return f"Every confirmed trial has a failed rerun, the last with: {error}"
