@@ -1,33 +1,33 @@
 """Tests whether a trial beats the baseline by more than chance: better, worse, or cannot tell.
 
-Every score here is a mean of ratios whose terms add up over videos (see `surg.metrics.counts`).
-A gain is split exactly into one contribution per video, and those are bootstrapped:
+    paired_verdict(trial[None], baseline[None])                   # on videos that did not select it
+    paired_verdict(trial[None], baseline[None], candidates=100)   # the best of 100 on these videos
 
-    paired_verdict(winner[None], baseline[None])      # on videos that did not select the winner
-    cross_fitted_verdict(trials, baseline)            # on the videos that select it
+The interval is that of a sign-flip test over videos, widened for the luck of selection. Holding out
+videos afterwards cannot remove that luck, since an adaptive sampler has seen them all.
 """
 
-from collections.abc import Mapping
+import math
 from dataclasses import dataclass
-from functools import cache
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from surg.metrics.counts import Ratios, ratio_score
+from surg.metrics.counts import Ratios
+from surg.metrics.selection_bias import expected_maximum, max_t_quantile
+from surg.metrics.sign_flip import sign_flip_interval
+from surg.metrics.video_gains import Floats, count_scored_videos, gain_by_video, weight_by_video
 
-Floats = NDArray[np.float64]
 VerdictLabel = Literal["better", "worse", "cannot tell"]
 
 CONFIDENCE = 0.95
+TAIL = (1 - CONFIDENCE) / 2
 # Four videos all favour one side by chance once in 16 times, which is more than 5%.
 MIN_VIDEOS = 5
-# With leave-one-out, a lucky trial would be selected for nearly every video, and "better" would be
-# wrong about one time in ten. Two folds would cost much power.
-FOLDS = 3
-REPEATS = 30  # random splits into folds
-BOOTSTRAP_SAMPLES = 4000
+# The luck of training is estimated from this many of the best trials. Poor ones vary more.
+POOLED_TRIALS = 5
+DECIMALS = 6  # of a bound, so that a rounding error cannot exclude zero
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +35,7 @@ class Verdict:
     """A gain over the baseline, with its confidence interval."""
 
     word: VerdictLabel  # from the interval alone; `Comparison` also checks for a lucky seed
-    gain: float  # the trial's score minus the baseline's, in points
+    gain: float  # the trial's score minus the baseline's and the luck of selection, in points
     low: float | None  # None with too few videos
     high: float | None
     videos: int  # how many contain the objective's classes
@@ -43,159 +43,152 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class Reruns:
-    """Repeated runs of the best trials and of the baseline, each runs × videos × ratios × 3."""
+class _Uncertainty:
+    """How far a scored gain may be from the true one, in points."""
 
-    trials: Mapping[int, Ratios]  # by index among the search's trials
-    baseline: Ratios
-
-
-def gain_by_video(trial: Ratios, baseline: Ratios) -> Floats:
-    """Split the difference of two scores into one contribution per video, as … × videos.
-
-    A video's contribution changes sign if the two models swap results on it. So a class that occurs
-    in two videos gives two contributions among zeros, and counts as no more evidence than that.
-    """
-    pair = np.stack(np.broadcast_arrays(trial, baseline))
-    numerator, denominator, support = np.moveaxis(pair, -1, 0)  # each 2 × … × videos × ratios
-    total = denominator.sum(-2, keepdims=True)
-    scored = support.sum(-2, keepdims=True) > 0
-    mean_ratio = _divide_or_zero(numerator.sum(-2, keepdims=True), total).mean(0)
-    weight = _divide_or_zero(scored, scored.sum(-1, keepdims=True))  # of each ratio in its score
-
-    change = numerator[0] - numerator[1] - mean_ratio * (denominator[0] - denominator[1])
-    ratio_gains = (weight.mean(0) * _divide_or_zero(change, total.mean(0))).sum(-1)
-
-    # A class that only one model predicts changes which ratios are averaged. That part of the gain
-    # goes to the videos in which the class has support.
-    reweighting_gain = ((weight[0] - weight[1]) * mean_ratio).sum(-1)
-    one_sided_support = (support.sum(0) * (scored[0] != scored[1])).sum(-1)
-    video_share = _divide_or_zero(one_sided_support, one_sided_support.sum(-1, keepdims=True))
-    gains: Floats = 100 * (ratio_gains + reweighting_gain * video_share)
-    return gains
+    overstated: float  # the margin on the side to which selection pushes the score
+    understated: float
+    luck: float  # what selection adds on average, if all trials are equal
 
 
-def paired_verdict(trial: Ratios, baseline: Ratios, sign: int = 1) -> Verdict:
-    """Compare one trial with the baseline, on videos that were not used to select it.
-
-    Both are runs × videos × ratios × 3. `sign` is -1 where a lower score is better.
-    """
-    gains = gain_by_video(trial, baseline)[None]
-    has_support = _has_support(baseline) | _has_support(trial)
-    return _verdict_from_gains(gains, has_support, sign)
-
-
-def cross_fitted_verdict(
-    trials: Ratios, baseline: Ratios, sign: int = 1, reruns: Reruns | None = None
+def paired_verdict(
+    trial: Ratios, baseline: Ratios, sign: int = 1, *, candidates: int = 1, shortlist: int = 1
 ) -> Verdict:
-    """Estimate the gain from selecting the best of `trials` (trials × videos × ratios × 3).
+    """Compare a trial with the baseline. Both are runs × videos × ratios × 3.
 
-    The videos are split into three folds, many times over. Two folds select a winner, which is
-    scored on the third, so no video scores a trial that it helped to select. With `reruns`, they
-    select as the sweep did: a shortlist from the search, then the best mean of the reruns.
+    Args:
+        sign: -1 where a lower score is better.
+        candidates: Among how many trials these videos selected it; see `count_candidates`.
+        shortlist: The number of trials among which these runs selected it.
     """
-    has_support = in_search = _has_support(trials) | _has_support(baseline)
-    trials_by_video = np.ascontiguousarray(np.moveaxis(trials, 1, 0))  # videos × trials × …
-
-    @cache
-    def search_gains(index: int) -> Floats:
-        return gain_by_video(trials[index], baseline)[None]
-
-    rerun_gains: dict[int, Floats] = {}
-    rerun_shift = np.zeros((1, len(has_support)))  # runs × videos, like every trial's gains
-    if reruns:
-        has_support = _has_support(np.stack([reruns.baseline, *reruns.trials.values()]))
-        for index, runs in reruns.trials.items():
-            rerun_gains[index] = gain_by_video(runs, reruns.baseline)
-        # Some folds select a trial that was not rerun. Assume that it would lose what the rest did.
-        shifts = [gains - search_gains(index) for index, gains in rerun_gains.items()]
-        rerun_shift = np.mean(shifts, 0)
-
-    def gains_of(index: int) -> Floats:
-        return rerun_gains[index] if index in rerun_gains else search_gains(index) + rerun_shift
-
-    def select_winner(videos: NDArray[np.bool_]) -> int:
-        summed = np.tensordot(videos.astype(float), trials_by_video, 1)
-        ranking = np.argsort(-sign * ratio_score(summed), kind="stable")
-        shortlist = ranking[: len(rerun_gains) or 1].tolist()
-        return int(max(shortlist, key=lambda index: sign * gains_of(index)[:, videos].sum()))
-
-    held_out_gains = np.zeros((REPEATS, *rerun_shift.shape))
-    for repeat, folds in enumerate(_assign_folds(has_support, in_search)):
-        for fold in range(FOLDS):
-            held_out = folds == fold
-            winner = select_winner(~held_out)
-            held_out_gains[repeat][:, held_out] = gains_of(winner)[:, held_out]
-    return _verdict_from_gains(held_out_gains, has_support, sign)
-
-
-def _assign_folds(
-    has_support: NDArray[np.bool_], in_search: NDArray[np.bool_]
-) -> NDArray[np.int64]:
-    """Return each video's fold, as repeats × videos, stratified by both flags."""
-    noise = np.random.default_rng(0).random((REPEATS, len(has_support)))
-    sort_keys = noise + has_support + 2 * in_search
-    ranks = sort_keys.argsort(1).argsort(1)
-    return np.asarray(ranks % FOLDS)
-
-
-def _verdict_from_gains(gains: Floats, has_support: NDArray[np.bool_], sign: int) -> Verdict:
-    """Put a confidence interval around the total of `gains` (repeats × runs × videos).
-
-    The bootstrap's seed is fixed, so the same counts always give the same verdict.
-    """
-    from scipy.special import stdtrit
-
-    video_gains = gains.mean(1)  # repeats × videos
-    repeat_gains = video_gains.sum(1)
-    gain = float(repeat_gains.mean())
-    videos = int(has_support.sum())
-    runs = gains.shape[1]
+    gains = sign * gain_by_video(trial, baseline)  # runs × videos
+    runs = len(gains)
+    videos = count_scored_videos(trial, baseline)
+    scored_gain = float(gains.sum() / runs)
     if videos < MIN_VIDEOS:
+        return _build_verdict(scored_gain, None, sign, videos, runs)
+
+    weights = weight_by_video(trial, baseline).mean(0)
+    error_below, error_above = _video_errors(gains.mean(0), weights, videos)
+    run_error = float(gains.sum(1).std(ddof=1) / math.sqrt(runs)) if runs > 1 else 0.0
+
+    def margin(video_error: float, video_choices: int, run_choices: int) -> float:
+        variance = video_error**2 + run_error**2
+        if variance == 0:
+            return 0.0
+        video_term = (video_error**2 / variance) ** 2 / (videos - 1)
+        run_term = (run_error**2 / variance) ** 2 / max(runs - 1, 1)
+        degrees_of_freedom = 1 / (video_term + run_term)  # Welch's
+        return math.hypot(
+            _margin(video_error, video_choices, degrees_of_freedom),
+            _margin(run_error, run_choices, degrees_of_freedom),
+        )
+
+    video_luck = expected_maximum(candidates) * (error_below + error_above) / 2
+    run_luck = expected_maximum(shortlist) * run_error
+    uncertainty = _Uncertainty(
+        overstated=margin(error_below, candidates, shortlist),
+        understated=margin(error_above, 1, 1),
+        luck=math.hypot(video_luck, run_luck),
+    )
+    return _build_verdict(scored_gain, uncertainty, sign, videos, runs)
+
+
+def cross_validated_verdict(
+    trials: Ratios, baseline: Ratios, folds: NDArray[np.int64], sign: int = 1, *, candidates: int
+) -> Verdict:
+    """Compare a cross-validated trial with a baseline that was trained separately.
+
+    A lucky training run helps on every video of its fold. So the gain must also stand out against
+    its spread over the folds, and the interval is the wider of the two.
+
+    Args:
+        trials: Out-of-fold ratios, as trials × videos × ratios × 3, best first. The first is
+            compared, and the next ones help to estimate the spread over the folds.
+        baseline: Its out-of-fold ratios, as videos × ratios × 3.
+        folds: The fold in which each video was held out.
+        sign: -1 where a lower score is better.
+        candidates: Among how many trials these videos selected the first.
+    """
+    trials = trials[:POOLED_TRIALS]
+    gains = sign * gain_by_video(trials, baseline)  # trials × videos
+    weights = weight_by_video(trials, baseline)
+    videos = count_scored_videos(trials[0], baseline)
+    scored_gain = float(gains[0].sum())
+    scored_folds = np.unique(folds[(weights > 0).all(0)])
+    runs = len(scored_folds)
+    if videos < MIN_VIDEOS or runs == 1:
+        return paired_verdict(trials[:1], baseline[None], sign, candidates=candidates)
+
+    error_below, error_above = _video_errors(gains[0], weights[0], videos)
+    fold_error, fold_freedom = _fold_error(gains, weights, folds[:, None] == scored_folds)
+
+    def margin(video_error: float, choices: int) -> float:
+        video_margin = _margin(video_error, choices, videos - 1)
+        return max(video_margin, _margin(fold_error, choices, fold_freedom))
+
+    uncertainty = _Uncertainty(
+        overstated=margin(error_below, candidates),
+        understated=margin(error_above, 1),
+        luck=expected_maximum(candidates) * max((error_below + error_above) / 2, fold_error),
+    )
+    return _build_verdict(scored_gain, uncertainty, sign, videos, runs)
+
+
+def _video_errors(gains: Floats, weights: Floats, videos: int) -> tuple[float, float]:
+    """Return the standard errors that give a t interval the sign-flip test's two bounds."""
+    low, high, tail = sign_flip_interval(gains, weights, TAIL)
+    mean = float(gains.sum() / weights.sum())
+    quantile = max_t_quantile(1 - tail, 1, videos - 1)
+    return max(mean - low, 0) / quantile, max(high - mean, 0) / quantile
+
+
+def _fold_error(gains: Floats, weights: Floats, in_fold: NDArray[np.bool_]) -> tuple[float, float]:
+    """Return a gain's standard error over folds, pooled over trials, and its degrees of freedom.
+
+    `gains` and `weights` are trials × videos, and `in_fold` is videos × folds.
+    """
+    residuals = gains - weights * gains.sum(1, keepdims=True)
+    # A fold pulls the mean towards itself by its weight, which shrinks its residual.
+    variances = ((residuals @ in_fold) ** 2 / (1 - weights @ in_fold)).sum(1)
+
+    # Trials that deviate alike on every video tell no more than one does (Satterthwaite).
+    products = residuals @ residuals.T  # trials × trials
+    squares = (products**2).sum()
+    independent_trials = np.trace(products) ** 2 / squares if squares > 0 else 1
+    fold_count = in_fold.shape[1]
+    return math.sqrt(variances.mean()), float(independent_trials * (fold_count - 1))
+
+
+def _margin(standard_error: float, choices: int, degrees_of_freedom: float) -> float:
+    """Return the distance to a bound, for the best of `choices` trials."""
+    return standard_error * max_t_quantile(1 - TAIL, choices, degrees_of_freedom)
+
+
+def _build_verdict(
+    scored_gain: float, uncertainty: _Uncertainty | None, sign: int, videos: int, runs: int
+) -> Verdict:
+    """Return the verdict on a gain for which higher is better, in the metric's own direction."""
+    if uncertainty is None:
+        gain = sign * scored_gain
         return Verdict(word="cannot tell", gain=gain, low=None, high=None, videos=videos, runs=runs)
 
-    rng = np.random.default_rng(0)
-    # If the repeats disagree, the selection is unstable, which adds to the uncertainty.
-    video_variance = _bootstrap_variance(video_gains, rng) + repeat_gains.var()
-    run_variance = _bootstrap_variance(gains.sum(2) / runs, rng) if runs > 1 else 0.0
-    variance = video_variance + run_variance
-    margin = 0.0
-    if variance > 0:
-        # Bootstrap percentiles of so few videos would be too narrow. Student's t, with Welch's
-        # degrees of freedom, allows for the error in the two variances themselves.
-        video_term = video_variance**2 / (videos - 1)
-        run_term = run_variance**2 / max(runs - 1, 1)
-        degrees_of_freedom = variance**2 / (video_term + run_term)
-        margin = float(stdtrit(degrees_of_freedom, (1 + CONFIDENCE) / 2) * np.sqrt(variance))
-
-    label: VerdictLabel
-    if abs(gain) <= margin:
-        label = "cannot tell"
-    elif sign * gain > 0:
-        label = "better"
-    else:
-        label = "worse"
-    return Verdict(
-        word=label, gain=gain, low=gain - margin, high=gain + margin, videos=videos, runs=runs
+    # A gain far beyond the reach of luck was selected mostly on merit, so it loses less.
+    luck = uncertainty.luck
+    bias = luck if abs(scored_gain) <= luck else luck**2 / abs(scored_gain)
+    least = scored_gain - uncertainty.overstated
+    most = scored_gain + uncertainty.understated
+    estimate = max(scored_gain - bias, least)
+    # Adding zero turns -0.0 into 0.0.
+    low, gain, high = sorted(
+        round(sign * value, DECIMALS) + 0.0 for value in (least, estimate, most)
     )
 
-
-def _bootstrap_variance(rows: Floats, rng: np.random.Generator) -> float:
-    """Return the bootstrap variance of a row's sum, averaged over the rows."""
-    count = rows.shape[1]
-    times_drawn = rng.multinomial(count, np.full(count, 1 / count), BOOTSTRAP_SAMPLES)
-    sums = times_drawn @ rows.T  # bootstrap samples × rows
-    return float(sums.var(0).mean() * count / (count - 1))
-
-
-def _has_support(ratios: Ratios) -> NDArray[np.bool_]:
-    """Return, for each video, whether any of the objective's classes occurs in it."""
-    video_count = ratios.shape[-3]
-    supported = (ratios[..., 2] > 0).any(-1)  # … × videos
-    return np.asarray(supported.reshape(-1, video_count).any(0))
-
-
-def _divide_or_zero(numerator: NDArray[Any], denominator: NDArray[Any]) -> Floats:
-    nonzero = denominator != 0
-    quotient: Floats = np.where(nonzero, np.divide(numerator, np.where(nonzero, denominator, 1)), 0)
-    return quotient
+    word: VerdictLabel
+    if low <= 0 <= high:
+        word = "cannot tell"
+    elif sign * gain > 0:
+        word = "better"
+    else:
+        word = "worse"
+    return Verdict(word=word, gain=gain, low=low, high=high, videos=videos, runs=runs)

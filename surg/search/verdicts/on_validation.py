@@ -1,14 +1,20 @@
 """Compares the best trial with the baseline on validation, from the stored counts per video."""
 
-from collections.abc import Container, Mapping, Sequence
+import re
+from collections.abc import Container, Sequence
+from dataclasses import replace
+from itertools import islice
 from statistics import fmean
 
 import numpy as np
+from numpy.typing import NDArray
 
 from surg.metrics.counts import Ratios, VideoCounts
-from surg.metrics.verdict import Reruns, Verdict, cross_fitted_verdict
+from surg.metrics.selection_bias import count_candidates
+from surg.metrics.verdict import POOLED_TRIALS, cross_validated_verdict, paired_verdict
 from surg.search.record import Record
 from surg.search.space import Objective
+from surg.search.strategy.confirm import CV_FOLD
 from surg.search.trial import FOLD, Rerun, Trial
 from surg.search.verdicts.comparison import Comparison
 
@@ -16,6 +22,7 @@ from surg.search.verdicts.comparison import Comparison
 TEST_NOTE_PREFIX = "test-verdict/"
 TEST_NOTE_FIELD = "judgement"  # the note's field that holds the Comparison
 MIN_ADVISED_CONFIRM = 3  # the smallest K for which a verdict advises `--confirm K`
+FOLD_PREFIX = re.compile(r"^fold-\d+/")  # of a cross-validated trial's stage names
 
 
 def video_counts(trial: Trial) -> VideoCounts | None:
@@ -53,8 +60,9 @@ def first_retrained_stage(trial: Trial, baseline: Trial, unseeded: Container[str
     trial_keys = trial.outcome.stages
     baseline_keys = baseline.outcome.stages
     for name in trial_keys | baseline_keys:
-        if name not in unseeded and trial_keys.get(name) != baseline_keys.get(name):
-            return name
+        stage = FOLD_PREFIX.sub("", name)
+        if stage not in unseeded and trial_keys.get(name) != baseline_keys.get(name):
+            return stage
     return None
 
 
@@ -65,7 +73,12 @@ def advised_confirm_count(ranked: list[Trial], number: int) -> int:
 
 
 def are_fold_reruns(runs: Sequence[Trial]) -> bool:
-    return any(isinstance(run, Rerun) and FOLD in run.fresh for run in runs)
+    """Return whether these are reruns on folds. Earlier releases took a dataset's stored folds."""
+    return _reruns_change(runs, CV_FOLD) or _reruns_change(runs, FOLD)
+
+
+def _reruns_change(runs: Sequence[Trial], key: str) -> bool:
+    return any(isinstance(run, Rerun) and key in run.fresh for run in runs)
 
 
 def compare_on_validation(
@@ -100,72 +113,80 @@ def compare_on_validation(
     scored_gain = mean_scores[best] - baseline_score
 
     unseeded = record.note("unseeded") or ()
+    best_runs, baseline_runs = runs_by_trial[best], runs_by_trial[0]
+    is_cross_validated = bool(baseline.outcome.folds)
+    counts_folds = are_fold_reruns(baseline_runs) or (is_cross_validated and len(best_runs) == 1)
     comparison = Comparison(
         metric=metric,
         trial=best,
         scored_gain=scored_gain,
         published_leads=objective.sign * scored_gain <= 0,
-        reruns="folds" if reruns and are_fold_reruns(reruns[0]) else "seeds",
+        reruns="folds" if counts_folds else "seeds",
         retrained=first_retrained_stage(trials[best], baseline, unseeded),
         confirm=advised_confirm_count(complete, best),
+        # A pruned trial also had its chance to be the luckiest.
+        trial_count=sum(trial.uses_budget for trial in trials) - 1,
+        out_of_fold=is_cross_validated or _reruns_change(baseline_runs, CV_FOLD),
     )
 
-    all_reruns = [run for runs in reruns.values() for run in runs]
-    unpacked = {run.label: video_counts(run) for run in [*complete, *all_reruns]}
-    counts = {label: run_counts for label, run_counts in unpacked.items() if run_counts}
-    compared = [trials[number] for number in (0, best, *reruns)]
-    required = [*compared, *all_reruns]
-    if any(metric_ratios(counts.get(run.label), metric) is None for run in required):
+    if any(metric_ratios(video_counts(run), metric) is None for run in best_runs + baseline_runs):
         return comparison.without_verdict(f"There are no counts per video that give {metric}.")
-
-    def has_baseline_videos(trial: Trial) -> bool:
-        return trial.label in counts and counts[trial.label].videos == counts[baseline.label].videos
-
-    if not all(map(has_baseline_videos, compared)):
+    if list(map(_scored_videos, best_runs)) != list(map(_scored_videos, baseline_runs)):
         return comparison.without_verdict("The trials were scored on different videos.")
 
-    candidates = list(filter(has_baseline_videos, others))
-    if len(runs_by_trial[0]) == 1 and not comparison.retrained:
-        # Cross-fitting must not select a lucky training run in place of the best trial.
-        candidates = [
-            trial for trial in candidates if not first_retrained_stage(trial, baseline, unseeded)
-        ]
-    videos = sorted({video for run in required for video in counts[run.label].videos})
-    verdict = _cross_fit(objective, baseline, candidates, reruns, counts, videos)
+    videos = sorted({video for run in baseline_runs for video in _scored_videos(run)})
+    space = record.definition.space
+    candidates = count_candidates(comparison.trial_count, space.sampler, len(space.params))
+    baseline_ratios = _stack_ratios(baseline_runs, metric, videos)
+    folds = _fold_of_each_video(baseline_runs[0], videos) if len(baseline_runs) == 1 else None
+    if folds is not None and comparison.retrained:
+        ranking = sorted(mean_scores, key=lambda number: -objective.sign * mean_scores[number])
+        # A trial that shares the baseline's models shows nothing of the luck of training.
+        retrained = (
+            runs_by_trial[number][0]
+            for number in ranking
+            if first_retrained_stage(trials[number], baseline, unseeded)
+        )
+        comparable = (run for run in retrained if _scored_videos(run) == videos)
+        best_ratios = _stack_ratios(list(islice(comparable, POOLED_TRIALS)), metric, videos)
+        verdict = cross_validated_verdict(
+            best_ratios, baseline_ratios[0], folds, objective.sign, candidates=candidates
+        )
+        return comparison.with_verdict(verdict)
+
+    verdict = paired_verdict(
+        _stack_ratios(best_runs, metric, videos),
+        baseline_ratios,
+        objective.sign,
+        candidates=candidates,
+        shortlist=len(mean_scores) if reruns else 1,
+    )
+    if folds is not None:
+        verdict = replace(verdict, runs=len(baseline.outcome.folds))
     return comparison.with_verdict(verdict)
 
 
-def _cross_fit(
-    objective: Objective,
-    baseline: Trial,
-    candidates: Sequence[Trial],
-    reruns: Mapping[int, Sequence[Trial]],
-    counts: Mapping[str, VideoCounts],
-    videos: Sequence[int],
-) -> Verdict:
-    """Return the verdict on selecting the best of `candidates`. `counts` is keyed by run label."""
+def _scored_videos(run: Trial) -> list[int]:
+    counts = video_counts(run)
+    return sorted(counts.videos) if counts else []
 
-    def ratios_of(run: Trial) -> Ratios | None:
-        return metric_ratios(counts[run.label].reindex(videos), objective.metric)
 
-    def stack_ratios(runs: Sequence[Trial]) -> Ratios:
-        return np.array([ratios_of(run) for run in runs])  # runs × videos × ratios × 3
+def _stack_ratios(runs: Sequence[Trial], metric: str, videos: Sequence[int]) -> Ratios:
+    """Return runs × videos × ratios × 3. Runs without counts for the metric are left out."""
+    all_counts = filter(None, map(video_counts, runs))
+    all_ratios = [metric_ratios(counts.reindex(videos), metric) for counts in all_counts]
+    return np.array([ratios for ratios in all_ratios if ratios is not None])
 
-    candidate_ratios: list[Ratios] = []
-    rerun_ratios = {}  # by index into `candidate_ratios`
-    for trial in candidates:
-        ratios = ratios_of(trial)
-        if ratios is None:
-            continue
-        if trial.number in reruns:
-            rerun_ratios[len(candidate_ratios)] = stack_ratios(reruns[trial.number])
-        candidate_ratios.append(ratios)
-    return cross_fitted_verdict(
-        np.array(candidate_ratios),
-        stack_ratios([baseline])[0],
-        objective.sign,
-        Reruns(rerun_ratios, stack_ratios(reruns[0])) if rerun_ratios else None,
-    )
+
+def _fold_of_each_video(run: Trial, videos: Sequence[int]) -> NDArray[np.int64] | None:
+    """Return the fold that held out each video, or None unless the run's folds have them all."""
+    fold_of_video: dict[int, int] = {}
+    for fold, outcome in enumerate(run.outcome.folds):
+        if outcome.counts:
+            fold_of_video |= dict.fromkeys(VideoCounts.unpack(outcome.counts).videos, fold)
+    if not fold_of_video.keys() >= set(videos):
+        return None
+    return np.array([fold_of_video[video] for video in videos])
 
 
 def stored_test_comparisons(record: Record) -> list[Comparison]:
