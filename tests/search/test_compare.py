@@ -15,6 +15,7 @@ import surg
 from surg.data.phantom import CLASSES, make_phantom
 from surg.errors import UserError
 from surg.execution.task import Outcome
+from surg.metrics.counts import VideoCounts
 from surg.pipeline.runner import Runner
 from surg.report.comparison import as_csv, as_latex, as_markdown
 from surg.search.compare import collect_scores
@@ -78,16 +79,19 @@ def test_named_variants_are_crossed_with_vary_and_beat_the_shared_settings(tmp_p
 
 
 def test_folds_are_the_samples_and_seeds_are_averaged_within_them():
-    def cross_validate(task):
-        shift = task.values["seed"]  # so the mean of two seeds adds 0.5
-        scores = MIOU[task.values["knobs.depth"]][:3]
-        folds = [Outcome(metrics={"val/miou": score + shift}) for score in scores]
-        folds[0].metrics[f"val/iou/{CLASSES[1]}"] = 7.0  # the other folds lack this class
-        return Outcome(metrics={"val/miou": 40.0 + shift}, folds=folds)
+    def score_fold(task):
+        fold, _count = task.values["cv_fold"]
+        shift = task.values["seed"] - fold  # 0 or 1, so the mean of the two seeds adds 0.5
+        metrics = {"val/miou": MIOU[task.values["knobs.depth"]][fold] + shift}
+        if fold == 0:  # the other folds lack this class
+            metrics[f"val/iou/{CLASSES[1]}"] = 7.0
+        # In these counts each class has an IoU of 4/10.
+        tables = {"videos": np.array([fold]), "confusion": np.array([[[4, 3], [3, 4]]])}
+        return Outcome(metrics=metrics, counts=VideoCounts.of(tables, CLASSES[:2], [1], []).pack())
 
-    result = compare(vary=DEPTHS, folds=3, seeds=2, work=cross_validate)
+    result = compare(vary=DEPTHS, folds=3, seeds=2, work=score_fold)
     row = result["rows"][1]
-    assert (row["values"], row["pooled"]) == ([63.5, 66.5, 70.0], 40.5)
+    assert (row["values"], row["pooled"]) == ([63.5, 66.5, 70.0], pytest.approx(40))
     assert row["scores"][f"iou/{CLASSES[1]}"] == {"values": [7, None, None], "mean": 7, "std": None}
     assert row["p_value"] > stats.ttest_rel(MIOU[2][:3], MIOU[1][:3]).pvalue
     assert "| Pooled |" in as_markdown(result).decode()
