@@ -108,7 +108,8 @@ def _print_best_trials(summary: dict[str, Any]) -> None:
 def _print_confirmation(confirmation: dict[str, Any], metric: str) -> None:
     ranking = confirmation["ranking"]
     rerun_names = [
-        f"{key} {value}" for changes in confirmation["fresh"] for key, value in changes.items()
+        ", ".join(f"{key} {value}" for key, value in changes.items())
+        for changes in confirmation["fresh"]
     ]
     rows = [[_trial_name(trial["number"]), trial["mean"], *trial["scores"]] for trial in ranking]
     print_table(["trial", "mean", *rerun_names], rows, f"Confirmation: {metric}")

@@ -75,7 +75,7 @@ def sweep(
         Literal["seeds", "folds"], Option(help="What changes between reruns.")
     ] = "seeds",
     repeats: Annotated[
-        int | None, Option(min=1, max=100, help="Reruns per trial. Default: 3 seeds, or all folds.")
+        int | None, Option(min=1, max=100, help="Reruns per trial. Default: 3 seeds, or 5 folds.")
     ] = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Show what is cached, and estimate time and disk.")

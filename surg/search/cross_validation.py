@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from surg.engine.dotted_keys import Values
@@ -27,7 +27,8 @@ def pool_folds(folds: list[Outcome]) -> Outcome:
 
     A score comes from the pooled counts. One that has no counts is the mean over the folds.
     """
-    counts = VideoCounts.join([VideoCounts.unpack(fold.counts or "") for fold in folds])
+    fold_counts = [VideoCounts.unpack(fold.counts or "") for fold in folds]
+    counts = VideoCounts.join(fold_counts)
     metrics = {}
     for name in dict.fromkeys(name for fold in folds for name in fold.metrics):
         ratios = counts.ratios(name.removeprefix("val/")) if name.startswith("val/") else None
@@ -49,7 +50,10 @@ def pool_folds(folds: list[Outcome]) -> Outcome:
         seconds=sum(fold.seconds for fold in folds),
         precision=folds[0].precision,
         only_background=all(fold.only_background for fold in folds),
-        folds=[fold.model_copy(update={"counts": None}) for fold in folds],
+        folds=[  # each keeps only the list of its videos, since the pooled counts have their rows
+            fold.model_copy(update={"counts": replace(its_counts, tables={}).pack()})
+            for fold, its_counts in zip(folds, fold_counts, strict=True)
+        ],
     )
 
 

@@ -19,7 +19,11 @@ from surg.search.cross_validation import CrossValidation
 from surg.search.definition import Definition
 from surg.search.mlflow_sync import BackgroundSync
 from surg.search.record import Record, open_as_driver
-from surg.search.strategy.confirm import ConfirmationRequest, plan_confirmation
+from surg.search.strategy.confirm import (
+    ConfirmationRequest,
+    confirmation_failure,
+    plan_confirmation,
+)
 from surg.search.strategy.cost_aware import BudgetLeft
 from surg.search.strategy.fold_pruning import is_behind_leader
 from surg.search.strategy.proposals import Proposer
@@ -289,6 +293,8 @@ def run_sweep(
                 mlflow_sync.close(hurry=is_interrupted)  # `ray job stop` allows three seconds
     if driver.failure:
         raise StoppedError(driver.failure)
+    if budget.confirm and (failure := confirmation_failure(record)):
+        raise StoppedError(failure)
     if record.best() is None:
         errors = [trial.outcome.error for trial in record.trials() if trial.outcome.error]
         if errors:

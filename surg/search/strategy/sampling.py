@@ -50,11 +50,12 @@ class SpaceSampler:
     def reset(self, observations: Iterable[Observation]) -> None:
         """Replace the study with a new one that holds only these observations."""
         # Samplers remember the study that they saw, so a new study needs new ones.
-        seed = int(self._seed_generator.integers(2**32))
+        seed, fallback_seed = self._seed_generator.integers(2**32, size=2).tolist()
         self._samplers: list[samplers.BaseSampler] = []
         if sampler_class := MODEL_BASED_SAMPLERS.get(self._kind):
             self._samplers.append(sampler_class(seed=seed, n_startup_trials=self._startup_trials))
-        self._samplers.append(samplers.RandomSampler(seed))  # for when the first only repeats
+        # For when the first only repeats. With the same seed, it would repeat the startup trials.
+        self._samplers.append(samplers.RandomSampler(fallback_seed))
         self._study = optuna.create_study(
             sampler=self._samplers[0], directions=["maximize"] * self._objective_count
         )
