@@ -95,7 +95,7 @@ def _write_code_and_metadata(
     facts: Mapping[str, Any],
 ) -> None:
     modules = []
-    class_ids = []  # of the users' own classes
+    class_ids: list[str] = []  # of the users' own classes
     for model in models:
         encoder_spec = network.EncoderSpec.from_json(read_metadata(model.backbone))
         decoder_name = network.DecoderSpec.from_json(read_metadata(model.head)).name

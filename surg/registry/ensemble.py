@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from surg.continual.scoring import Predictor, SplitScores, score_split
+from surg.continual.scoring import SplitScores, score_split
 from surg.data.store.frames import Frames, Pixels, Rows
 from surg.inference.bundle import set_postprocessor
 from surg.inference.native_scores import native_metrics_of_labels
@@ -93,7 +93,10 @@ class Mixture:
 
     def score(self, postprocess: Postprocessor, frames: Frames) -> SplitScores:
         evaluation = self.trials[0].evaluation
-        predict: Predictor = lambda rows: postprocess(self.predict(rows))  # noqa: E731
+
+        def predict(rows: Rows) -> torch.Tensor:
+            return postprocess(self.predict(rows))
+
         return score_split(predict, frames, "val", evaluation.channels, evaluation.base_count)
 
 
@@ -131,7 +134,7 @@ class CrossValidated(Candidate):
         first = mixture.trials[0].folds[0]
         others = "".join(f"+{trial.folds[0].trial}" for trial in mixture.trials[1:])
         identity = first.identity + ("/single" if single else others)
-        fields = vars(first) | {"identity": identity, "recorded": recorded}
+        fields: dict[str, Any] = vars(first) | {"identity": identity, "recorded": recorded}
         return cls(**fields, mixture=mixture, single=single)
 
     @property
