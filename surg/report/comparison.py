@@ -94,7 +94,7 @@ def _score_column(title: str, scores: list[dict[str, Any]]) -> Column:
 def _test_columns(rows: list[dict[str, Any]]) -> list[Column]:
     """Return the differences from the first row, and their p-values, if any row has them."""
     formats: list[tuple[str, str, Callable[[float], str]]] = [
-        ("Diff.", "difference", "{:+.2f}".format),
+        ("Diff.", "difference", "{:+z.2f}".format),
         ("p", "p_value", _format_p_value),
     ]
     return [
@@ -122,8 +122,9 @@ def _caption(result: Result, tested: str) -> str:
     else:
         spread = f"mean and standard deviation of {seed_count} seeds"
         sentences = [f"On the {split} split of {data}: {spread if seed_count > 1 else 'one seed'}."]
-    if any(column["is_class"] for column in result["columns"]):
-        sentences.append("Each class shows its IoU.")
+    if classes := [column["metric"] for column in result["columns"] if column["is_class"]]:
+        averaged = ", averaged over frames" if classes[0].startswith("class_iou/") else ""
+        sentences.append(f"Each class shows its IoU{averaged}.")
     if any(row["difference"] is not None for row in result["rows"]):
         sentences.append(f"Diff. is the {tested} minus the first row's.")
     if any(row["p_value"] is not None for row in result["rows"]):

@@ -10,7 +10,7 @@ from surg.pipeline.runner import Runner
 from surg.progress import Progress
 from surg.redact import redacted
 from surg.search.compare_plan import ComparisonPlan
-from surg.search.driver import Budget, run_sweep
+from surg.search.driver import run_sweep
 from surg.search.record import Record
 from surg.search.rescoring import score_trial
 from surg.search.trial import Trial
@@ -22,15 +22,14 @@ TITLES = {
     "dice": "Dice",
     "isi_iou": "ISINet IoU",
 }
+PER_FRAME_METRICS = ("challenge_iou", "isi_iou", "mc_iou")
 
 Scores = dict[str, float]  # by the metric's name without its split
 
 
 def run_comparison(plan: ComparisonPlan) -> dict[str, Any]:
     """Run the trials that the comparison still lacks, and return its scores."""
-    options = plan.options
-    budget = Budget(trials=None, gpu_share=options.gpu_share, concurrency=options.concurrency)
-    record = run_sweep(plan.name, plan.definition, budget)
+    record = run_sweep(plan.name, plan.definition, plan.budget())
     with Progress() as progress:
         return collect_scores(plan, record, Runner(report=progress))
 
@@ -128,8 +127,8 @@ def _columns(plan: ComparisonPlan, reported: set[str]) -> list[dict[str, Any]]:
     ]
     if not plan.options.per_class:
         return columns
-    # RoSIS's papers report the mean over frames, which that recipe calls `class_iou`.
-    kind = "class_iou" if any(metric.startswith("class_iou/") for metric in reported) else "iou"
+    # Show the IoUs of the same kind as the tested score: per frame, or over the whole split.
+    kind = "class_iou" if plan.metrics[0] in PER_FRAME_METRICS else "iou"
     return columns + [
         {"metric": f"{kind}/{name}", "title": name, "is_class": True}
         for name in plan.definition.dataset().classes

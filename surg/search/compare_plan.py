@@ -12,6 +12,7 @@ from surg.errors import UserError, suggest
 from surg.home import check_name
 from surg.progress import console
 from surg.search.definition import Definition
+from surg.search.driver import Budget
 from surg.search.record import Record, continued_definition
 from surg.search.rescoring import Split, check_has_test_frames
 from surg.search.space import Space, canonical_json
@@ -57,6 +58,15 @@ class ComparisonPlan:
     seeds: list[int]
     runs: list[list[Values]]  # the params of each trial, as variants × seeds
     metrics: list[str]  # those asked for, without their split; the first is tested
+
+    def budget(self) -> Budget:
+        """Return a budget for the listed trials. With no limit, the bare recipe would run too."""
+        listed = self.definition.space.configurations
+        return Budget(
+            trials=len(set(map(self.definition.configuration_id, listed))),
+            gpu_share=self.options.gpu_share,
+            concurrency=self.options.concurrency,
+        )
 
 
 def plan_comparison(recipe: str, overrides: Values, options: CompareOptions) -> ComparisonPlan:

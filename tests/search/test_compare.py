@@ -40,7 +40,8 @@ def compare(recipe="toy", overrides=None, work=tabulated_outcome, **options):
     """Run a comparison with `work` in place of Ray's workers, and return its result."""
     checked = CompareOptions(data="tiny", preset="demo", **options)
     plan = plan_comparison(recipe, overrides or {}, checked)
-    return collect_scores(plan, drive(plan.definition, name=plan.name, work=work), Runner())
+    record = drive(plan.definition, plan.budget().trials, name=plan.name, work=work)
+    return collect_scores(plan, record, Runner())
 
 
 def test_each_row_has_its_seeds_scores_and_a_paired_test_against_the_first():
@@ -65,6 +66,19 @@ def test_more_seeds_or_variants_or_another_order_run_only_what_is_new():
     assert (sweep_names(), len(open_sweep(name).trials())) == ([name], 8)
     # Other shared settings make another sweep, since its scores would differ.
     assert compare(overrides={"knobs.a": 0.1}, vary=DEPTHS)["name"] != name
+
+
+def test_the_bare_recipe_does_not_run_unless_it_is_a_variant():
+    name = compare(vary={"knobs.depth": [2, 3]}, seeds=1)["name"]
+    assert [trial.params["knobs.depth"] for trial in open_sweep(name).trials()] == [2, 3]
+
+
+@pytest.mark.parametrize(("metric", "kind"), [("miou", "iou"), ("mc_iou", "class_iou")])
+def test_the_classes_show_the_same_kind_of_iou_as_the_tested_score(metric, kind):
+    names = ["miou", "mc_iou", "iou/hook", "class_iou/hook"]
+    outcome = Outcome(metrics={f"val/{name}": 1.0 for name in names})
+    result = compare("segment", vary={"train.lr": [0.1]}, metric=metric, work=lambda task: outcome)
+    assert [column["metric"] for column in result["columns"]] == [metric, f"{kind}/hook"]
 
 
 def test_named_variants_are_crossed_with_vary_and_beat_the_shared_settings(tmp_path):
