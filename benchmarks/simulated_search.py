@@ -69,7 +69,7 @@ def run_search(search: Search, seed: int, folder: Path | None) -> tuple[np.ndarr
     proposer = Proposer(definition, [])
     rows = []
     for number in range(1 + search.trials):
-        params = proposer.propose() or proposer.propose()  # the first attempts may all be repeats
+        params = proposer.propose()
         assert params is not None
         rows.append(search.features(np.array([params[key] for key in definition.space.params])))
         score = 60 + float(rows[-1] @ effects)

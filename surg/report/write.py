@@ -8,7 +8,7 @@ from typing import Any
 from surg.errors import UserError
 from surg.progress import console
 from surg.redact import cause_of
-from surg.report.exports import as_csv, as_latex, as_parquet
+from surg.report.exports import as_csv, as_latex, as_parquet, write_file
 from surg.report.gather import gather_contents, gather_trials
 from surg.search.mlflow_experiment import SWEEP_RUN_NOTE
 from surg.search.mlflow_sync import sync_to_mlflow
@@ -45,24 +45,16 @@ def write_report(
     run_id = None
     if suffix in EXPORTERS:
         trials = gather_trials(record, record.trials())
-        _write_file(path, EXPORTERS[suffix](trials))
+        write_file(path, EXPORTERS[suffix](trials))
     else:
         from surg.report.page import as_html
 
         contents = gather_contents(record, frames=frames)
         trials = contents.trials
         page = as_html(contents)
-        _write_file(path, page)
+        write_file(path, page)
         run_id = _log_to_mlflow(record, page)
     return WrittenReport(str(path), trials.comparisons[0].as_json(), run_id)
-
-
-def _write_file(path: Path, content: bytes) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from error
 
 
 def _log_to_mlflow(record: Record, page: bytes) -> str | None:

@@ -60,10 +60,8 @@ class ComparisonPlan:
     metrics: list[str]  # those asked for, without their split; the first is tested
 
     def budget(self) -> Budget:
-        """Return a budget for the listed trials. With no limit, the bare recipe would run too."""
-        listed = self.definition.space.configurations
         return Budget(
-            trials=len(set(map(self.definition.configuration_id, listed))),
+            trials=None,
             gpu_share=self.options.gpu_share,
             concurrency=self.options.concurrency,
         )

@@ -31,7 +31,8 @@ from surg.search.strategy.pruning import PruningThresholds
 from surg.search.trial import Rerun, Trial
 
 MAX_FAILURES_WITHOUT_SUCCESS = 5
-MIN_FAILURE_LIMIT = 10  # a sweep stops after this many failures, or `--trials` if that is more
+# A sweep stops after this many failures or, if that is more, as many as it has or wants trials.
+MIN_FAILURE_LIMIT = 10
 # Of the time budget, this share is kept for ending Ray and writing to MLflow, up to a limit.
 CLOSING_SHARE = 0.02
 MAX_CLOSING_SECONDS = 15.0
@@ -240,7 +241,9 @@ class Driver:
         self._failure_count += 1
         if not self._finished_count and self._failure_count >= MAX_FAILURES_WITHOUT_SUCCESS:
             self.give_up(f"The first {self._failure_count} trials all failed: {error}")
-        elif self._failure_count >= max(MIN_FAILURE_LIMIT, self._trial_limit):
+        elif self._failure_count >= max(
+            MIN_FAILURE_LIMIT, self._budget.trials or self._finished_count
+        ):
             self.give_up(f"{self._failure_count} trials failed, the last with: {error}")
 
     def _report_if_best(self, trial: Trial) -> None:

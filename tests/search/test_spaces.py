@@ -240,3 +240,16 @@ def test_the_remaining_trials_are_no_more_than_the_space_has(parameter, remainin
             counts.append(driver.remaining_trials())
             driver.finish(task.number, fake_outcome(task))
     assert counts == remaining
+
+
+def test_a_space_without_params_runs_only_its_listed_trials():
+    definition = define(baseline={"knobs.a": 0.1}, configurations=[{"knobs.a": 0.2}])
+    assert [trial.params["knobs.a"] for trial in drive(definition, 20).trials()] == [0.1, 0.2]
+
+
+def test_a_sweep_without_a_trial_limit_stops_once_most_trials_fail():
+    def work(task):
+        return Outcome(error="planted") if task.number else fake_outcome(task)
+
+    definition = define(params={"knobs.a": {"low": 0, "high": 1}})
+    assert len(drive(definition, work=work, crash_after=50).trials()) == 11

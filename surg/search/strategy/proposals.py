@@ -17,11 +17,17 @@ MAX_COUNTED_CONFIGURATIONS = 256
 UNLIMITED = BudgetLeft()
 
 
+def _grid(definition: Definition) -> Iterator[Values]:
+    """Return every combination of the searched keys. Without any, only listed trials run."""
+    params = definition.space.params
+    return combinations(params, definition.values) if params else iter(())
+
+
 def _configuration_ids_if_few(definition: Definition) -> set[str] | None:
     space = definition.space
     if not all(parameter.is_finite() for parameter in space.params.values()):
         return None
-    grid = list(islice(combinations(space.params, definition.values), MAX_COUNTED_CONFIGURATIONS))
+    grid = list(islice(_grid(definition), MAX_COUNTED_CONFIGURATIONS))
     if len(grid) == MAX_COUNTED_CONFIGURATIONS:
         return None
     return {definition.configuration_id(params) for params in [*space.listed_configurations, *grid]}
@@ -37,7 +43,7 @@ class Proposer:
         # A continued sweep must not draw the first run's random numbers again.
         seed = derive_seed(definition.values["seed"], "search", len(trials))
         self._listed = deque(space.listed_configurations)
-        self._grid = combinations(space.params, definition.values)
+        self._grid = _grid(definition)
         self._sampler: SpaceSampler | None = None
         self._cost_aware: CostAwareSearch | None = None
         if space.params and space.cost_aware:
