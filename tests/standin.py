@@ -57,6 +57,10 @@ class Train(Stage):
             job.checkpoint.write_text("halfway")
             job.checkpoint_saved()
             log("checkpoint", self.work.x)
+        if self.work.fault == "slow":
+            for update in range(10**6):
+                time.sleep(0.1)
+                job.report("train", update, 10**6)
         if not resumed:
             time.sleep(self.work.seconds)
         if job.pruner:
@@ -70,6 +74,7 @@ class Score(Stage):
 
     work: Work
     class_count: int
+    video: int
 
     def run(self, job):
         log("evaluate", self.work.fault)
@@ -92,7 +97,9 @@ class Score(Stage):
         value = math.nan if self.work.fault == "nan" else score(trained, self.work.x)
         job.metrics["val/score"] = value
         confusion = np.eye(self.class_count, dtype=np.int64)[None]
-        save_file({"videos": np.arange(1), "confusion": confusion}, job.folder / COUNTS_FILE)
+        save_file(
+            {"videos": np.array([self.video]), "confusion": confusion}, job.folder / COUNTS_FILE
+        )
 
 
 def score(trained, x):
@@ -107,7 +114,8 @@ class StandIn(Recipe):
     evaluate: Work = Work()
 
     def plan(self, dataset, precision):
-        evaluate = Score(work=self.evaluate, class_count=len(dataset.classes))
+        video = self.cv_fold[0] if self.cv_fold else 0
+        evaluate = Score(work=self.evaluate, class_count=len(dataset.classes), video=video)
         return [
             Node("train", Train(work=self.train)),
             Node("evaluate", evaluate, {"train": "train"}),

@@ -84,7 +84,7 @@ def _train(learner: Learner, schedule: Schedule, context: TrainingContext) -> Lo
             _log_losses(state, dict(zip(losses, values, strict=True)), context.label)
             recent_losses.clear()
             checkpointer.save_if_due(state)
-            context.report(context.label, state.update, update_count)
+        context.report(context.label, state.update, update_count)
     return state
 
 

@@ -245,3 +245,19 @@ def test_the_smoke_jobs_worker_group_fills_the_cluster_or_is_refused(head):
     assert choose_worker_group(None, 5) == (2, WorkerResources(cpus=2, gpus=1))
     with pytest.raises(UserError, match="never hold more than 2"):
         choose_worker_group(3, 5)
+
+
+def test_a_cross_validated_sweep_drops_a_trial_that_would_overrun(sweep_arguments, cli):
+    space = {
+        "folds": 2,
+        "cost_aware": True,
+        "set": {"train.seconds": 0.5},
+        "params": {"train.x": {"low": 0, "high": 1}},
+        "configurations": [{"train.fault": "slow"}],
+    }
+    cli(*sweep_arguments(concurrency=2, **space), "--trials", 8, "--timeout", 600)
+    baseline, slow, *others = trials_of("s")
+    assert (slow.state, slow.outcome.too_slow) == ("PRUNED", True)
+    assert {trial.state for trial in [baseline, *others]} == {"COMPLETE"}
+    assert [len(trial.outcome.folds) for trial in [baseline, *others]] == [2] * 7
+    assert mlflow_differences("s") == []
