@@ -6,6 +6,7 @@ from surg.cli.output import print_table
 from surg.report.formatting import count_states
 
 MAX_TRIALS_SHOWN = 10
+MAX_PARAM_COLUMNS = 10
 
 
 def print_dry_run(estimate: dict[str, Any]) -> None:
@@ -69,7 +70,9 @@ def print_sweep(summary: dict[str, Any]) -> None:
 def print_next_steps(summary: dict[str, Any]) -> None:
     """Print the commands that can follow a sweep."""
     name = summary["name"]
-    if summary["best"]:
+    if summary["best"] and summary["best"]["only_background"]:
+        print("Every trial predicts only background, so none can be promoted. Train for longer.")
+    elif summary["best"]:
         print(f"Browse: surg ui\nReport: surg report {name}\nPromote: surg promote {name}")
     else:
         print("No trial is complete yet. To continue, run it again with a longer --timeout.")
@@ -84,6 +87,7 @@ def _print_best_trials(summary: dict[str, Any]) -> None:
     objective = summary["objective"]
     complete = [trial for trial in summary["trials"] if trial["state"] == "COMPLETE"]
     complete.sort(key=lambda trial: trial["value"], reverse=objective["direction"] == "maximize")
+    complete.sort(key=lambda trial: trial["only_background"])
     front = summary["front"]
     if front:
         print(f"The Pareto front has {len(front)}. Take one with: surg promote --trial N")
@@ -98,11 +102,21 @@ def _print_best_trials(summary: dict[str, Any]) -> None:
         name = _trial_name(trial["number"])
         if front and trial["number"] not in front:
             name += ", dominated"
+        if trial["only_background"]:
+            name += ", only background"
         params = [_format_param(trial["params"].get(key, "-")) for key in keys]
+        if len(keys) > MAX_PARAM_COLUMNS:
+            params = [_describe_changes(trial["params"], summary["trials"][0]["params"])]
         rows.append([name, *trial["values"], *params, trial["seconds"]])
     if rows:
         metrics = [objective["metric"], *(other["metric"] for other in summary["against"])]
-        print_table(["trial", *metrics, *keys, "seconds"], rows)
+        columns = keys if len(keys) <= MAX_PARAM_COLUMNS else ["changes from the baseline"]
+        print_table(["trial", *metrics, *columns, "seconds"], rows)
+
+
+def _describe_changes(params: dict[str, Any], baseline: dict[str, Any]) -> str:
+    changed = {key: value for key, value in params.items() if baseline.get(key) != value}
+    return " ".join(f"{key}={_format_param(value)}" for key, value in changed.items()) or "-"
 
 
 def _print_confirmation(confirmation: dict[str, Any], metric: str) -> None:

@@ -6,6 +6,7 @@ from surg.engine.pruner import PrunedError
 from surg.execution.task import TimeLimit
 
 MIN_TIMED_SECONDS = 3.0  # of a stage, before its speed is trusted
+MARGIN = 1.2  # for the scoring that follows a training
 
 
 class TooSlowError(PrunedError):
@@ -41,5 +42,5 @@ class SpeedCheck:
             needed += self._limit.fold_seconds
         else:
             needed += seconds_each * total * (self._limit.rounds - 1)
-        if now + needed > self._deadline:
+        if now + MARGIN * needed > self._deadline:
             raise TooSlowError

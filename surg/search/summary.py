@@ -24,6 +24,7 @@ def summarise(record: Record) -> dict[str, Any]:
             "seconds": trial.outcome.seconds,
             "computed": trial.outcome.computed,
             "metrics": trial.outcome.metrics,
+            "only_background": trial.outcome.only_background,
             "error": trial.outcome.error,
             "traceback": trial.outcome.traceback,
             "mlflow_run_id": notes.get(f"mlflow/{trial.label}"),

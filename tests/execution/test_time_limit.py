@@ -6,7 +6,7 @@ from surg.execution.time_limit import SpeedCheck, TooSlowError
 
 @pytest.mark.parametrize(
     ("is_shared", "seconds", "stops_at"),
-    [(False, 310, None), (False, 290, 3), (True, 160, None), (True, 140, 3)],
+    [(False, 370, None), (False, 290, 3), (True, 190, None), (True, 140, 3)],
 )
 def test_a_trial_stops_as_soon_as_its_speed_shows_that_it_cannot_finish(
     monkeypatch, is_shared, seconds, stops_at

@@ -190,11 +190,12 @@ def test_a_folds_weights_come_from_mlflow_once_the_cache_is_gone(record, tmp_pat
         hidden.rename(cache)
 
 
-def test_a_model_that_predicts_only_background_neither_wins_nor_is_promoted(record):
+def test_a_model_that_predicts_only_background_neither_wins_nor_is_promoted(record, cli):
     nothing = {"postprocess.enabled": True, "postprocess.threshold": 1.0}
     swept = run_folds("blank", [nothing], **{"train.max_updates": 1, "train.lr": 1e-9})
     guessing, blank = swept.trials()
     assert blank.value > guessing.value
     assert swept.best().number == guessing.number
+    assert "1, only background" in cli("status", "blank").out
     with pytest.raises(UserError, match="Trial 1 predicts only background"):
         promote_sweep("blank", trial=1)

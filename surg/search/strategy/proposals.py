@@ -79,7 +79,7 @@ class Proposer:
         if not trial.is_finished:
             return
         scores = None
-        if trial.values:
+        if trial.values and not trial.outcome.only_background:
             pairs = zip(self._definition.space.objectives, trial.values, strict=True)
             scores = [objective.sign * value for objective, value in pairs]
         observation = Observation(trial.params, scores)

@@ -89,6 +89,8 @@ def compare_on_validation(
     objective = objective or first_objective
     metric = objective.metric
     complete = record.ranked(trials)
+    if not all(trial.outcome.only_background for trial in complete if trial.number):
+        complete = [each for each in complete if not (each.number and each.outcome.only_background)]
     baseline = next((trial for trial in complete if trial.number == 0), None)
     others = [trial for trial in complete if trial.number != 0]
     if not complete:
