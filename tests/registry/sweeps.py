@@ -23,7 +23,14 @@ from tests.support import TINY
 # Long enough that the model predicts instruments, and that fusion changes its score.
 TRAINED = TINY | {"base.max_updates": 80, "rebalance.max_updates": 40, "precision": "float32"}
 FUSIONS = [{"fuse.mode": "replace", "fuse.top_k": share} for share in (0.01, 0.5, 0.95)]
-ROSIS = {"data.size": [32, 64], "train.max_updates": 3, "precision": "float32"}
+# With these thresholds even an untrained model predicts instruments, and so can be promoted.
+ROSIS = {
+    "data.size": [32, 64],
+    "train.max_updates": 3,
+    "combine.threshold": 0,
+    "combine.mask_threshold": 0,
+    "precision": "float32",
+}
 QUICK_TEACHING = {
     key: value
     for key, value in TRAINED.items()

@@ -26,6 +26,7 @@ EXPECTED = {
     "seed": ({}, ALL_STAGES - {"data"}),
     "precision": ({}, MODEL_STAGES),
     "workers": ({}, MODEL_STAGES),
+    "cv_fold": ({}, ALL_STAGES - {"data"}),
     "data.size": ({}, ALL_STAGES),
     "data.task": ({}, ALL_STAGES - {"data"}),
     "data.class_order": ({}, ALL_STAGES - {"data"}),
@@ -48,6 +49,7 @@ EXPECTED = {
 }
 OTHER_VALUES = {
     "precision": "bfloat16",
+    "cv_fold": [0, 2],
     "data.size": [64, 64],
     "data.task": "2-2",
     "data.class_order": ["irrigator", "clipper", "bipolar", "scissors", "hook", "grasper"],
