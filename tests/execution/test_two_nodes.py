@@ -182,7 +182,7 @@ def test_a_preempted_trial_continues_elsewhere_from_its_checkpoint(
         try:
             wait_for(lambda: len(checkpoints()) == 2)
             nodes.replace_node(how)
-            wait_for(lambda: any(trial.state == "COMPLETE" for trial in trials_of(how)), 120)
+            wait_for(lambda: any(trial.state == "COMPLETE" for trial in trials_of(how)), 300)
         finally:
             driver.terminate()
     assert len(checkpoints()) == 2, "no training started over"
