@@ -71,7 +71,7 @@ def print_next_steps(summary: dict[str, Any]) -> None:
     """Print the commands that can follow a sweep."""
     name = summary["name"]
     if summary["best"] and summary["best"]["only_background"]:
-        print("Every trial predicts only background, so none can be promoted. Train for longer.")
+        print("Every trial predicts only background, so none is worth promoting. Train for longer.")
     elif summary["best"]:
         print(f"Browse: surg ui\nReport: surg report {name}\nPromote: surg promote {name}")
     else:

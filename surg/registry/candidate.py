@@ -80,16 +80,19 @@ class Candidate:
         """Score its packaged model on a split, as a sweep would. Return metrics and counts."""
         return self.recipe.score_packaged(segmenter, self.entries, self.dataset, split)
 
-    def validate(self, segmenter: Any, report: ReportProgress) -> tuple[dict[str, float], bool]:
+    def validate(
+        self, segmenter: Any, report: ReportProgress, *, force: bool = False
+    ) -> tuple[dict[str, float], bool]:
         """Return its validation metrics, and whether the objective is a score of the model itself.
 
         Raises:
             StoppedError: The packaged model's scores differ from the trial's.
-            UserError: It predicts only background.
+            UserError: It predicts only background, and `force` is not set.
         """
         scores, tables = self.score(segmenter, "val")
         self._check_scores_reproduced(scores)
-        self.check_finds_something(tables)
+        if not force:
+            self.check_finds_something(tables)
         metrics = scores | native_metrics(segmenter, self.dataset, self.frames(), "val", report)
         # Versions are compared by the recorded objective, so the device that promotes is moot.
         metrics[self.metric] = self.recorded[self.metric]

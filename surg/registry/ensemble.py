@@ -165,10 +165,13 @@ class CrossValidated(Candidate):
             return self.mixture.scores.metrics, self.mixture.scores.counts
         return self.mixture.largest.folds[0].score(segmenter, split)
 
-    def validate(self, segmenter: Any, report: ReportProgress) -> tuple[dict[str, float], bool]:
+    def validate(
+        self, segmenter: Any, report: ReportProgress, *, force: bool = False
+    ) -> tuple[dict[str, float], bool]:
         self._check_members(segmenter)
         scores, tables = self.score(segmenter, "val")
-        self.check_finds_something(tables)
+        if not force:
+            self.check_finds_something(tables)
         mixture = self.mixture
 
         def label(rows: Rows) -> list[Pixels]:

@@ -71,7 +71,7 @@ def promote(
 
     Raises:
         UserError: It is worse than the version with the alias, or the two cannot be compared.
-            `force` skips this check.
+            Or it predicts only background. `force` skips these checks.
         StoppedError: The packaged model does not reproduce the trial's score.
     """
     with locked_registry() as registry:
@@ -83,7 +83,7 @@ def promote(
                 _check_may_replace(registry, lineage, current, alias)
         else:
             with candidate.packaged() as (bundle, segmenter):
-                metrics, objective_scores_model = candidate.validate(segmenter, report)
+                metrics, objective_scores_model = candidate.validate(segmenter, report, force=force)
                 lineage = _build_lineage(candidate, bundle, metrics, objective_scores_model)
                 # Before the test split is scored, so that a refused model reveals no test score.
                 _check_may_replace(registry, lineage, current, alias)

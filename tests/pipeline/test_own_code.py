@@ -228,13 +228,12 @@ def test_the_promoted_model_needs_neither_surg_nor_the_file(file, tmp_path, monk
     support.make_tiny()
     dataset = make_labelled_subset("old", ["grasper", "hook"])
     values = QUICK | OWN | {"data.task": "1-1", "rebalance.enabled": True}
-    values["base.max_updates"] = 80  # a model that predicts only background is not promoted
     run_sweep_in_process("own", [{}], data="old", values=values)
     file.unlink()
     known_classes.clear()  # as in a new process
     monkeypatch.chdir(tmp_path)
 
-    uri = surg.promote("own").uri
+    uri = surg.promote("own", force=True).uri  # after two updates, it predicts only background
     save_copy("own", tmp_path / "model")
     bundle = tmp_path / "model" / BUNDLE_PATH
     frames = frames_of(dataset, "test")

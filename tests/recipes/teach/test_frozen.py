@@ -30,6 +30,8 @@ def datasets(promoted_home):
 
 def run(cli, values, *words, status=0):
     settings = [part for key, value in values.items() for part in ("--set", f"{key}={value}")]
+    if "--promote" in words:
+        words = (*words, "--force")  # models this small may predict only background
     return cli("run", "surgcss", "--preset", "demo", "--json", *settings, *words, status=status)
 
 
