@@ -3,8 +3,8 @@ from types import SimpleNamespace
 from torch import nn
 
 from surg.cli.summaries import print_sweep
-from surg.execution import latency
 from surg.execution.task import Outcome
+from surg.inference import latency
 from surg.search.summary import summarise
 from tests.search.toy import define, drive, fake_outcome, real_worker
 from tests.support import TINY
