@@ -51,7 +51,7 @@ def resolve_from_option(
 
 
 def split_assignments(assignments: list[str] | None, option: str) -> dict[str, str]:
-    """Return the text after the `=` of each `--param` or `--vary`, by key."""
+    """Split each KEY=VALUES of `--param` or `--vary`, and return the VALUES text by key."""
     texts: dict[str, str] = {}
     for assignment in assignments or []:
         key, equals, text = (part.strip() for part in assignment.partition("="))

@@ -39,7 +39,7 @@ def gain_by_video(trial: Ratios, baseline: Ratios) -> Floats:
 
 
 def weight_by_video(trial: Ratios, baseline: Ratios) -> Floats:
-    """Return each video's share of the two scores, as … × videos. The shares sum to 1.
+    """Return how much each video counts in the score, as … × videos. The weights sum to 1.
 
     If every ratio gains the same on every video, a video contributes that gain times its share.
     """

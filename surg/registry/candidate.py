@@ -48,12 +48,12 @@ class Candidate:
 
     @property
     def subject(self) -> str:
-        """What a sentence about it starts with."""
+        """Its name in error messages, such as 'Trial 3'."""
         return f"Trial {self.trial}" if self.sweep else "The run"
 
     @property
     def members(self) -> list[int]:
-        """The trial of each model that it averages. Empty unless it is an ensemble."""
+        """For an ensemble, the trial number of each of its models. Otherwise empty."""
         return []
 
     def frames(self) -> Frames:
@@ -94,7 +94,7 @@ class Candidate:
         if not force:
             self.check_finds_something(tables)
         metrics = scores | native_metrics(segmenter, self.dataset, self.frames(), "val", report)
-        # Versions are compared by the recorded objective, so the device that promotes is moot.
+        # Versions are compared by the recorded objective, which is the same on any device.
         metrics[self.metric] = self.recorded[self.metric]
         return metrics, self.metric in scores
 

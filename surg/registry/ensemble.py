@@ -56,7 +56,7 @@ class FoldModels:
 
     @cached_property
     def frames(self) -> Frames:
-        """Its frames, of which all but the test frames are for validation."""
+        """Its frames, with the training frames marked as validation too."""
         frames = copy.copy(self.folds[0].frames())
         frames.split = np.where(frames.split == "train", "val", frames.split)
         return frames
@@ -123,7 +123,7 @@ def add_trials_that_help(
 
 @dataclass(frozen=True, kw_only=True)
 class CrossValidated(Candidate):
-    """All fold models of a mixture or, with `single`, the first. Validation is out of fold."""
+    """An ensemble of fold models or, with `single`, one of them. It is validated out of fold."""
 
     mixture: Mixture
     single: bool

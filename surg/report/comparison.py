@@ -34,7 +34,7 @@ class Column:
 
 @dataclass(frozen=True)
 class Table:
-    """A comparison's columns, in three groups, and its caption."""
+    """The table of `surg compare`: row names, summary scores, per-class scores and a caption."""
 
     labels: list[Column]
     summary: list[Column]

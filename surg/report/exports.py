@@ -92,7 +92,7 @@ def csv_table(columns: Mapping[str, Sequence[object]]) -> bytes:
 
 
 def escape_markdown(text: str) -> str:
-    """Return text that shows as it is within a line, or in a table's cell."""
+    """Escape Markdown's special characters, and join the lines into one."""
     return MARKDOWN_SYNTAX.sub(r"\\\g<0>", " ".join(text.split()))
 
 

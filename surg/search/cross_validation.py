@@ -119,7 +119,7 @@ class CrossValidation:
         self._end_if_due(trial)
 
     def finish(self, number: int, outcome: Outcome) -> None:
-        """Take a fold's outcome. It may end its trial, once the running folds have ended too."""
+        """Record a fold's outcome. After the last fold, a failure or pruning, end its trial."""
         trial, fold = self._folds.pop(number)
         trial.running.remove(fold)
         if outcome.error or outcome.pruned:

@@ -147,7 +147,7 @@ class Driver:
         )
 
     def _time_limit(self, trial: Trial) -> TimeLimit | None:
-        """Return the time left if a cost-aware search would rather drop the trial than overrun."""
+        """Return a trial's time limit. Only a timed, cost-aware search sets one."""
         space = self._record.definition.space
         is_needed = trial.number == 0 or self._is_confirming
         if is_needed or not space.cost_aware or self._budget.seconds is None:

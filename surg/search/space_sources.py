@@ -13,7 +13,7 @@ from surg.search.space_loading import read_space, space_file
 
 
 def load_space(source: str | Mapping[str, Any], *, has_param_option: bool) -> Space:
-    """Return the space that a dict, a name or a file gives. That of a recipe searches nothing."""
+    """Load a space from a dict, a name or a file. A recipe gives an empty space."""
     if not isinstance(source, str):
         space = validate(Space, dict(source), "space: ")
         if not (space.params or space.configurations or has_param_option):
@@ -30,7 +30,7 @@ def load_space(source: str | Mapping[str, Any], *, has_param_option: bool) -> Sp
 
 
 def recipe_space(source: str) -> Space:
-    """Return a space that searches nothing of a pipeline or recipe file, and has its main score."""
+    """Return an empty space for a pipeline or recipe file. Its objective is the main metric."""
     pipeline = read_yaml(Path(source)).get("pipeline") if is_file_name(source) else source
     metric = recipe_class(str(pipeline or DEFAULT_PIPELINE)).main_metric
     return Space(recipe=source, objective=Objective(metric=metric))
